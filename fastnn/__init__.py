@@ -1,0 +1,30 @@
+"""Fast, accurate local response normalisation, bias, fractional pooling and reductions."""
+
+from fastnn._bias import bias_add, bias_add_grad
+from fastnn._lrn import lrn, lrn_grad
+from fastnn._pool import (
+    fractional_avg_pool,
+    fractional_avg_pool_grad,
+    fractional_max_pool,
+    fractional_max_pool_grad,
+)
+from fastnn._regions import Regions, fractional_regions
+from fastnn._runtime import get_num_threads, set_num_threads, show_config
+from fastnn._version import VERSION as _VERSION
+
+__version__ = _VERSION
+__all__ = [
+    "Regions",
+    "bias_add",
+    "bias_add_grad",
+    "fractional_avg_pool",
+    "fractional_avg_pool_grad",
+    "fractional_max_pool",
+    "fractional_max_pool_grad",
+    "fractional_regions",
+    "get_num_threads",
+    "lrn",
+    "lrn_grad",
+    "set_num_threads",
+    "show_config",
+]

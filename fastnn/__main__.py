@@ -1,0 +1,44 @@
+"""`python -m fastnn`: prints the configuration, then checks and times each operation against plain NumPy."""
+
+import sys
+import timeit
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import fastnn
+from fastnn import _reference
+
+
+def main() -> int:
+    fastnn.show_config()
+    rng = np.random.default_rng(0)
+    x, grad = rng.standard_normal((2, 8, 64, 40, 40), np.float32)
+    regions = fastnn.fractional_regions(x.shape, 1.44, axis=(2, 3), overlapping=True, rng=rng)
+    pooled_grad = rng.standard_normal(regions.output_shape(x.shape), np.float32)
+    calls: dict[str, tuple[list[Any], dict[str, Any]]] = {
+        "lrn": ([x], {"axis": 1, "alpha": 1.0}),
+        "lrn_grad": ([grad, x], {"axis": 1, "alpha": 1.0}),
+        "bias_add": ([x, grad[0, :, 0, 0]], {"axis": 1}),
+        "bias_add_grad": ([grad], {"axis": 1}),
+        "fractional_max_pool": ([x, regions], {}),
+        "fractional_max_pool_grad": ([pooled_grad, x, regions], {}),
+        "fractional_avg_pool": ([x, regions], {}),
+        "fractional_avg_pool_grad": ([pooled_grad, regions], {}),
+    }
+
+    print(f"\n{f'float32 {x.shape}':26}{'fastnn':>11}{'NumPy':>11}")
+    all_right = True
+    for name, (arguments, keywords) in calls.items():
+        ours, plain = (partial(getattr(module, name), **keywords) for module in (fastnn, _reference))
+        expected = plain(*(a.astype(np.float64) if isinstance(a, np.ndarray) else a for a in arguments))
+        right = np.allclose(ours(*arguments), expected, rtol=1e-5, atol=1e-5)
+        all_right &= right
+        times = (min(timeit.repeat(partial(call, *arguments), number=1, repeat=3)) for call in (ours, plain))
+        print(f"{name:26}" + "".join(f"{seconds * 1e3:8.2f} ms" for seconds in times), " ok" if right else " WRONG")
+    return 0 if all_right else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

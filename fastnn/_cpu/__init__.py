@@ -1,0 +1,86 @@
+"""The back end for NumPy arrays: compiled kernels, for the best instruction set that the CPU runs."""
+
+import os
+from collections.abc import Callable
+from importlib import import_module
+from importlib.util import find_spec
+
+import numpy as np
+
+from fastnn._backend import Array, Backend, Call
+from fastnn._cpu.quota import cpu_quota
+from fastnn._plans import Plan
+
+if find_spec("fastnn._cpu.team") is None:
+    raise ImportError(
+        f"fastnn's kernels are not built in {os.path.dirname(os.path.dirname(__file__))}. To use this checkout, run "
+        "`pip install -e .` in it. To use a copy made by `pip install .`, start Python in another directory."
+    )
+
+from fastnn._cpu import team
+
+INSTRUCTION_SETS = ("baseline", "avx2")
+_KERNELS = {
+    "lrn": ("lrn", "lrn_grad"),
+    "bias": ("bias_add",),
+    "pool": ("max_pool", "max_pool_grad", "avg_pool", "avg_pool_grad"),
+    "reduce": ("reduce",),
+}
+
+
+def runnable_instruction_sets() -> tuple[str, ...]:
+    """From the oldest to the best, up to the one that FASTNN_ISA names."""
+    cap = os.environ.get("FASTNN_ISA") or INSTRUCTION_SETS[-1]
+    if cap not in INSTRUCTION_SETS:
+        raise ValueError(f"FASTNN_ISA={cap!r} must be one of: {', '.join(INSTRUCTION_SETS)}")
+    if cap == "avx2" and team.runs_avx2() and find_spec("fastnn._cpu.avx2.lrn"):
+        return INSTRUCTION_SETS
+    return INSTRUCTION_SETS[:1]
+
+
+class CpuBackend(Backend):
+    array_type = np.ndarray
+    name = "NumPy"
+    empty = staticmethod(np.empty)  # type: ignore[assignment]
+    may_overlap = staticmethod(np.may_share_memory)  # type: ignore[assignment]
+
+    def __init__(self) -> None:
+        self.load(runnable_instruction_sets()[-1])
+
+    def load(self, instruction_set: str) -> None:
+        package = f"fastnn._cpu.{instruction_set}"
+        self.instruction_set = instruction_set
+        self.operand = import_module(f"{package}.convert").ConvertingOperand
+        self.kernels: dict[str, Callable[..., None]] = {
+            name: getattr(import_module(f"{package}.{module}"), name)
+            for module, names in _KERNELS.items()
+            for name in names
+        }
+
+    def is_dense(self, array: Array) -> bool:
+        flags = array.flags
+        return flags.c_contiguous and flags.aligned and array.dtype.isnative  # type: ignore[no-any-return]
+
+    def address(self, array: Array) -> int:
+        return int(array.ctypes.data)
+
+    def check_out(self, call: Call, out: Array) -> None:
+        super().check_out(call, out)
+        if type(out) is not np.ndarray and isinstance(out, np.ma.MaskedArray):
+            raise TypeError("out is a masked array, whose mask would be ignored")
+        if not out.flags.writeable:
+            raise ValueError("out is read-only, but must be writable")
+
+    def launch(self, plan: Plan, inputs: tuple[Array, ...], out: Array) -> None:
+        operand, types = self.operand, plan.types
+        if len(inputs) == 1:
+            self.kernels[plan.kernel](plan, operand(inputs[0], types[0]), operand(out, types[1]))
+        else:
+            second = inputs[1] if inputs[1].dtype.isnative else self.densify(inputs[1])
+            self.kernels[plan.kernel](
+                plan, operand(inputs[0], types[0]), operand(second, types[1]), operand(out, types[2])
+            )
+
+
+CPU = CpuBackend()
+team.set_quota(cpu_quota())

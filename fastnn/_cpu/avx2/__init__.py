@@ -1,0 +1,1 @@
+"""The kernels, built for AVX2 with FMA and F16C."""

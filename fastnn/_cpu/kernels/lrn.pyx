@@ -1,0 +1,283 @@
+"""Local response normalisation and its gradient, tile by tile.
+
+A tile's sums of squares take one pass for each window axis, and the power one flat pass, all in cache.
+Tiles are computed in the narrowest precision that the dtypes allow. Where that gives an inf or a NaN,
+perhaps only because a square overflowed, those elements are computed again in the next wider one.
+"""
+
+cimport cython
+from libc.math cimport exp2, fabs
+from libc.stdint cimport int64_t, uint8_t
+
+from fastnn._cpu.boxes cimport (
+    Box, Run, copy_box, count_tiles, even_extent, fetch_box, find_tile, locate, next_run, stride_of, volume,
+    volume_between,
+)
+from fastnn._cpu.operand cimport EXTENDED, FLOAT32, FLOAT64, MAX_RANK, ElementType, Operand, size_of
+from fastnn._cpu.team cimport Job, padded_bytes
+from fastnn._cpu.windows cimport PADDED_BATCH, Slide, extended, real, slide, slide_across, sums_in_place
+
+
+cdef extern from "lrn_rows.hpp" namespace "fastnn" nogil:
+    cdef struct Norm:
+        double scale, bias, beta, limit, boost
+    bint normalise[T](T* y, const T* x, const T* sums, int64_t count, const Norm& norm)
+    void split_gradient[T](T* own, T* shared, const T* grad, const T* x, const T* sums, int64_t count, const Norm& norm)
+    bint join_gradient[T](T* dx, const T* own, const T* shared_sums, const T* x, int64_t count, const Norm& norm)
+    void keep_finite[T](T* second, const T* first, int64_t count)
+
+cdef enum:
+    TILE = 1 << 12  # elements of a tile whose halo asks for no more
+    ROOMY_TILE = 1 << 16  # and of one with its halo, if the window allows
+    RUN = 1 << 10  # elements that are converted at a time
+
+# A thread's scratch.
+cdef enum:
+    VALUES, SUMS, SPARE, SHARED_SUMS, PADDED, X_RUN, GRAD_RUN, OUT_RUN, BUFFERS
+
+
+def lrn(plan, Operand x, Operand out):
+    Lrn(plan, x, None, out).compute(plan.work)
+
+
+def lrn_grad(plan, Operand x, Operand grad, Operand out):
+    Lrn(plan, x, grad, out).compute(plan.work)
+
+
+@cython.final
+cdef class Lrn(Job):
+    cdef Operand x, grad, out
+    cdef Box whole, shape  # the array, and the extents of a tile
+    cdef int64_t before[MAX_RANK]
+    cdef int64_t after[MAX_RANK]
+    cdef int first_axis, axes  # the first with a window, and how many have one
+    cdef bint x_in_place  # the one window axis has long rows, which need no packing
+    cdef Norm norm
+    cdef ElementType precision
+    cdef bint repairing
+    cdef uint8_t* unsettled  # for each tile, whether it has yet to be computed or has values to repair
+    cdef int64_t buffer_start[BUFFERS]
+
+    def __cinit__(self, plan, Operand x, Operand grad, Operand out):
+        self.x, self.grad, self.out = x, grad, out
+        self.norm.scale, self.norm.bias, self.norm.beta = plan.scale, plan.bias, plan.beta
+        cdef int axis = 0
+        for self.whole.extent[axis], self.before[axis], self.after[axis] in plan.axes:
+            if self.halo(axis):
+                self.first_axis = self.first_axis if self.axes else axis
+                self.axes += 1
+            axis += 1
+        self.whole.rank = self.shape.rank = axis
+        if not self.axes:
+            self.axes = 1  # a window of one element still needs its square
+
+    cdef inline int64_t halo(self, int axis) noexcept nogil:
+        return self.before[axis] + self.after[axis]
+
+    cdef int compute(self, ElementType narrowest) except -1:
+        self.choose_tiles()
+        cdef int64_t tiles = count_tiles(&self.whole, &self.shape)
+        cdef bytearray flags = bytearray(b"\1") * tiles
+        self.unsettled = flags
+        cdef ElementType precision
+        for precision in (FLOAT32, FLOAT64, EXTENDED):
+            if precision >= narrowest and self.choose_precision(precision):
+                self.run(tiles, 16 * self.x.size, self.lay_out_scratch(), self.x.size * self.x.itemsize)
+                if 1 not in flags:
+                    break
+                self.repairing = True
+        return 0
+
+    cdef bint choose_precision(self, ElementType precision) noexcept:
+        """Sets the range of norms in which no step over- or underflows unnoticed. False if there is none."""
+        cdef double beta = fabs(self.norm.beta), scale = self.norm.scale, window = 1
+        cdef int axis
+        for axis in range(self.whole.rank):
+            window *= self.halo(axis) + 1
+        self.precision = precision
+        if precision == FLOAT32:
+            self.norm.limit, self.norm.boost = exp2(40), exp2(64)
+            return beta <= 2 and window <= 4096 and is_moderate(scale, 30) and is_moderate(beta, 20)
+        if precision == FLOAT64:
+            self.norm.limit, self.norm.boost = exp2(600 / max(beta, 2.0)), exp2(256)
+            return is_moderate(scale, 180) and is_moderate(beta, 180)
+        self.norm.boost = 1
+        return True
+
+    cdef void choose_tiles(self) noexcept:
+        """Long runs and a small share of halo if the cache has room, and less of both until it has."""
+        cdef Box* shape = &self.shape
+        cdef Box haloed
+        cdef int axis, last = self.whole.rank - 1
+        cdef int64_t room, halos, least
+        cdef bint long_rows = self.axes == 1 and self.first_axis == last - 1 and sums_in_place(
+            self.whole.extent[last], self.halo(self.first_axis) + 1)
+        # Reading a row again costs nothing extra, but converting or normalising it again does.
+        cdef bint halo_is_free = long_rows and self.grad is None and self.x.type == FLOAT32
+        for halos in (8, 4, 2, 1):
+            for axis in range(last + 1):
+                least = 1 if halo_is_free else halos * self.halo(axis)
+                shape.extent[axis] = even_extent(self.whole.extent[axis], least)
+            room = halos * halos * 16  # the shortest run that is worth a seek
+            for axis in reversed(range(last + 1)):
+                self.widen_tile(axis, room)
+                room = room // shape.extent[axis] if shape.extent[axis] == self.whole.extent[axis] else 1
+            for axis in reversed(range(last + 1)):
+                self.widen_tile(axis, TILE * shape.extent[axis] // volume(shape))
+            self.largest_reach(&haloed, 1 if self.grad is None else 2)
+            if volume(&haloed) <= ROOMY_TILE:
+                break
+        self.x_in_place = long_rows and sums_in_place(min(shape.extent[last], self.whole.extent[last]), 1)
+
+    cdef void widen_tile(self, int axis, int64_t extent) noexcept:
+        self.shape.extent[axis] = max(self.shape.extent[axis], even_extent(self.whole.extent[axis], extent))
+
+    cdef void largest_reach(self, Box* box, int halos) noexcept:
+        cdef int axis
+        box.rank = self.whole.rank
+        for axis in range(box.rank):
+            box.extent[axis] = min(self.shape.extent[axis] + halos * self.halo(axis), self.whole.extent[axis])
+
+    cdef int64_t lay_out_scratch(self) noexcept:
+        cdef Box sums, values
+        self.largest_reach(&sums, 0 if self.grad is None else 1)
+        self.largest_reach(&values, 1 if self.grad is None else 2)
+        cdef int64_t sizes[BUFFERS]
+        sizes[VALUES] = volume(&sums) if self.x_in_place and self.x.holds(self.precision) else volume(&values)
+        sizes[SUMS] = volume(&values) if self.axes > 1 else volume(&sums)
+        sizes[SPARE] = volume(&values) if self.axes > 1 else 0
+        sizes[SHARED_SUMS] = 0 if self.grad is None else volume(&sums)
+        sizes[X_RUN] = sizes[GRAD_RUN] = sizes[OUT_RUN] = min(<int64_t>RUN, self.x.size)
+        sizes[PADDED] = PADDED_BATCH
+        cdef int axis, buffer
+        for axis in range(values.rank):
+            if self.slides_along(axis) and not self.x_in_place:
+                sizes[PADDED] = max(sizes[PADDED], (sums.extent[axis] + self.halo(axis)) * stride_of(&values, axis))
+        cdef int64_t total = 0
+        for buffer in range(BUFFERS):
+            self.buffer_start[buffer] = total
+            total += padded_bytes(sizes[buffer] * size_of(self.precision))
+        return total
+
+    cdef inline bint slides_along(self, int axis) noexcept nogil:
+        return self.halo(axis) or axis == self.first_axis
+
+    cdef void grow(self, Box* to, const Box* box, bint mirrored) noexcept nogil:
+        """The elements that the windows of a box hold; or, mirrored, those whose windows hold one of it."""
+        cdef int axis
+        cdef int64_t before, end
+        to.rank = box.rank
+        for axis in range(box.rank):
+            before = self.after[axis] if mirrored else self.before[axis]
+            to.start[axis] = max(box.start[axis] - before, 0)
+            end = box.start[axis] + box.extent[axis] + self.halo(axis) - before
+            to.extent[axis] = min(end, self.whole.extent[axis]) - to.start[axis]
+
+    cdef void work(self, int64_t first, int64_t last, uint8_t* scratch) noexcept nogil:
+        cdef Box tile
+        cdef void* buffers[BUFFERS]
+        cdef int64_t number
+        for number in range(BUFFERS):
+            buffers[number] = scratch + self.buffer_start[number]
+        for number in range(first, last):
+            if not self.unsettled[number]:
+                continue
+            find_tile(&tile, &self.whole, &self.shape, number)
+            if self.precision == FLOAT32:
+                self.unsettled[number] = not compute_tile[float](self, &tile, <float**>buffers)
+            elif self.precision == FLOAT64:
+                self.unsettled[number] = not compute_tile[double](self, &tile, <double**>buffers)
+            else:
+                compute_tile[extended](self, &tile, <extended**>buffers)
+
+
+cdef inline bint is_moderate(double value, int exponent) noexcept:
+    return value == 0 or exp2(-exponent) <= value <= exp2(exponent)
+
+
+cdef bint compute_tile(Lrn job, const Box* tile, real** buffers) noexcept nogil:
+    """Returns whether all results are finite."""
+    cdef Box members  # the elements whose windows hold one of the tile
+    if job.grad is None:
+        sum_squares(job, tile, buffers)
+    else:
+        job.grow(&members, tile, True)
+        sum_squares(job, &members, buffers)
+        split_terms(job, &members, buffers)
+        sum_windows(job, buffers[SHARED_SUMS], tile, <const real*>buffers[VALUES], &members, 0, True, buffers)
+
+    cdef Run run = Run(0, 0, 0)
+    cdef const real* x
+    cdef real* result
+    cdef bint finite = True
+    while next_run(&run, tile, &job.whole, RUN):
+        x = <const real*>job.x.fetch(run.offset, run.count, buffers[X_RUN], job.precision)
+        result = <real*>job.out.target(run.offset, buffers[OUT_RUN], job.precision)
+        if job.grad is None:
+            finite &= normalise(result, x, buffers[SUMS] + run.packed, run.count, job.norm)
+        else:
+            finite &= join_gradient(
+                result, buffers[SUMS] + locate(tile, run.packed, &members), buffers[SHARED_SUMS] + run.packed,
+                x, run.count, job.norm)
+        if job.repairing:
+            keep_finite(result, <const real*>job.out.fetch(run.offset, run.count, buffers[X_RUN], job.precision), run.count)
+        job.out.write(run.offset, run.count, result, job.precision)
+    return finite
+
+
+cdef void split_terms(Lrn job, const Box* box, real** buffers) noexcept nogil:
+    """Turns SUMS into each element's own term of the gradient, and puts the term that it shares in VALUES."""
+    cdef Run run = Run(0, 0, 0)
+    cdef real* sums
+    while next_run(&run, box, &job.whole, RUN):
+        sums = buffers[SUMS] + run.packed
+        split_gradient(
+            sums, buffers[VALUES] + run.packed,
+            <const real*>job.grad.fetch_via(job.out.type, run.offset, run.count, buffers[GRAD_RUN], job.precision),
+            <const real*>job.x.fetch(run.offset, run.count, buffers[X_RUN], job.precision),
+            sums, run.count, job.norm)
+
+
+cdef void sum_squares(Lrn job, const Box* box, real** buffers) noexcept nogil:
+    """Puts the sum of squares of each of a box's windows in SUMS."""
+    cdef Box reach
+    job.grow(&reach, box, False)
+    cdef const real* values
+    cdef int64_t pitch = 0
+    if job.x_in_place and job.x.holds(job.precision):
+        values = <const real*>job.x.address(locate(&reach, 0, &job.whole))
+        pitch = job.whole.extent[reach.rank - 1]
+    else:
+        values = <const real*>fetch_box(job.x, &job.whole, &reach, buffers[VALUES], job.precision)
+    sum_windows(job, buffers[SUMS], box, values, &reach, pitch, False, buffers)
+
+
+cdef void sum_windows(
+    Lrn job, real* to, const Box* box, const real* values, const Box* reach, int64_t pitch, bint mirrored,
+    real** buffers,
+) noexcept nogil:
+    """Sums the squares of `values` over each window of `box`; or, mirrored, the values over the mirrored windows.
+
+    They cover `reach`, and are packed unless a `pitch` is given. Passes take turns between SPARE and `to`.
+    """
+    cdef Box current
+    copy_box(&current, reach)
+    cdef Slide s
+    s.square = not mirrored
+    cdef int axis, passes_left = job.axes
+    cdef real* sums
+    for axis in range(box.rank):
+        if not job.slides_along(axis):
+            continue
+        s.slabs, s.rows, s.width = volume_between(&current, 0, axis), current.extent[axis], stride_of(&current, axis)
+        s.pitch = pitch if pitch else s.width
+        s.first, s.kept = box.start[axis] - reach.start[axis], box.extent[axis]
+        s.before = job.after[axis] if mirrored else job.before[axis]
+        s.after = job.halo(axis) - s.before
+        passes_left -= 1
+        sums = buffers[SPARE] if passes_left % 2 else to
+        if job.x_in_place:
+            slide_across(sums, values, &s)
+        else:
+            slide(sums, values, &s, buffers[PADDED])
+        values, current.extent[axis], s.square = sums, s.kept, False

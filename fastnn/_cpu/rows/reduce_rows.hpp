@@ -1,0 +1,214 @@
+// Folding a block of an array into accumulators, with any operator of reducers.hpp.
+#pragma once
+
+#include "reducers.hpp"
+
+namespace fastnn {
+
+// `count` slabs, `step` apart, of `rows` rows, `pitch` apart, of `width` elements. The rows are reduced.
+struct Block {
+    const void* data;
+    const void* end;  // of the array: whole vectors may be read up to here
+    int64_t count, step, rows, pitch, width;
+};
+
+// One accumulator for each output. Field f of accumulator i is lane f * pitch + i; the pitch has a vector of slack.
+struct States {
+    void* data;
+    int64_t pitch;
+};
+
+// Lane i of the result is lane i ^ (BYTES / the lane's size) of v.
+template <int BYTES, class V> INLINE V swap_neighbours(V v) {
+    if constexpr (BYTES < 4) {
+        const auto pairs = (Vec<std::conditional_t<BYTES == 1, uint16_t, uint32_t>>)v;
+        return (V)(pairs << 8 * BYTES | pairs >> 8 * BYTES);
+    } else {
+        const auto words = (Vec<float>)v;
+#ifdef __clang__
+        return (V)build<float>([&](int i) INLINED { return words[i ^ BYTES / 4]; });
+#else
+        return (V)__builtin_shuffle(words, lane_numbers<int32_t>() ^ BYTES / 4);
+#endif
+    }
+}
+
+template <class R> struct Folds {
+    using S = typename R::Source;
+    using T = typename R::Lane;
+    using State = typename R::State;
+    static constexpr int L = lanes<T>;
+    static constexpr int WAYS = State::COUNT <= 2 ? 4 : 2;  // independent chains, to hide their latency
+    static constexpr int DEPTH = 32;                        // the longest chain of combine()
+
+    static INLINE State read(States states, int64_t i) {
+        return State::of([&](int f) INLINED { return load((const T*)states.data + f * states.pitch + i); });
+    }
+    static INLINE void write(States states, int64_t i, State state, bool fresh) {
+        if (!fresh) state = R::merge(read(states, i), state);
+        for (int f = 0; f < State::COUNT; f++) store((T*)states.data + f * states.pitch + i, state[f]);
+    }
+    static INLINE State blend(Mask<T> mask, State a, State b) {
+        return State::of([&](int f) INLINED { return mask ? a[f] : b[f]; });
+    }
+
+    static __attribute__((noinline, cold)) void copy_end(S* to, const S* from, const void* end) {
+        std::memset((void*)to, 0, L * sizeof(S));
+        std::copy(from, (const S*)end, to);
+    }
+    // lift() for the lanes of the mask; the others hold the identity.
+    static INLINE State lift_some(const S* from, Mask<T> mask, const void* end) {
+        S padded[L];
+        if (__builtin_expect((const S*)end - from < L, 0)) copy_end(padded, from, end), from = padded;
+        return blend(mask, R::lift(from), R::identity());
+    }
+
+    // Folds `rows` rows of N adjacent vectors.
+    template <int N> static INLINE void fold_down(State (&sums)[N], const S* from, int64_t rows, int64_t pitch) {
+        for (int v = 0; v < N; v++) sums[v] = R::lift(from + v * L);
+        while (--rows) {
+            from += pitch;
+            for (int v = 0; v < N; v++) sums[v] = R::combine(sums[v], R::lift(from + v * L));
+        }
+    }
+
+    // The contiguous axis is kept: lanes are outputs.
+    static void fold_columns(States states, const Block b, bool fresh) {
+        // Few enough wide rows at a time for the CPU to prefetch them all.
+        const int64_t band = b.pitch * sizeof(S) > 512 ? 8 : DEPTH;
+        const Mask<T> rest = first_lanes<T>(b.width % L);
+        for (int64_t slab = 0; slab < b.count; slab++) {
+            for (int64_t row = 0; row < b.rows; row += band) {
+                const S* from = (const S*)b.data + slab * b.step + row * b.pitch;
+                const int64_t rows = std::min(band, b.rows - row), at = slab * b.width;
+                const bool first = fresh && row == 0;
+                int64_t i = 0;
+                for (State sums[WAYS]; i + WAYS * L <= b.width; i += WAYS * L) {
+                    fold_down(sums, from + i, rows, b.pitch);
+                    for (int v = 0; v < WAYS; v++) write(states, at + i + v * L, sums[v], first);
+                }
+                for (State sums[1]; i + L <= b.width; i += L) {
+                    fold_down(sums, from + i, rows, b.pitch);
+                    write(states, at + i, sums[0], first);
+                }
+                if (i == b.width) continue;
+                State sum = lift_some(from + i, rest, b.end);
+                for (int64_t r = 1; r < rows; r++) sum = R::combine(sum, lift_some(from + r * b.pitch + i, rest, b.end));
+                write(states, at + i, sum, first);
+            }
+        }
+    }
+
+    // Folds `groups` of WAYS vectors into one.
+    static INLINE State fold_groups(const S* from, int64_t groups) {
+        State sums[WAYS];
+        fold_down(sums, from, groups, WAYS * L);
+        for (int half = WAYS / 2; half; half /= 2)
+            for (int v = 0; v < half; v++) sums[v] = R::combine(sums[v], sums[v + half]);
+        return sums[0];
+    }
+
+    // Turns N states into one whose lane i is the fold of all the lanes of state i.
+    template <int N> static INLINE State fold_lanes(State* runs) {
+        if constexpr (N == 1) {
+            return runs[0];
+        } else {
+            const Mask<T> upper = (lane_numbers<Int<T>>() & N / 2) != 0;
+            for (int i = 0; i < N / 2; i++) {
+                const State a = runs[i], b = runs[i + N / 2], crossed = blend(upper, a, b);
+                runs[i] = R::combine(blend(upper, b, a), State::of([&](int f) INLINED {
+                    return swap_neighbours<N / 2 * sizeof(T)>(crossed[f]);
+                }));
+            }
+            return fold_lanes<N / 2>(runs);
+        }
+    }
+
+    // The contiguous axis is reduced: each run folds to a vector, and L of those to a vector of outputs.
+    static void fold_runs(States states, const Block b, bool fresh) {
+        const int64_t groups = b.rows / (WAYS * L), whole = b.rows - b.rows % L;
+        const Mask<T> rest = first_lanes<T>(b.rows % L);
+        const auto fold_run = [&](const S* from) INLINED {
+            State sum = groups ? fold_groups(from, std::min<int64_t>(groups, DEPTH)) : R::identity();
+            for (int64_t g = DEPTH; g < groups; g += DEPTH)
+                sum = R::merge(sum, fold_groups(from + g * WAYS * L, std::min<int64_t>(groups - g, DEPTH)));
+            for (int64_t i = groups * WAYS * L; i < whole; i += L) sum = R::combine(sum, R::lift(from + i));
+            return whole < b.rows ? R::combine(sum, lift_some(from + whole, rest, b.end)) : sum;
+        };
+        for (int64_t slab = 0; slab < b.count; slab += L) {
+            State runs[L];
+#pragma GCC unroll 1
+            for (int i = 0; i < L; i++) runs[i] = slab + i < b.count ? fold_run((const S*)b.data + (slab + i) * b.step) : R::identity();
+            write(states, slab, fold_lanes<L>(runs), fresh);
+        }
+    }
+
+    static void fold(States states, const Block& b, bool fresh) {
+        if (b.pitch == 1) fold_runs(states, b, fresh);
+        else fold_columns(states, b, fresh);
+    }
+
+    static void merge(States states, States others, int64_t first, int64_t count, bool fresh) {
+        for (int64_t i = 0; i < count; i += L)
+            write(states, i, blend(first_lanes<T>(std::min<int64_t>(L, count - i)), read(others, first + i), R::identity()), fresh);
+    }
+
+    static void finish(void* results, States states, int64_t count, double divisor) {
+        for (int64_t i = 0; i < count; i += L) R::finish((typename R::Result*)results + i, read(states, i), divisor);
+    }
+
+    static bool all_found(States states, int64_t count) {
+        return std::none_of((const T*)states.data, (const T*)states.data + count, [](T lane) { return lane == 0; });
+    }
+};
+
+// The folds of one operator on one element type, for code that knows neither.
+struct Reducer {
+    int lanes, lane_bytes, fields;
+    ElementType result;
+    // With `fresh`, the accumulators are overwritten and need no initial value.
+    void (*fold)(States, const Block&, bool fresh);
+    void (*merge)(States, States others, int64_t first, int64_t count, bool fresh);
+    void (*finish)(void* results, States, int64_t count, double divisor);
+    bool (*settled)(States, int64_t count);  // null unless further values can leave the results as they are
+};
+
+template <class R> Reducer reducer(ElementType result) {
+    using F = Folds<R>;
+    Reducer table{F::L, sizeof(typename R::Lane), R::State::COUNT, result, F::fold, F::merge, F::finish, nullptr};
+    if constexpr (same<typename R::Result, Bool>) table.settled = F::all_found;
+    return table;
+}
+
+// Numbered as in fastnn/_plans.py.
+enum Operator { SUM, MEAN, PROD, NORM, MIN, MAX, ALL, ANY };
+
+// Complex sums, means and norms arrive as real ones. `wrapping` asks for integer arithmetic.
+template <class S> Reducer reducer_of(Operator op, ElementType source, bool wrapping) {
+    using Truth = std::conditional_t<is_whole<S>, UInt<S>, std::conditional_t<is_half<S>, Half, S>>;
+    if (op == ANY || (op == MAX && same<S, Bool>)) return reducer<Search<Truth, true>>(BOOL);
+    if (op == ALL || (op == MIN && same<S, Bool>)) return reducer<Search<Truth, false>>(BOOL);
+    if constexpr (is_complex<S>) {
+        return reducer<Product<S>>(COMPLEX128);
+    } else {
+        if constexpr (!same<S, Bool>) {
+            if (op == MIN) return reducer<Extreme<S, false>>(is_half<S> ? FLOAT32 : source);
+            if (op == MAX) return reducer<Extreme<S, true>>(is_half<S> ? FLOAT32 : source);
+        }
+        if constexpr (is_whole<S>) {
+            using Wrapped = std::conditional_t<sizeof(S) == 8, uint64_t, S>;
+            if (wrapping) return op == SUM ? reducer<WrappingSum<Wrapped>>(UINT64) : reducer<WrappingProduct<Wrapped>>(UINT64);
+        }
+        if (op == PROD) return reducer<Product<S>>(FLOAT64);
+        if (op == NORM) return reducer<EuclideanNorm<S>>(FLOAT64);
+        return op == MEAN && same<S, double> ? reducer<Float64Mean>(FLOAT64) : reducer<Sum<S>>(FLOAT64);
+    }
+}
+
+inline Reducer find_reducer(Operator op, ElementType source, ElementType result) {
+    Reducer found{};
+    with_type(source, [&](auto element) { found = reducer_of<decltype(element)>(op, source, result <= UINT64); });
+    return found;
+}
+
+}  // namespace fastnn

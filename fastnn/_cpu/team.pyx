@@ -1,0 +1,127 @@
+"""The one place that decides on threads and starts them.
+
+A kernel cuts its work into tasks by the shape alone, and threads only take tasks.
+So the number of threads never changes a result.
+"""
+
+from cpython.mem cimport PyMem_RawFree, PyMem_RawMalloc
+from cython.parallel cimport prange, threadid
+from libc.stdint cimport uintptr_t
+from libc.stdlib cimport getenv
+
+import os
+
+
+cdef extern from "<fenv.h>" nogil:
+    ctypedef struct fenv_t:
+        pass
+    int fegetenv(fenv_t*)
+    int fesetenv(const fenv_t*)
+
+cdef extern from "platform.h" nogil:
+    bint cpu_runs_avx2()
+    const char* openmp_library()
+    bint dismiss_workers()
+    int omp_get_max_threads()
+    int omp_get_num_procs()
+    int omp_get_thread_limit()
+
+# A cost is roughly the bytes that a call moves, or their worth in arithmetic.
+cdef enum:
+    COST_TO_RELEASE_GIL = 1 << 13
+    COST_PER_THREAD = 1 << 18
+    SHARDS_PER_THREAD = 8  # enough to even out a core that is busy with something else
+    SCRATCH_BUDGET = 12 << 20  # plus 5% of the input
+    NO_LIMIT = 1 << 20
+
+cdef int user_cap = NO_LIMIT
+cdef int cpu_quota = NO_LIMIT
+cdef bint count_is_requested = getenv("OMP_NUM_THREADS") != NULL and getenv("OMP_NUM_THREADS")[0] != 0
+cdef bint workers_outlive_fork = False
+cdef bint workers_are_lost = False
+
+
+def runs_avx2():
+    return cpu_runs_avx2()
+
+
+def openmp_runtime():
+    """The path of the OpenMP library in use, or None in a serial build."""
+    return None if openmp_library() == NULL else os.fsdecode(<bytes>openmp_library())
+
+
+def set_cap(threads):
+    global user_cap
+    user_cap = min(threads or NO_LIMIT, NO_LIMIT)
+
+
+def set_quota(threads):
+    global cpu_quota
+    cpu_quota = min(threads or NO_LIMIT, NO_LIMIT)
+
+
+cpdef int available_threads() noexcept:
+    # Asked anew each time, and never set: other libraries may share the runtime.
+    cdef int threads = min(omp_get_max_threads(), omp_get_thread_limit(), user_cap)
+    if workers_are_lost:
+        return 1
+    return threads if count_is_requested else min(threads, omp_get_num_procs(), cpu_quota)
+
+
+def before_fork():
+    # In the child, libgomp would wait for ever for workers that were not copied.
+    global workers_outlive_fork
+    workers_outlive_fork = not dismiss_workers()
+
+
+def after_fork_in_child():
+    global workers_are_lost
+    workers_are_lost |= workers_outlive_fork
+
+
+os.register_at_fork(before=before_fork, after_in_child=after_fork_in_child)
+
+
+cdef class Job:
+    """One call of a kernel. A subclass says in `work` how to do a range of its tasks."""
+
+    cdef void work(self, int64_t first, int64_t last, uint8_t* scratch) noexcept nogil:
+        pass
+
+    cdef int run(self, int64_t tasks, int64_t cost, int64_t scratch_bytes, int64_t input_bytes) except -1:
+        """Does all tasks, giving each thread `scratch_bytes` of its own."""
+        cdef int64_t pitch = padded_bytes(scratch_bytes)
+        cdef int64_t threads = min(tasks, cost // COST_PER_THREAD, (SCRATCH_BUDGET + input_bytes // 20) // pitch)
+        threads = min(threads, available_threads()) if threads > 1 else 1
+
+        cdef void* memory = PyMem_RawMalloc(threads * pitch + 64)
+        if memory == NULL:
+            raise MemoryError(f"cannot allocate {threads * pitch} bytes of scratch")
+        cdef uint8_t* scratch = <uint8_t*>((<uintptr_t>memory + 63) // 64 * 64)
+        if cost < COST_TO_RELEASE_GIL:
+            self.work(0, tasks, scratch)
+        else:
+            with nogil:
+                if threads == 1:
+                    self.work(0, tasks, scratch)
+                else:
+                    share_out(self, tasks, threads, scratch, pitch)
+        PyMem_RawFree(memory)
+        return 0
+
+
+cdef void share_out(Job job, int64_t tasks, int threads, uint8_t* scratch, int64_t pitch) noexcept nogil:
+    cdef int64_t shard, shards = min(tasks, threads * SHARDS_PER_THREAD)
+    cdef fenv_t callers_mode
+    fegetenv(&callers_mode)
+    for shard in prange(shards, num_threads=threads, schedule="dynamic"):
+        work_in_mode(job, tasks * shard // shards, tasks * (shard + 1) // shards, scratch + threadid() * pitch, &callers_mode)
+
+
+cdef void work_in_mode(Job job, int64_t first, int64_t last, uint8_t* scratch, const fenv_t* mode) noexcept nogil:
+    # Flushing subnormals is a mode of each thread, and a worker must round as the caller would.
+    cdef fenv_t own_mode
+    fegetenv(&own_mode)
+    fesetenv(mode)
+    job.work(first, last, scratch)
+    fesetenv(&own_mode)

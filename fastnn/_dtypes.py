@@ -1,0 +1,118 @@
+"""The dtypes that operations take, the dtypes that they give, and the precision in between."""
+
+from enum import IntEnum
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+DType = np.dtype[Any]
+
+
+class Kind(IntEnum):
+    BOOL = 0
+    INTEGER = 1
+    FLOATING = 2
+    COMPLEX = 3
+
+
+class Element(IntEnum):
+    """A dtype as the kernels number it (_cpu/rows/element_type.hpp)."""
+
+    BOOL = 0
+    INT8 = 1
+    INT16 = 2
+    INT32 = 3
+    INT64 = 4
+    UINT8 = 5
+    UINT16 = 6
+    UINT32 = 7
+    UINT64 = 8
+    FLOAT16 = 9
+    BFLOAT16 = 10
+    FLOAT32 = 11
+    FLOAT64 = 12
+    COMPLEX64 = 13
+    COMPLEX128 = 14
+
+    @property
+    def kind(self) -> Kind:
+        return Kind((self > Element.BOOL) + (self > Element.UINT64) + (self > Element.FLOAT64))
+
+    @property
+    def part(self) -> "Element":
+        """The type of a complex number's two parts; any other type itself."""
+        return Element(self - 2) if self.kind == Kind.COMPLEX else self
+
+    @property
+    def fits_float32(self) -> bool:
+        return self.part.name not in ("INT32", "INT64", "UINT32", "UINT64", "FLOAT64")
+
+
+ANY_KIND = tuple(Kind)
+NUMBERS = (Kind.INTEGER, Kind.FLOATING, Kind.COMPLEX)
+REALS = (Kind.INTEGER, Kind.FLOATING)
+REALS_AND_BOOL = (Kind.BOOL, *REALS)
+
+_KIND_NAMES = {
+    Kind.BOOL: "bool",
+    Kind.INTEGER: "an integer type",
+    Kind.FLOATING: "float16, bfloat16, float32, float64",
+    Kind.COMPLEX: "complex64, complex128",
+}
+
+
+@lru_cache(maxsize=128)
+def _lookup(dtype: DType) -> Element | None:
+    return Element.__members__.get(dtype.name.upper())
+
+
+def element_of(name: str, dtype: DType, kinds: tuple[Kind, ...] = ANY_KIND) -> Element:
+    """Raises unless the argument `name` has a dtype of one of the kinds."""
+    element = _lookup(dtype)
+    if element is None or element.kind not in kinds:
+        raise TypeError(f"{name} has dtype {dtype}, but must be one of: {', '.join(_KIND_NAMES[k] for k in kinds)}")
+    return element
+
+
+def native(dtype: DType) -> DType:
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
+def floating(dtype: DType) -> DType:
+    """float64 for integers and bool, and any other dtype itself."""
+    return np.dtype(np.float64) if element_of("x", dtype).kind < Kind.FLOATING else dtype
+
+
+def requested(dtype: Any) -> DType | None:
+    try:
+        return None if dtype is None else np.dtype(dtype)
+    except (TypeError, ValueError, SyntaxError, OverflowError):
+        raise TypeError(f"dtype={dtype!r} does not name a dtype") from None
+
+
+def result_dtype(dtype: DType | None, default: DType, lowest: Kind, highest: Kind = Kind.COMPLEX) -> DType:
+    """The dtype that the caller asked for, if it is of a kind that the operation can give, or else the default."""
+    if dtype is None:
+        return native(default)
+    element = _lookup(dtype)
+    if element is None or not lowest <= element.kind <= highest:
+        allowed = ", ".join(_KIND_NAMES[kind] for kind in Kind if lowest <= kind <= highest)
+        raise TypeError(f"dtype={dtype} cannot hold this result; it must be one of: {allowed}")
+    return native(dtype)
+
+
+def converted(name: str, dtype: DType, result: DType, kinds: tuple[Kind, ...] = ANY_KIND) -> Element:
+    """Checks a second operand, which is converted to the result's dtype."""
+    element = element_of(name, dtype, kinds)
+    if element.kind > element_of("the result", result).kind:
+        raise TypeError(
+            f"{name} has dtype {dtype}, but must not be of a higher kind than the result's {result} "
+            "(bool < integer < floating < complex)"
+        )
+    return element
+
+
+def working_float(*elements: Element) -> Element:
+    """The narrowest precision for arithmetic on values of these types."""
+    return Element.FLOAT32 if all(element.fits_float32 for element in elements) else Element.FLOAT64

@@ -1,0 +1,65 @@
+"""What a back end is asked to do. A plan describes checked work on dense arrays, with axes in memory order.
+
+`kernel` names the back end's function, and `types` has the element type of each of its arrays, the result last.
+"""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastnn._dtypes import Element
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Plan:
+    kernel: str
+    types: tuple[Element, ...]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class LrnPlan(Plan):
+    axes: tuple[tuple[int, int, int], ...]  # each one's length, and the window's reach before and after an index
+    scale: float
+    bias: float
+    beta: float
+    work: Element
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class BiasPlan(Plan):
+    inner: int  # adjacent elements with the same bias
+    work: Element
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class PoolPlan(Plan):
+    axes: tuple[tuple[int, NDArray[np.int64] | None], ...]  # each one's length, and its boundaries if it is pooled
+    index_order: tuple[int, ...]  # the pooled ones, in the order that they have in the caller's array
+    overlapping: bool
+    work: Element
+    share_work: Element  # what the shares of the maximum's gradient add up in
+
+
+class Operator(IntEnum):
+    """Numbered as in _cpu/rows/reduce_rows.hpp."""
+
+    SUM = 0
+    MEAN = 1
+    PROD = 2
+    NORM = 3
+    MIN = 4
+    MAX = 5
+    ALL = 6
+    ANY = 7
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class ReducePlan(Plan):
+    """A complex sum, mean or norm is a real one with a further axis for the parts."""
+
+    operator: Operator
+    lengths: tuple[int, ...]  # of axes that are kept and reduced in turn
+    ends_reduced: bool
+    divisor: int  # the count for a mean, else 1
