@@ -1,0 +1,52 @@
+"""One suite for every back end: a test that takes `nn` or `device` runs on each of them."""
+
+import os
+
+# More threads than most machines have cores, so that every machine tests the same splits.
+os.environ.setdefault("OMP_NUM_THREADS", "7")
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+import hypothesis
+import numpy as np
+import pytest
+from devices import DEVICES, OnDevice
+
+import fastnn
+from fastnn._cpu import CPU
+
+hypothesis.settings.register_profile(
+    "quick",
+    max_examples=int(os.environ.get("FASTNN_TEST_EXAMPLES", "150")),
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture(scope="module", params=DEVICES)
+def device(request):
+    with DEVICES[request.param]() as device:
+        yield device
+
+
+@pytest.fixture(scope="module")
+def nn(device):
+    """fastnn's functions, taking and giving NumPy arrays but computing on the device."""
+    return OnDevice(device)
+
+
+@pytest.fixture(scope="module", params=["baseline", "avx2"])
+def cpu(request):
+    """For what only the host's back end does."""
+    with DEVICES[request.param]():
+        yield CPU
+
+
+@pytest.fixture(autouse=True)
+def defaults(doctest_namespace):
+    doctest_namespace.update(fastnn=fastnn, np=np)
+    with np.errstate(all="ignore"):  # the oracle overflows where the inputs are meant to
+        yield
+    fastnn.set_num_threads(None)

@@ -1,0 +1,120 @@
+import arrays as ar
+import numpy as np
+import pytest
+from arrays import assert_same, assert_within, exact, random
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fastnn import Regions, fractional_regions
+from fastnn import _reference as reference
+
+ORDERED = ar.FLOATS * 2 + ar.INTEGERS
+
+
+def with_ties(values):
+    """Few distinct values, and for floats a few NaNs and infinities."""
+    if values.dtype.kind in "iu":
+        return values | 7 if values.itemsize == 1 else values >> (8 * values.itemsize - 2) << (8 * values.itemsize - 2)
+    wide = values.astype("f8")
+    return np.select([wide > 2.3, wide < -1.5], [np.nan, -np.inf], np.round(wide)).astype(values.dtype)
+
+
+def check_average(result, oracle, values, regions):
+    precision = ar.eps(result.dtype) * (1 if result.itemsize == 2 else 8)
+    assert_within(result, oracle(exact(values), regions), precision * oracle(abs(exact(values)), regions))
+
+
+def check_max_gradient(nn, grad, x, regions):
+    # Halves add up in float32, and every type in the index order of the cells.
+    wide = grad.astype("f4" if grad.dtype.name in ("float16", "bfloat16") else ar.native(grad.dtype))
+    expected = reference.fractional_max_pool_grad(wide, x.astype("f4") if x.dtype == ar.bfloat16 else x, regions)
+    assert_same(nn.fractional_max_pool_grad(grad, x, regions), expected.astype(ar.native(grad.dtype)))
+
+
+@given(st.data(), ar.shapes(size=3000), st.sampled_from([with_ties, np.asarray]))
+def test_max_and_its_gradient_match_the_reference(nn, data, shape, transform):
+    x, regions = data.draw(ar.arrays(shape, ORDERED, transform)), data.draw(ar.regions(shape))
+    y = nn.fractional_max_pool(x, regions)
+    assert_same(y, reference.fractional_max_pool(x.astype(ar.native(x.dtype)), regions))
+    check_max_gradient(nn, data.draw(ar.arrays(y.shape, ORDERED)), x, regions)
+
+
+@given(st.data(), ar.shapes(size=3000), st.none() | st.sampled_from(ar.FLOATS))
+def test_average_and_its_gradient_match_the_reference(nn, data, shape, dtype):
+    x, regions = data.draw(ar.arrays(shape, ORDERED + ar.BOOL)), data.draw(ar.regions(shape))
+    y = nn.fractional_avg_pool(x, regions, dtype=dtype)
+    assert y.dtype == (dtype or ar.floating(x.dtype))
+    check_average(y, reference.fractional_avg_pool, x, regions)
+    grad = data.draw(ar.arrays(y.shape, ORDERED + ar.BOOL))
+    dx = nn.fractional_avg_pool_grad(grad, regions)
+    assert dx.dtype == ar.floating(grad.dtype)
+    check_average(dx, reference.fractional_avg_pool_grad, grad, regions)
+
+
+@pytest.mark.parametrize("overlapping", [False, True])
+@pytest.mark.parametrize(("dtype", "layout"), [("f4", "c"), ("f4", "fortran"), ("f2", "permuted"), ("f8", "c")])
+@pytest.mark.parametrize(
+    ("shape", "axis", "size"),
+    [
+        ((2, 45, 50, 40), (1, 2), (31, 35)),
+        ((30, 60, 61), (1, 2), (42, 35)),
+        ((90, 400, 3), (0, 1), (20, 130)),
+        ((25, 3, 30, 35, 2), (0, 2, 3), (11, 13, 14)),
+        ((70001,), 0, 3000),
+        ((5, 40000), 0, 3),
+        pytest.param((100001, 3), 0, 3, id="long cells"),
+        pytest.param((2, 300, 410), (1, 2), 2, id="large cells"),
+        pytest.param((100, 190, 70), (0, 1), (1, 2), id="large cells, many channels"),
+        pytest.param((3, 50000), (0, 1), (2, 2), id="flat large cells"),
+    ],
+)
+def test_many_tiles(nn, shape, axis, size, dtype, layout, overlapping):
+    regions = fractional_regions(shape, output_size=size, axis=axis, overlapping=overlapping, rng=0)
+    x = ar.laid_out(np.minimum(random(shape, dtype).round(1), 2), layout)
+    grad = ar.laid_out(random(regions.output_shape(shape), dtype, 1), layout)
+    assert_same(nn.fractional_max_pool(x, regions), reference.fractional_max_pool(x, regions))
+    check_max_gradient(nn, grad, x, regions)
+    check_average(nn.fractional_avg_pool(x, regions), reference.fractional_avg_pool, x, regions)
+    check_average(nn.fractional_avg_pool_grad(grad, regions), reference.fractional_avg_pool_grad, grad, regions)
+
+
+@pytest.mark.parametrize("kind", ["max", "avg"])
+def test_gradients_match_finite_differences(nn, kind):
+    regions = Regions([[0, 1, 3, 6], [0, 2, 5]], axis=(0, 2), overlapping=True)
+    x, grad = random((6, 2, 5), "f8"), random((3, 2, 2), "f8", 1)
+    expected = ar.finite_difference(lambda x: getattr(nn, f"fractional_{kind}_pool")(x, regions), x, grad)
+    dx = nn.fractional_max_pool_grad(grad, x, regions) if kind == "max" else nn.fractional_avg_pool_grad(grad, regions)
+    np.testing.assert_allclose(dx, expected, atol=1e-8)
+
+
+def test_chosen_regions(nn):
+    y = nn.fractional_max_pool(np.arange(25).reshape(5, 5), Regions([[0, 2, 5]] * 2, axis=(0, 1)))
+    assert y.tolist() == [[6, 9], [21, 24]]
+
+
+def test_three_axes(nn):
+    y = nn.fractional_max_pool(np.arange(27).reshape(3, 3, 3), Regions([[0, 1, 3]] * 3, axis=(0, 1, 2)))
+    assert y.ravel().tolist() == [0, 2, 6, 8, 18, 20, 24, 26]
+
+
+@pytest.mark.parametrize("dtype", ar.FLOATS)
+def test_max_keeps_nan_and_minus_infinity(nn, dtype):
+    x, regions = np.array([1, np.nan, np.nan, 5, -np.inf, -np.inf], dtype), Regions([[0, 4, 6]], axis=0)
+    assert_same(nn.fractional_max_pool(x, regions), np.array([np.nan, -np.inf], dtype))
+    assert nn.fractional_max_pool_grad(np.array([2, 3]), x, regions).tolist() == [0, 2, 0, 0, 3, 0]
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("length", [7, 5000, 1_000_000])
+def test_a_long_average_keeps_its_digits(nn, dtype, length):
+    x = np.full((length, 2), 0.1, dtype)
+    assert_within(nn.fractional_avg_pool(x, Regions([[0, length]], axis=0)), exact(x[:1]), 0.8 * ar.eps(dtype))
+
+
+@pytest.mark.parametrize("dtype", ar.FLOATS)
+@pytest.mark.parametrize("width", [2, 9])
+def test_an_average_survives_huge_and_infinite_values(nn, dtype, width):
+    limits = ar.ml_dtypes.finfo(dtype)
+    means = np.array([float(limits.max) / 1.5, float(limits.tiny), np.inf, np.nan, 1]).astype(dtype)
+    y = nn.fractional_avg_pool(means.repeat(width), Regions([range(0, 5 * width + 1, width)], axis=0))
+    assert_within(y, exact(means), 8 * ar.eps(dtype) * np.nan_to_num(exact(means), posinf=0))

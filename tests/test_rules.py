@@ -1,0 +1,143 @@
+"""Layouts, `out=`, empty arrays and argument errors: the same for every operation on every back end."""
+
+import arrays as ar
+import numpy as np
+import pytest
+from arrays import assert_same_bits, random
+from numpy.exceptions import AxisError
+from operations import OPERATIONS, bind
+
+import fastnn
+
+SHAPE = (3, 11, 4, 19)
+every_operation = pytest.mark.parametrize("name", OPERATIONS)
+
+
+@every_operation
+@pytest.mark.parametrize("order", [(3, 2, 1, 0), (0, 2, 3, 1), (1, 0, 3, 2)])
+def test_the_result_keeps_the_axis_order(device, name, order):
+    x = random([SHAPE[axis] for axis in order]).transpose(np.argsort(order))
+    result = bind(name, device.put(x), device.put)()
+    assert result.ndim < 4 or result.transpose(order).flags.c_contiguous
+
+
+@every_operation
+@pytest.mark.parametrize("dtype", ["f4", "f2"])
+@pytest.mark.parametrize("layout", ["c", "fortran", "permuted", "sliced", "reversed", "misaligned"])
+def test_out_of_any_layout_gets_the_same_bits(device, name, dtype, layout):
+    call = bind(name, device.put(random(SHAPE, dtype)), device.put)
+    expected = device.get(call())
+    out = device.put(ar.laid_out(np.full_like(expected, np.nan), layout, 3))
+    assert call(out=out) is out
+    assert_same_bits(device.get(out), expected)
+
+
+@every_operation
+@pytest.mark.parametrize("shift", [0, 1, -1, 700])
+@pytest.mark.parametrize("step", [1, -1])
+def test_out_may_overlap_the_input(device, name, shift, step):
+    size, memory = np.prod(SHAPE), device.put(random(20000))
+    call = bind(name, memory[1000 : 1000 + size].reshape(SHAPE), device.put)
+    expected = device.get(call())
+    out = memory[1000 + shift : 1000 + shift + expected.size][::step].reshape(expected.shape)
+    assert_same_bits(device.get(call(out=out)), expected)
+
+
+def test_out_may_overlap_the_second_operand(device):
+    x = random((40, 3000))
+    grad = device.put(x[::-1].copy())
+    expected = device.get(fastnn.lrn_grad(grad, device.put(x), axis=0))
+    assert_same_bits(device.get(fastnn.lrn_grad(grad, device.put(x), axis=0, out=grad)), expected)
+    both = device.put(x.copy())
+    assert_same_bits(device.get(fastnn.bias_add(both, both[0], axis=1, out=both)), x + x[0])
+
+
+@every_operation
+def test_a_bad_out_is_refused_and_untouched(device, name):
+    call = bind(name, device.put(random(SHAPE)), device.put)
+    shape = call().shape
+    for out, error in [
+        (np.ones(shape, "f8"), TypeError),
+        (np.ones((*shape, 1), "f4"), ValueError),
+        (np.lib.stride_tricks.as_strided(np.ones(1, "f4"), shape, [0] * len(shape)), ValueError),
+        (np.lib.stride_tricks.as_strided(np.ones(99, "f4"), shape, [4] * (len(shape) - 1) + [0]), ValueError),
+    ]:
+        out = device.put(out)
+        with pytest.raises(error, match="out has"):
+            call(out=out)
+        assert (device.get(out) == 1).all()
+    with pytest.raises(TypeError, match="out is a list"):
+        call(out=[0.0])
+
+
+def test_out_may_interleave_its_axes(device):
+    x = random((3, 2))
+    out = device.put(np.lib.stride_tricks.as_strided(np.zeros(8, "f4"), (3, 2), (8, 12)))
+    assert_same_bits(device.get(fastnn.bias_add(device.put(x), [0, 0], axis=1, out=out)), x)
+    with pytest.raises(ValueError, match="overlap itself"):
+        out = device.put(np.lib.stride_tricks.as_strided(np.zeros(9, "f4"), (3, 2), (8, 16)))
+        fastnn.bias_add(device.put(x), [0, 0], axis=1, out=out)
+
+
+@every_operation
+def test_an_empty_batch(device, name):
+    full, empty = (bind(name, device.put(random((n, *SHAPE[1:]))), device.put)() for n in (5, 0))
+    assert empty.dtype == full.dtype
+    assert empty.shape == tuple(0 if axis == 0 and length == 5 else length for axis, length in enumerate(full.shape))
+
+
+@every_operation
+def test_subnormals_are_kept(device, name):
+    assert device.get(bind(name, device.put(np.full(SHAPE, 1e-40, "f4")), lambda a: device.put(a * 1e-40))()).any()
+
+
+X = np.ones((4, 6), "f4")
+REGIONS = fastnn.Regions([[0, 2, 6]], axis=1)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "keywords", "error", "named"),
+    [
+        ("lrn", [X], {"axis": 2}, AxisError, "axis 2"),
+        ("lrn", [X], {"axis": 10**30}, AxisError, "axis"),
+        ("lrn", [X], {"axis": (1, -1)}, ValueError, "twice"),
+        ("lrn", [X], {"axis": ()}, ValueError, "axis"),
+        ("lrn", [X], {"axis": None}, TypeError, "axis"),
+        ("lrn", [X], {"axis": True}, TypeError, "axis"),
+        ("lrn", [X], {"axis": (1.0,)}, TypeError, "axis"),
+        ("lrn", [X, 1.5], {"axis": 1}, TypeError, "size.*1.5"),
+        ("lrn", [X, 0], {"axis": 1}, ValueError, "size=0"),
+        ("lrn", [X, (3, 3)], {"axis": 1}, ValueError, "size"),
+        ("lrn", [X, 3], {"axis": 1, "origin": 2}, ValueError, "origin=2"),
+        ("lrn", [X, 2], {"axis": 1, "origin": 1}, ValueError, "origin=1"),
+        ("lrn", [X], {"axis": 1, "alpha": 0, "bias": 0}, ValueError, "alpha=0.0 and bias=0.0"),
+        ("lrn", [X], {"axis": 1, "alpha": -1}, ValueError, "alpha=-1"),
+        ("lrn", [X], {"axis": 1, "beta": np.nan}, ValueError, "beta=nan"),
+        ("lrn", [X], {"axis": 1, "bias": 10**400}, ValueError, "bias=inf"),
+        ("lrn", [X], {"axis": 1, "beta": "1"}, TypeError, "beta"),
+        ("lrn", [X], {"axis": 1, "norm_by_size": "no"}, TypeError, "norm_by_size"),
+        ("lrn", [X], {"axis": 1, "dtype": "i4"}, TypeError, "dtype=int32"),
+        ("lrn", [X], {"axis": 1, "dtype": "nonsense"}, TypeError, "dtype"),
+        ("lrn", [X.astype("c8")], {"axis": 1}, TypeError, "x has dtype complex64"),
+        ("lrn_grad", [X.T, X], {"axis": 1}, ValueError, "grad has shape"),
+        ("lrn_grad", [X.astype("c8"), X], {"axis": 1}, TypeError, "grad has dtype"),
+        ("bias_add", [X, X[0]], {"axis": 0}, ValueError, "bias has shape"),
+        ("bias_add", [X, X[:1]], {"axis": 1}, ValueError, "bias has shape"),
+        ("bias_add", [X, X[0]], {"axis": (0, 1)}, ValueError, "exactly one"),
+        ("bias_add", [X.astype("i4"), X[0]], {"axis": 1}, TypeError, "bias has dtype float32"),
+        ("bias_add", [X > 0, X[0] > 0], {"axis": 1}, TypeError, "x has dtype bool"),
+        ("bias_add_grad", [X], {"axis": 1, "dtype": "i8"}, TypeError, "dtype=int64"),
+        ("bias_add_grad", [X[0, 0, ...]], {"axis": 0}, AxisError, "axis 0"),
+        ("fractional_max_pool", [X.T, REGIONS], {}, ValueError, "x has length 4 on axis 1"),
+        ("fractional_max_pool", [X[0], REGIONS], {}, AxisError, "axis 1"),
+        ("fractional_max_pool", [X > 0, REGIONS], {}, TypeError, "bool"),
+        ("fractional_max_pool", [X, [[0, 2, 6]]], {}, TypeError, "regions is a list"),
+        ("fractional_max_pool_grad", [X, X, REGIONS], {}, ValueError, "grad has shape"),
+        ("fractional_avg_pool", [X, REGIONS], {"dtype": "c8"}, TypeError, "dtype=complex64"),
+        ("fractional_avg_pool_grad", [X, REGIONS], {}, ValueError, "grad has length 6"),
+    ],
+)
+def test_errors_name_the_argument(nn, name, arguments, keywords, error, named):
+    nn.lrn(X, axis=1), nn.lrn(X, axis=(1,))  # a remembered good call must not excuse an equal bad one
+    with pytest.raises(error, match=named):
+        getattr(nn, name)(*arguments, **keywords)
