@@ -1,0 +1,41 @@
+# Each target sets up what it needs in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+CYTHON := $(wildcard fastnn/_cpu/*.pyx fastnn/_cpu/*.pxd fastnn/_cpu/kernels/*.pyx)
+
+.PHONY: demo test bench lint clean
+.SECONDARY:
+
+demo: .venv/built .venv/group-demo
+	$(BIN)/python examples/demo.py demo.png
+
+test: .venv/built .venv/group-test
+	$(BIN)/python -m pytest -n auto --maxprocesses 4
+
+bench: .venv/built .venv/group-bench
+	mkdir -p build
+	$(BIN)/python -m pytest bench -q --benchmark-json build/bench.json --benchmark-quiet
+	$(BIN)/python bench/report.py build/bench.json
+
+lint: .venv/group-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/cython-lint $(CYTHON)
+	$(BIN)/mypy
+
+clean:
+	rm -rf .venv build dist demo.png *.egg-info
+	find fastnn -name '*.so' -delete
+
+.venv/created:
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet 'pip>=25.1'
+	touch $@
+
+.venv/group-%: pyproject.toml .venv/created
+	$(BIN)/python -m pip install --quiet --group $*
+	touch $@
+
+.venv/built: setup.py pyproject.toml $(CYTHON) $(wildcard fastnn/_cpu/rows/*) .venv/created
+	$(BIN)/python -m pip install --editable .
+	touch $@

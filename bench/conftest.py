@@ -1,0 +1,28 @@
+import time
+
+import pytest
+
+import fastnn
+from fastnn._cpu import CPU
+
+
+@pytest.fixture
+def measure(benchmark):
+    """Times a call, filed under a table of the report, a row and a column."""
+
+    def measure(call, table, row, column, **facts):
+        benchmark.group = f"{table}: {row}"
+        benchmark.extra_info.update(table=table, row=row, column=column, **facts)
+        time.sleep(0.05)  # for the last library's idle threads to stop spinning
+        call()
+        start = time.perf_counter()
+        call()
+        once = time.perf_counter() - start
+        iterations = max(int(1e-3 / once), 1)
+        benchmark.pedantic(call, rounds=max(int(0.3 / once / iterations), 5), iterations=iterations, warmup_rounds=1)
+
+    return measure
+
+
+def pytest_benchmark_update_machine_info(machine_info):
+    machine_info["fastnn"] = {"threads": fastnn.get_num_threads(), "instruction set": CPU.instruction_set}

@@ -1,0 +1,169 @@
+"""Each library's way to compute a case: a function of no arguments, or None if it has none.
+
+Every contender but the copy makes a new result, as its ordinary call does.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from cases import Case
+
+import fastnn
+
+Timed = Callable[[], Any] | None
+
+
+def fastnn_call(case: Case) -> Timed:
+    arguments, keywords = case.arguments()
+    return partial(getattr(fastnn, case.operation), *arguments, **keywords)
+
+
+def copy_call(case: Case) -> Timed:
+    """Moves as many bytes as the operation reads and writes, on one thread, into memory that is already mapped."""
+    arguments, keywords = case.arguments()
+    arrays = [*arguments, getattr(fastnn, case.operation)(*arguments, **keywords)]
+    source = np.ones(sum(getattr(array, "nbytes", 0) for array in arrays) // 2, np.uint8)
+    return partial(np.copyto, source.copy(), source)
+
+
+def reduction(case: Case) -> str | None:
+    """The NumPy name of the reduction that the case is, if it is one."""
+    if case.operation.startswith("reduce_"):
+        return case.operation.removeprefix("reduce_")
+    return "sum" if case.operation == "bias_add_grad" else None
+
+
+def broadcast_bias(case: Case) -> np.ndarray:
+    shape = [1] * len(case.shape)
+    shape[case.options["axis"]] = -1
+    return case.arguments()[0][1].reshape(shape)
+
+
+def lrn_options(case: Case) -> tuple[int, float, float]:
+    return case.options.get("size", 5), 1e-4, case.options.get("beta", 0.75)
+
+
+def numpy_call(case: Case) -> Timed:
+    if name := reduction(case):
+        return partial(getattr(np, name), case.random(), case.reduced_axes())
+    return partial(np.add, case.random(), broadcast_bias(case)) if case.operation == "bias_add" else None
+
+
+def torch_call(case: Case, device: str = "cpu") -> Timed:
+    import torch
+
+    x, axis = torch.from_numpy(case.random()).to(device), case.options["axis"]
+    if name := reduction(case):
+        return partial(getattr(torch, {"max": "amax"}.get(name, name)), x, case.reduced_axes())
+    if case.operation == "bias_add":
+        return partial(torch.add, x, torch.from_numpy(broadcast_bias(case)).to(device))
+    if "max_pool" in case.operation:  # its windows are 2 x 2, which is less work than overlapping cells
+        x = x if axis == (2, 3) else x.movedim(-1, 1)
+        forward = partial(torch.nn.functional.fractional_max_pool2d, x, 2, output_ratio=1 / case.options["ratio"])
+    elif "lrn" in case.operation and isinstance(axis, int) and (case.dtype == "float32" or device != "cpu"):
+        x = x.movedim(axis, 1)
+        forward = partial(torch.nn.functional.local_response_norm, x, *lrn_options(case))
+    else:
+        return None
+    if not case.operation.endswith("_grad"):
+        return forward
+    x.requires_grad_()
+    y = forward()
+    return partial(torch.autograd.grad, y, x, torch.ones_like(y), retain_graph=True)
+
+
+def tensorflow_call(case: Case) -> Timed:
+    import tensorflow as tf
+
+    x, axis, ops = tf.constant(case.random()), case.options["axis"], tf.raw_ops
+    if name := reduction(case):
+        return partial(getattr(ops, name.title()), input=x, axis=tf.constant(case.reduced_axes()))
+    if case.operation == "bias_add":
+        bias = tf.constant(broadcast_bias(case).ravel())
+        return partial(ops.BiasAdd, value=x, bias=bias, data_format="NCHW" if axis == 1 else "NHWC")
+    if "lrn" in case.operation and axis == -1:
+        size, alpha, beta = lrn_options(case)
+        options = {"depth_radius": size // 2, "alpha": alpha / size, "beta": beta}
+        forward = partial(ops.LRN, input=x, **options)
+        backward = partial(ops.LRNGrad, input_grads=x, input_image=x, output_image=forward(), **options)
+    elif "pool" in case.operation and axis == (1, 2):
+        pool = ops.FractionalMaxPool if "max" in case.operation else ops.FractionalAvgPool
+        forward = partial(pool, value=x, pooling_ratio=[1, *[case.options["ratio"]] * 2, 1], overlapping=True)
+        y, rows, columns = forward()
+        options = {
+            "out_backprop": y,
+            "row_pooling_sequence": rows,
+            "col_pooling_sequence": columns,
+            "overlapping": True,
+        }
+        backward = partial(ops.FractionalAvgPoolGrad, orig_input_tensor_shape=tf.shape(x, tf.int64), **options)
+        if "max" in case.operation:
+            backward = partial(ops.FractionalMaxPoolGrad, orig_input=x, orig_output=y, **options)
+    else:
+        return None
+    return backward if case.operation.endswith("_grad") else forward
+
+
+def onnxruntime_call(case: Case) -> Timed:
+    import onnxruntime
+    from onnx import helper, numpy_helper
+
+    if case.dtype != "float32":
+        return None
+    if name := reduction(case):
+        node, constant = helper.make_node(f"Reduce{name.title()}", "xc", "y"), np.array(case.reduced_axes())
+    elif case.operation == "bias_add":
+        node, constant = helper.make_node("Add", "xc", "y"), broadcast_bias(case)
+    elif case.operation == "lrn" and case.options["axis"] == 1:
+        size, alpha, beta = lrn_options(case)
+        node, constant = helper.make_node("LRN", "x", "y", size=size, alpha=alpha, beta=beta), None
+    else:
+        return None
+    x, y = (helper.make_tensor_value_info(name, 1, shape) for name, shape in [("x", case.shape), ("y", None)])
+    graph = helper.make_graph(
+        [node], "bench", [x], [y], [] if constant is None else [numpy_helper.from_array(constant, "c")]
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=9)
+    return partial(onnxruntime.InferenceSession(model.SerializeToString()).run, None, {"x": case.random()})
+
+
+def opencv_call(case: Case) -> Timed:
+    import cv2
+
+    region = {1: "ACROSS_CHANNELS", (2, 3): "WITHIN_CHANNEL"}.get(case.options["axis"])
+    if case.operation != "lrn" or region is None:
+        return None
+    size, alpha, beta = lrn_options(case)
+    net, x = cv2.dnn.Net(), case.random()
+    net.addLayerToPrev(
+        "lrn", "LRN", cv2.CV_32F, {"norm_region": region, "local_size": size, "alpha": alpha, "beta": beta}
+    )
+    return lambda: (net.setInput(x), net.forward())
+
+
+def openvino_call(case: Case) -> Timed:
+    import openvino
+    from openvino import opset13
+
+    if case.operation != "lrn" or case.options["axis"] == -1:
+        return None
+    size, alpha, beta = lrn_options(case)
+    x = opset13.parameter(case.shape, np.float32)
+    model = openvino.Model([opset13.lrn(x, np.ravel(case.options["axis"]), alpha, beta, 1.0, size)], [x])
+    request = openvino.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"}).create_infer_request()
+    return partial(request.infer, [case.random()], share_inputs=True, share_outputs=True)
+
+
+# By the name in the report: the module that must be installed, and the call.
+CONTENDERS: dict[str, tuple[str, Callable[[Case], Timed]]] = {
+    "fastnn": ("fastnn", fastnn_call),
+    "copy": ("numpy", copy_call),
+    "NumPy": ("numpy", numpy_call),
+    "PyTorch": ("torch", torch_call),
+    "TensorFlow": ("tensorflow", tensorflow_call),
+    "ONNX Runtime": ("onnxruntime", onnxruntime_call),
+    "OpenCV": ("cv2", opencv_call),
+    "OpenVINO": ("openvino", openvino_call),
+}

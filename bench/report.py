@@ -1,0 +1,72 @@
+"""Turns a run of the benchmarks into the tables and charts of the docs.
+
+Usage: python bench/report.py results.json
+"""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+from pages import ROOT, publish, table
+
+Rows = dict[str, dict[str, dict[str, Any]]]  # by row, then by column: the facts of one timing
+WIN, LOSS = "#2a6fb0", "#c8442c"
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds * 1e6:.3g} µs" if seconds < 1e-4 else f"{seconds * 1e3:.3g} ms"
+
+
+def machine(run: dict[str, Any]) -> str:
+    info = run["machine_info"]
+    return f"{info['cpu']['brand_raw']}, {info['fastnn']['threads']} threads, {info['fastnn']['instruction set']}"
+
+
+def fastest_peer(row: dict[str, dict[str, Any]]) -> tuple[str, float]:
+    """Its name, and its time over ours."""
+    peer = min((name for name in row if name not in ("fastnn", "copy")), key=lambda name: row[name]["seconds"])
+    return peer, row[peer]["seconds"] / row["fastnn"]["seconds"]
+
+
+def report_operations(rows: Rows, hardware: str) -> None:
+    versions = {name: facts["version"] for row in rows.values() for name, facts in row.items() if name != "copy"}
+    leads = {name: fastest_peer(row) for name, row in rows.items() if set(row) - {"fastnn", "copy"}}
+    columns = ["fastnn", "copy", *(name for name in versions if name != "fastnn")]
+    lines = [
+        [name, str(tuple(row["fastnn"]["shape"])), f"**{leads[name][1]:.1f}x**" if name in leads else ""]
+        + [duration(row[column]["seconds"]) if column in row else "" for column in columns]
+        for name, row in rows.items()
+    ]
+    software = ", ".join(f"{name} {version}" for name, version in versions.items())
+    publish("operations", f"{hardware}. {software}.\n\n{table(['case', 'shape', 'lead', *columns], lines)}")
+
+    figure = Figure(figsize=(8, 1 + 0.22 * len(leads)), layout="constrained")
+    axes = figure.subplots()
+    ratios = [lead for _, lead in leads.values()]
+    bars = axes.barh(list(leads), [r - 1 for r in ratios], left=1, color=[WIN if r >= 1 else LOSS for r in ratios])
+    axes.bar_label(bars, [f"{lead:.1f}x {peer}" for peer, lead in leads.values()], padding=3, fontsize=8)
+    axes.set(xscale="log", xlim=(min(*ratios, 1) / 1.5, max(ratios) * 4), ylim=(len(leads), -1))
+    axes.set_title(f"The fastest peer's time over fastnn's\n{hardware}", fontsize=10)
+    axes.xaxis.set_major_formatter("{x:g}x")
+    axes.tick_params(labelsize=8)
+    axes.axvline(1, color="black", linewidth=0.8)
+    figure.savefig(ROOT / "docs/leads.png", dpi=110)
+
+
+REPORTS = {"operations": report_operations}
+
+
+def main(path: str) -> None:
+    run = json.loads(Path(path).read_text())
+    tables: dict[str, Rows] = {}
+    for benchmark in run["benchmarks"]:
+        facts = benchmark["extra_info"] | {"seconds": benchmark["stats"]["median"]}
+        tables.setdefault(facts["table"], {}).setdefault(facts["row"], {})[facts["column"]] = facts
+    for name, rows in tables.items():
+        REPORTS[name](rows, machine(run))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
