@@ -16,6 +16,7 @@ bench: .venv/built .venv/group-bench
 	mkdir -p build
 	$(BIN)/python -m pytest bench -q --benchmark-json build/bench.json --benchmark-quiet
 	$(BIN)/python bench/report.py build/bench.json
+	$(BIN)/python bench/errors.py
 
 lint: .venv/group-lint
 	$(BIN)/ruff check .

@@ -8,6 +8,16 @@ from fastnn._pool import (
     fractional_max_pool,
     fractional_max_pool_grad,
 )
+from fastnn._reduce import (
+    reduce_all,
+    reduce_any,
+    reduce_euclidean_norm,
+    reduce_max,
+    reduce_mean,
+    reduce_min,
+    reduce_prod,
+    reduce_sum,
+)
 from fastnn._regions import Regions, fractional_regions
 from fastnn._runtime import get_num_threads, set_num_threads, show_config
 from fastnn._version import VERSION as _VERSION
@@ -25,6 +35,14 @@ __all__ = [
     "get_num_threads",
     "lrn",
     "lrn_grad",
+    "reduce_all",
+    "reduce_any",
+    "reduce_euclidean_norm",
+    "reduce_max",
+    "reduce_mean",
+    "reduce_min",
+    "reduce_prod",
+    "reduce_sum",
     "set_num_threads",
     "show_config",
 ]

@@ -27,6 +27,7 @@ def main() -> int:
         "fractional_avg_pool": ([x, regions], {}),
         "fractional_avg_pool_grad": ([pooled_grad, regions], {}),
     }
+    calls |= {name: ([x], {"axis": 1}) for name in fastnn.__all__ if name.startswith("reduce_")}
 
     print(f"\n{f'float32 {x.shape}':26}{'fastnn':>11}{'NumPy':>11}")
     all_right = True

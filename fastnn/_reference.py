@@ -140,3 +140,11 @@ def fractional_avg_pool_grad(grad: Values, regions: Regions) -> Values:
     for index, span in _cells(regions, grad.ndim):
         totals[span] += shares[index][(..., *[None] * pooled)] / math.prod(totals[span].shape[-pooled:])
     return dx
+
+
+def reduce_euclidean_norm(x: Values, axis: Ints | None = None, *, keepdims: bool = False) -> Any:
+    return np.sqrt(np.sum(np.abs(x) ** 2, axis, keepdims=keepdims))
+
+
+reduce_sum, reduce_mean, reduce_prod = np.sum, np.mean, np.prod
+reduce_min, reduce_max, reduce_all, reduce_any = np.min, np.max, np.all, np.any

@@ -28,7 +28,7 @@ OPERATIONS = {
     ),
     "fractional_avg_pool": lambda x: ([x, regions_for(x.shape)], {}),
     "fractional_avg_pool_grad": lambda x: ([x, spreading_regions(x.shape)], {}),
-}
+} | {name: lambda x: ([x], {"axis": 2}) for name in fastnn.__all__ if name.startswith("reduce_")}
 
 
 def bind(name, x, put=lambda array: array):

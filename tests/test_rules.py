@@ -18,7 +18,9 @@ every_operation = pytest.mark.parametrize("name", OPERATIONS)
 def test_the_result_keeps_the_axis_order(device, name, order):
     x = random([SHAPE[axis] for axis in order]).transpose(np.argsort(order))
     result = bind(name, device.put(x), device.put)()
-    assert result.ndim < 4 or result.transpose(order).flags.c_contiguous
+    if result.ndim == 3:
+        order = [axis - (axis > 2) for axis in order if axis != 2]
+    assert result.ndim == 1 or result.transpose(order).flags.c_contiguous
 
 
 @every_operation
@@ -27,7 +29,7 @@ def test_the_result_keeps_the_axis_order(device, name, order):
 def test_out_of_any_layout_gets_the_same_bits(device, name, dtype, layout):
     call = bind(name, device.put(random(SHAPE, dtype)), device.put)
     expected = device.get(call())
-    out = device.put(ar.laid_out(np.full_like(expected, np.nan), layout, 3))
+    out = device.put(ar.laid_out(np.full_like(expected, 77), layout, 3))
     assert call(out=out) is out
     assert_same_bits(device.get(out), expected)
 
@@ -39,7 +41,7 @@ def test_out_may_overlap_the_input(device, name, shift, step):
     size, memory = np.prod(SHAPE), device.put(random(20000))
     call = bind(name, memory[1000 : 1000 + size].reshape(SHAPE), device.put)
     expected = device.get(call())
-    out = memory[1000 + shift : 1000 + shift + expected.size][::step].reshape(expected.shape)
+    out = memory[1000 + shift :].view(expected.dtype)[: expected.size][::step].reshape(expected.shape)
     assert_same_bits(device.get(call(out=out)), expected)
 
 
@@ -55,12 +57,12 @@ def test_out_may_overlap_the_second_operand(device):
 @every_operation
 def test_a_bad_out_is_refused_and_untouched(device, name):
     call = bind(name, device.put(random(SHAPE)), device.put)
-    shape = call().shape
+    shape, dtype = call().shape, call().dtype
     for out, error in [
         (np.ones(shape, "f8"), TypeError),
-        (np.ones((*shape, 1), "f4"), ValueError),
-        (np.lib.stride_tricks.as_strided(np.ones(1, "f4"), shape, [0] * len(shape)), ValueError),
-        (np.lib.stride_tricks.as_strided(np.ones(99, "f4"), shape, [4] * (len(shape) - 1) + [0]), ValueError),
+        (np.ones((*shape, 1), dtype), ValueError),
+        (np.lib.stride_tricks.as_strided(np.ones(1, dtype), shape, [0] * len(shape)), ValueError),
+        (np.lib.stride_tricks.as_strided(np.ones(199, dtype), shape, [4] * (len(shape) - 1) + [0]), ValueError),
     ]:
         out = device.put(out)
         with pytest.raises(error, match="out has"):
@@ -86,7 +88,7 @@ def test_an_empty_batch(device, name):
     assert empty.shape == tuple(0 if axis == 0 and length == 5 else length for axis, length in enumerate(full.shape))
 
 
-@every_operation
+@pytest.mark.parametrize("name", [name for name in OPERATIONS if name != "reduce_prod"])
 def test_subnormals_are_kept(device, name):
     assert device.get(bind(name, device.put(np.full(SHAPE, 1e-40, "f4")), lambda a: device.put(a * 1e-40))()).any()
 
@@ -135,6 +137,16 @@ REGIONS = fastnn.Regions([[0, 2, 6]], axis=1)
         ("fractional_max_pool_grad", [X, X, REGIONS], {}, ValueError, "grad has shape"),
         ("fractional_avg_pool", [X, REGIONS], {"dtype": "c8"}, TypeError, "dtype=complex64"),
         ("fractional_avg_pool_grad", [X, REGIONS], {}, ValueError, "grad has length 6"),
+        ("reduce_sum", [X, -3], {}, AxisError, "axis -3"),
+        ("reduce_sum", [X, [0, -2]], {}, ValueError, "twice"),
+        ("reduce_sum", [X, 1.0], {}, TypeError, "axis"),
+        ("reduce_sum", [X], {"keepdims": None}, TypeError, "keepdims"),
+        ("reduce_sum", [X], {"dtype": int}, TypeError, "dtype=int64"),
+        ("reduce_sum", [X], {"dtype": object}, TypeError, "dtype=object"),
+        ("reduce_prod", [X.astype("c8")], {"dtype": "f8"}, TypeError, "dtype=float64"),
+        ("reduce_mean", [X.astype("i4")], {"dtype": "i4"}, TypeError, "dtype=int32"),
+        ("reduce_max", [X.astype("c8")], {}, TypeError, "x has dtype complex64"),
+        ("reduce_min", [X[:0], 0], {}, ValueError, "axis=0.*empty"),
     ],
 )
 def test_errors_name_the_argument(nn, name, arguments, keywords, error, named):

@@ -98,7 +98,9 @@ cdef inline bint next_run(Run* run, const Box* box, const Box* around, int64_t m
     return True
 
 
-cdef inline const void* fetch_box(Operand array, const Box* whole, const Box* box, void* buffer, ElementType type) noexcept nogil:
+cdef inline const void* fetch_box(
+    Operand array, const Box* whole, const Box* box, void* buffer, ElementType type
+) noexcept nogil:
     """A box of an array, packed, as `type`: in place if possible, else in `buffer`."""
     cdef Run run = Run(0, 0, 0)
     cdef int64_t length = run_length(box, whole)
@@ -109,7 +111,9 @@ cdef inline const void* fetch_box(Operand array, const Box* whole, const Box* bo
     return buffer
 
 
-cdef inline void write_box(Operand array, const Box* whole, const Box* box, const void* packed, ElementType type) noexcept nogil:
+cdef inline void write_box(
+    Operand array, const Box* whole, const Box* box, const void* packed, ElementType type
+) noexcept nogil:
     cdef Run run = Run(0, 0, 0)
     while next_run(&run, box, whole, volume(box)):
         array.write(run.offset, run.count, <const uint8_t*>packed + run.packed * size_of(type), type)

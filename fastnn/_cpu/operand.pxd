@@ -20,12 +20,16 @@ cdef class Operand:
     cdef int64_t shape[MAX_RANK]
     cdef int64_t strides[MAX_RANK]
 
-    cdef void convert(self, void* to, ElementType to_type, const void* values, ElementType type, int64_t count) noexcept nogil
+    cdef void convert(
+        self, void* to, ElementType to_type, const void* values, ElementType type, int64_t count
+    ) noexcept nogil
     cdef void* address(self, int64_t offset) noexcept nogil
     cdef bint holds(self, ElementType type) noexcept nogil
     cdef void read(self, int64_t offset, int64_t count, void* to, ElementType type) noexcept nogil
     cdef void write(self, int64_t offset, int64_t count, const void* values, ElementType type) noexcept nogil
     cdef const void* fetch(self, int64_t offset, int64_t count, void* buffer, ElementType type) noexcept nogil
-    cdef const void* fetch_via(self, ElementType via, int64_t offset, int64_t count, void* buffer, ElementType type) noexcept nogil
+    cdef const void* fetch_via(
+        self, ElementType via, int64_t offset, int64_t count, void* buffer, ElementType type
+    ) noexcept nogil
     cdef void* target(self, int64_t offset, void* buffer, ElementType type) noexcept nogil
     cdef void copy_strided(self, int64_t offset, int64_t count, uint8_t* packed, bint inwards) noexcept nogil

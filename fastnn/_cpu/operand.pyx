@@ -58,7 +58,9 @@ cdef class Operand:
         self.origin = span.before
         self.memory = span
 
-    cdef void convert(self, void* to, ElementType to_type, const void* values, ElementType type, int64_t count) noexcept nogil:
+    cdef void convert(
+        self, void* to, ElementType to_type, const void* values, ElementType type, int64_t count
+    ) noexcept nogil:
         """Each instruction set's subclass supplies this."""
 
     cdef void* address(self, int64_t offset) noexcept nogil:
@@ -101,7 +103,9 @@ cdef class Operand:
         self.read(offset, count, buffer, type)
         return buffer
 
-    cdef const void* fetch_via(self, ElementType via, int64_t offset, int64_t count, void* buffer, ElementType type) noexcept nogil:
+    cdef const void* fetch_via(
+        self, ElementType via, int64_t offset, int64_t count, void* buffer, ElementType type
+    ) noexcept nogil:
         """The same, for values that are first rounded to `via`."""
         if via == self.type or via == type:
             return self.fetch(offset, count, buffer, type)
@@ -138,7 +142,9 @@ cdef class Operand:
             count -= n
 
 
-cdef void copy_items(uint8_t* to, int64_t to_step, const uint8_t* items, int64_t step, int64_t count, int size) noexcept nogil:
+cdef void copy_items(
+    uint8_t* to, int64_t to_step, const uint8_t* items, int64_t step, int64_t count, int size
+) noexcept nogil:
     cdef int64_t i
     for i in range(count):
         # With a constant size, the copy is one instruction.

@@ -115,7 +115,9 @@ cdef void share_out(Job job, int64_t tasks, int threads, uint8_t* scratch, int64
     cdef fenv_t callers_mode
     fegetenv(&callers_mode)
     for shard in prange(shards, num_threads=threads, schedule="dynamic"):
-        work_in_mode(job, tasks * shard // shards, tasks * (shard + 1) // shards, scratch + threadid() * pitch, &callers_mode)
+        work_in_mode(
+            job, tasks * shard // shards, tasks * (shard + 1) // shards, scratch + threadid() * pitch, &callers_mode
+        )
 
 
 cdef void work_in_mode(Job job, int64_t first, int64_t last, uint8_t* scratch, const fenv_t* mode) noexcept nogil:

@@ -16,7 +16,9 @@ cdef extern from "window_rows.hpp" namespace "fastnn" nogil:
     const int MOST_TAPS
     void sum_taps[T](T* to, const T* values, int64_t count, int64_t stride, int taps, bint square)
     void pad_slabs[T](T* to, int64_t pitch, int64_t lead, const T* values, int64_t count, int64_t slabs, bint square)
-    void sum_slabs[T](T* to, int64_t count, const T* values, int64_t pitch, int64_t slabs, int64_t stride, int taps, bint add)
+    void sum_slabs[T](
+        T* to, int64_t count, const T* values, int64_t pitch, int64_t slabs, int64_t stride, int taps, bint add
+    )
 
 cdef enum:
     LONG_ROW = 32  # elements that make a call for each row worth its while
@@ -67,7 +69,10 @@ cdef inline void slide_along(real* to, const real* values, const Slide* s, real*
     for step in range(ceil_div(s.slabs, batch)):
         first = step * batch
         slabs = min(batch, s.slabs - first)
-        pad_slabs(padded, pitch, (s.before - s.first) * s.width, values + first * s.rows * s.width, s.rows * s.width, slabs, s.square)
+        pad_slabs(
+            padded, pitch, (s.before - s.first) * s.width, values + first * s.rows * s.width, s.rows * s.width, slabs,
+            s.square
+        )
 
         # A long window is a short one over sums of RADIX taps, plus the taps left over.
         # So time and rounding error grow with the logarithm of its size.

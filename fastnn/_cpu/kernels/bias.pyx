@@ -10,7 +10,9 @@ from fastnn._cpu.team cimport Job, ceil_div, padded_bytes
 
 cdef extern from "bias_rows.hpp" namespace "fastnn" nogil:
     void repeat_biases(void* to, const void* biases, int64_t first, int64_t repeats, int64_t count, ElementType type)
-    void add_runs(void* to, const void* x, const void* biases, int64_t first, int64_t repeats, int64_t count, ElementType type)
+    void add_runs(
+        void* to, const void* x, const void* biases, int64_t first, int64_t repeats, int64_t count, ElementType type
+    )
     void add_rows(void* to, const void* x, const void* biases, int64_t count, ElementType type)
 
 cdef enum:
@@ -46,7 +48,9 @@ cdef class BiasAdd(Job):
 
     cdef int compute(self) except -1:
         cdef int64_t size = self.x.size
-        return self.run(ceil_div(size, self.chunk), 2 * size * size_of(self.type), 3 * self.buffer_bytes, size * self.x.itemsize)
+        return self.run(
+            ceil_div(size, self.chunk), 2 * size * size_of(self.type), 3 * self.buffer_bytes, size * self.x.itemsize
+        )
 
     cdef void work(self, int64_t first, int64_t last, uint8_t* scratch) noexcept nogil:
         cdef uint8_t* bias_buffer = scratch + self.buffer_bytes
@@ -61,7 +65,9 @@ cdef class BiasAdd(Job):
             phase = offset % (self.bias.size * self.repeats)
             head = self.repeats - phase % self.repeats
             if phase != prepared_phase:
-                biases = self.fetch_biases(phase // self.repeats, 1 + ceil_div(max(count - head, 0), self.repeats), bias_buffer)
+                biases = self.fetch_biases(
+                    phase // self.repeats, 1 + ceil_div(max(count - head, 0), self.repeats), bias_buffer
+                )
                 if self.repeats > 1 and not self.long_runs:
                     repeat_biases(row_buffer, biases, head, self.repeats, count, self.type)
                     biases = row_buffer

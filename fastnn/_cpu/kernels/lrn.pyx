@@ -220,7 +220,9 @@ cdef bint compute_tile(Lrn job, const Box* tile, real** buffers) noexcept nogil:
                 result, buffers[SUMS] + locate(tile, run.packed, &members), buffers[SHARED_SUMS] + run.packed,
                 x, run.count, job.norm)
         if job.repairing:
-            keep_finite(result, <const real*>job.out.fetch(run.offset, run.count, buffers[X_RUN], job.precision), run.count)
+            keep_finite(
+                result, <const real*>job.out.fetch(run.offset, run.count, buffers[X_RUN], job.precision), run.count
+            )
         job.out.write(run.offset, run.count, result, job.precision)
     return finite
 

@@ -31,7 +31,10 @@ cdef extern from "pool_rows.hpp" namespace "fastnn" nogil:
     void multiply_row[T](T* to, const T* values, T factor, int64_t count)
     bint divide_rows[T](T* to, const T* values, const T* divisors, int64_t count)
     void keep_finite[T](T* second, const T* first, int64_t count)
-    void add_shares[T](T* totals, int64_t start, int64_t size, const void* origins, bint wide, const T* shares, int64_t first, int64_t count, int64_t step)
+    void add_shares[T](
+        T* totals, int64_t start, int64_t size, const void* origins, bint wide, const T* shares, int64_t first,
+        int64_t count, int64_t step
+    )
 
 ctypedef fused real:
     float
@@ -281,7 +284,9 @@ cdef class Pooling(Job):
             find_maxima[uint64_t](<uint64_t*>to, origins, source, p)
         return Pooled(to, origins)
 
-    cdef Pooled fold_axes(self, const void* values, const Box* source, const Box* target, void** buffers) noexcept nogil:
+    cdef Pooled fold_axes(
+        self, const void* values, const Box* source, const Box* target, void** buffers
+    ) noexcept nogil:
         """Turns the packed values of a box of positions into those of a box of cells, or the other way round."""
         cdef int32_t* first = <int32_t*>buffers[FIRST]
         cdef int32_t* last = <int32_t*>buffers[LAST]
@@ -414,7 +419,9 @@ cdef class Pooling(Job):
                 self.add_all_shares(totals, start, count, origins, shares, &cells)
             self.out.write(run.offset, run.count, totals + (at - start) * size, self.share_type)
 
-    cdef void add_all_shares(self, void* totals, int64_t start, int64_t count, const void* origins, const void* shares, const Box* cells) noexcept nogil:
+    cdef void add_all_shares(
+        self, void* totals, int64_t start, int64_t count, const void* origins, const void* shares, const Box* cells
+    ) noexcept nogil:
         """Shares that meet add up in the index order of their cells, so that every layout rounds alike."""
         cdef Box walk  # the cells' axes in the order of visiting
         cdef int64_t steps[RANK]
@@ -479,7 +486,9 @@ cdef void average(Pooling job, const Box* tile, real** buffers) noexcept nogil:
     count_elements(job, counts, tile)
     if not divide_rows(means, <const real*>job.pool_cells(tile, 1, <void**>buffers).values, <const real*>counts, size):
         # A sum may have overflowed where its mean does not.
-        divide_rows(rescued, <const real*>job.pool_cells(tile, exp2(-64), <void**>buffers).values, <const real*>counts, size)
+        divide_rows(
+            rescued, <const real*>job.pool_cells(tile, exp2(-64), <void**>buffers).values, <const real*>counts, size
+        )
         multiply_row(rescued, <const real*>rescued, <real>exp2(64), size)
         keep_finite(rescued, <const real*>means, size)
         means = rescued
@@ -491,5 +500,8 @@ cdef void spread_average(Pooling job, const Box* tile, real** buffers) noexcept 
     job.cells_of(&cells, tile)
     cdef real* shares = buffers[EXTRA]
     count_elements(job, shares, &cells)
-    divide_rows(shares, <const real*>fetch_box(job.grad, &job.cells, &cells, buffers[INPUT], job.type), <const real*>shares, volume(&cells))
+    divide_rows(
+        shares, <const real*>fetch_box(job.grad, &job.cells, &cells, buffers[INPUT], job.type), <const real*>shares,
+        volume(&cells)
+    )
     write_box(job.out, &job.positions, tile, job.fold_axes(shares, &cells, tile, <void**>buffers).values, job.type)

@@ -191,7 +191,9 @@ cdef class Reduction(Job):
             min(self.tile_width, self.width - column),
         )
 
-    cdef void fold_slice(self, States states, const Tile* tile, int64_t number, int64_t slice, uint8_t* spare) noexcept nogil:
+    cdef void fold_slice(
+        self, States states, const Tile* tile, int64_t number, int64_t slice, uint8_t* spare
+    ) noexcept nogil:
         cdef int64_t all_rows = self.reduced.size * self.rows
         cdef int64_t row = all_rows * slice // self.slices, end = all_rows * (slice + 1) // self.slices
         cdef int64_t outputs = tile.slabs * tile.width, first = row
@@ -200,7 +202,9 @@ cdef class Reduction(Job):
             NULL, <uint8_t*>self.x.address(self.x.size - 1) + self.x.itemsize,
             tile.slabs, self.rows * self.width, 0, self.width, tile.width)
         while row < end:
-            block.data = self.x.address(tile.source + offset_along(&self.reduced, row // self.rows) + row % self.rows * self.width)
+            block.data = self.x.address(
+                tile.source + offset_along(&self.reduced, row // self.rows) + row % self.rows * self.width
+            )
             block.rows = min(self.rows - row % self.rows, end - row, stint)
             if self.abreast > 1 and block.rows >= self.abreast:
                 self.fold_abreast(states, block, row == first, spare)

@@ -1,0 +1,69 @@
+"""Measures the errors of fastnn, NumPy and PyTorch on hard reductions, and writes the table in the docs."""
+
+import math
+from collections.abc import Callable, Iterator
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+import torch
+from pages import publish, table
+
+import fastnn
+
+LIBRARIES: dict[str, dict[str, Callable[..., Any]]] = {
+    "fastnn": {"sum": fastnn.reduce_sum, "mean": fastnn.reduce_mean, "norm": fastnn.reduce_euclidean_norm},
+    "NumPy": {"sum": np.sum, "mean": np.mean, "norm": lambda x, axis: np.linalg.norm(x, axis=axis)},
+    "PyTorch": {
+        "sum": lambda x, axis: torch.from_numpy(x).sum(axis),
+        "mean": lambda x, axis: torch.from_numpy(x).mean(axis),
+        "norm": lambda x, axis: torch.linalg.vector_norm(torch.from_numpy(x), dim=axis),
+    },
+}
+
+
+def hard_inputs() -> Iterator[tuple[str, str, np.ndarray, int]]:
+    rng = np.random.default_rng(0)
+    yield "sum", "2\\*\\*24 and 1,000 ones, down a column", np.float32([[2**24] * 2] + [[1, 1]] * 1000), 0
+    yield "sum", "4M uniform values, down a column", rng.random((4_000_000, 2), np.float32), 0
+    yield "sum", "4M uniform values, along a row", rng.random((2, 4_000_000), np.float32), 1
+    yield "sum", "1M normal values, which cancel", rng.standard_normal((4, 1_000_000), np.float32), 1
+    yield "sum", "4M tenths, down a column", np.full((4_000_000, 2), 0.1), 0
+    yield "sum", "5,000 ones, down a column", np.ones((5000, 2), np.float16), 0
+    yield "mean", "4M values near 1,000, down a column", rng.normal(1000, 1, (4_000_000, 3)).astype(np.float32), 0
+    yield "norm", "4M normal values, along a row", rng.standard_normal((2, 4_000_000), np.float32), 1
+    yield "norm", "1,000 values near 1e30", rng.normal(1e30, 1e29, (2, 1000)).astype(np.float32), 1
+    yield "norm", "1,000 values near 1e-200", rng.normal(1e-200, 1e-201, (2, 1000)), 1
+
+
+def truth(operation: str, values: list[float]) -> Fraction:
+    if operation == "norm":
+        return Fraction(math.hypot(*values))
+    total = math.fsum(values)
+    exact = Fraction(total) + Fraction(math.fsum([*values, -total]))
+    return exact / len(values) if operation == "mean" else exact
+
+
+def worst_error(results: np.ndarray, truths: list[Fraction]) -> str:
+    if not (np.isfinite(results) & (results != 0)).all():
+        return f"gives {results[0]:g}"
+    errors = [
+        abs(Fraction(float(result)) - true) / Fraction(float(np.spacing(abs(results.dtype.type(true)))))
+        for result, true in zip(results, truths, strict=True)
+    ]
+    return f"{float(max(errors)):,.1f}"
+
+
+def main() -> None:
+    rows = []
+    for operation, label, x, axis in hard_inputs():
+        truths = [truth(operation, line.tolist()) for line in np.moveaxis(x, axis, -1)]
+        with np.errstate(all="ignore"):
+            errors = [worst_error(np.asarray(calls[operation](x, axis)), truths) for calls in LIBRARIES.values()]
+        rows.append([f"{x.dtype} {operation}", label, *errors])
+    versions = f"NumPy {np.__version__}, PyTorch {torch.__version__}."
+    publish("errors", f"{table(['operation', 'input', *LIBRARIES], rows)}\n\n{versions}")
+
+
+if __name__ == "__main__":
+    main()
