@@ -17,7 +17,7 @@ CHECKED = bool(os.environ.get("FASTNN_BOUNDS_CHECKS"))
 
 # Contraction is off so that a result's bits do not depend on which copy of a loop computed it.
 FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing"]
-FLAGS += ["-fvisibility=hidden", "-Wno-psabi"]
+FLAGS += ["-fvisibility=hidden"]
 INSTRUCTION_SETS = {"baseline": []}
 if sysconfig.get_platform().endswith("x86_64"):
     INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]

@@ -14,18 +14,26 @@ Array = Any
 class Call(ABC):
     """An operation whose arguments have been checked, for inputs of known shapes and dtypes."""
 
+    input_shape: Shape  # of the first input
     shape: Shape  # of the result
     dtype: DType
     fill: float = 0  # every result, if the first input is empty
     elementwise = False  # so the result can overwrite the first input
 
-    def __init__(self, shape: Shape, dtype: DType) -> None:
-        self.shape, self.dtype = shape, dtype
+    def __init__(self, input_shape: Shape, shape: Shape, dtype: DType) -> None:
+        self.input_shape, self.shape, self.dtype = input_shape, shape, dtype
+        self.has_no_input = 0 in input_shape
         self.plans: dict[Order | None, Plan] = {}
 
     @abstractmethod
     def plan(self, order: Order) -> Plan:
         """The work for a first input whose axes lie in this order."""
+
+    def plan_for(self, order: Order | None) -> Plan:
+        """The same, remembered. None is C order."""
+        if order not in self.plans:
+            self.plans[order] = self.plan(order or tuple(range(len(self.input_shape))))
+        return self.plans[order]
 
     def result_order(self, order: Order) -> Order:
         return order
@@ -57,38 +65,34 @@ class Backend(ABC):
     def execute(self, call: Call, inputs: tuple[Array, ...], out: Array | None) -> Array:
         """The first input's memory order is the order of the work, and of a new result."""
         first = inputs[0]
-        order = None if first.flags.c_contiguous else memory_order(first.strides)
         if out is not None:
             self.check_out(call, out)
-        if not first.size:
-            result = self.empty(call.shape, call.dtype) if out is None else out
-            result[...] = call.fill
-            return result
-
-        plan = call.plans.get(order)
-        if plan is None:
-            plan = call.plans[order] = call.plan(order or tuple(range(first.ndim)))
-        in_place = out is not None and self.can_write(call, inputs, out)
-        if order is None:
-            result = target = out if in_place else self.empty(call.shape, call.dtype)
-        else:
-            inputs = tuple(a.transpose(order) if a.ndim == first.ndim else a for a in inputs)
-            result, target = self.ordered_result(call, order, out if in_place else None)
-        if not self.is_dense(inputs[0]):
-            inputs = (self.densify(inputs[0]), *inputs[1:])
-        self.launch(plan, inputs, target)
-        if out is None or in_place:
-            return result
-        out[...] = result
+            if not self.can_write(call, inputs, out):
+                out[...] = self.execute(call, inputs, None)
+                return out
+        if call.has_no_input:
+            out = self.empty(call.shape, call.dtype) if out is None else out
+            out[...] = call.fill
+            return out
+        if not self.is_dense(first):
+            return self.execute_reordered(call, inputs, out)
+        if out is None:
+            out = self.empty(call.shape, call.dtype)
+        self.launch(call.plans.get(None) or call.plan_for(None), inputs, out)
         return out
 
-    def ordered_result(self, call: Call, order: Order, out: Array | None) -> tuple[Array, Array]:
-        """The result, and a view of it with its axes in the order of the work."""
-        order = call.result_order(order)
-        if out is not None:
-            return out, out.transpose(order)
-        target = self.empty(tuple(call.shape[axis] for axis in order), call.dtype)
-        return target.transpose(inverse(order)), target
+    def execute_reordered(self, call: Call, inputs: tuple[Array, ...], out: Array | None) -> Array:
+        """Transposes every array so that the first input's axes are in C order."""
+        rank = inputs[0].ndim
+        order = tuple(range(rank)) if inputs[0].flags.c_contiguous else memory_order(inputs[0].strides)
+        first, *others = (array.transpose(order) if array.ndim == rank else array for array in inputs)
+        result_order = call.result_order(order)
+        if out is None:
+            out = self.empty(tuple(call.shape[axis] for axis in result_order), call.dtype)
+            out = out.transpose(inverse(result_order))
+        first = first if self.is_dense(first) else self.densify(first)
+        self.launch(call.plan_for(order), (first, *others), out.transpose(result_order))
+        return out
 
     def densify(self, array: Array) -> Array:
         copy = self.empty(array.shape, native(array.dtype))

@@ -82,7 +82,7 @@ class BiasCall(Call):
         dtype: DType | None,
     ) -> None:
         source = element_of("x", x_dtype, NUMBERS)
-        super().__init__(shape, _dtypes.result_dtype(dtype, x_dtype, source.kind))
+        super().__init__(shape, shape, _dtypes.result_dtype(dtype, x_dtype, source.kind))
         self.axis = _one_axis(axis, len(shape))
         if bias_shape != (shape[self.axis],):
             raise ValueError(
@@ -104,6 +104,10 @@ class BiasCall(Call):
         return BiasPlan("bias_add", self.types, inner, work)
 
 
+class BiasGradCall(ReduceCall):
+    tuned = True
+
+
 _checked_add = lru_cache(maxsize=256)(BiasCall)
 
 
@@ -112,4 +116,4 @@ def _checked_grad(shape: Shape, grad_dtype: DType, axis: int | tuple[int, ...], 
     source = element_of("grad", grad_dtype, NUMBERS)
     result = _dtypes.result_dtype(dtype, grad_dtype, source.kind)
     kept = _one_axis(axis, len(shape))
-    return ReduceCall(Operator.SUM, shape, source, set(range(len(shape))) - {kept}, False, result)
+    return BiasGradCall(Operator.SUM, shape, source, set(range(len(shape))) - {kept}, False, result)

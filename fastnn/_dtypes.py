@@ -34,10 +34,11 @@ class Element(IntEnum):
     FLOAT64 = 12
     COMPLEX64 = 13
     COMPLEX128 = 14
+    EXTENDED = 15  # in scratch only: float64's digits or more, with a far wider range
 
     @property
     def kind(self) -> Kind:
-        return Kind((self > Element.BOOL) + (self > Element.UINT64) + (self > Element.FLOAT64))
+        return Kind((self > Element.BOOL) + (self > Element.UINT64) + self.name.startswith("COMPLEX"))
 
     @property
     def part(self) -> "Element":

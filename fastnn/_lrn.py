@@ -1,6 +1,7 @@
 """Local response normalisation and its gradient."""
 
 import math
+from collections.abc import Iterator
 from fractions import Fraction
 from functools import lru_cache
 from typing import Any
@@ -11,9 +12,9 @@ from fastnn import _dtypes
 from fastnn._arguments import Integers, Shape, axes_of, flag, for_each_axis, integers, real, shown
 from fastnn._backend import Array, Call
 from fastnn._dispatch import adopt, adopt_pair
-from fastnn._dtypes import REALS_AND_BOOL, DType, Kind, element_of
+from fastnn._dtypes import REALS_AND_BOOL, DType, Element, Kind, element_of
 from fastnn._layout import Order, merge_axes
-from fastnn._plans import LrnPlan
+from fastnn._plans import Attempt, LrnPlan
 
 
 def lrn(
@@ -105,7 +106,9 @@ class LrnCall(Call):
         dtype: DType | None,
     ) -> None:
         source = element_of("x", x_dtype, REALS_AND_BOOL)
-        super().__init__(shape, _dtypes.result_dtype(dtype, _dtypes.floating(x_dtype), Kind.FLOATING, Kind.FLOATING))
+        super().__init__(
+            shape, shape, _dtypes.result_dtype(dtype, _dtypes.floating(x_dtype), Kind.FLOATING, Kind.FLOATING)
+        )
         grads = () if grad_dtype is None else (_dtypes.converted("grad", grad_dtype, self.dtype, REALS_AND_BOOL),)
         self.types = (source, *grads, element_of("the result", self.dtype))
 
@@ -134,8 +137,22 @@ class LrnCall(Call):
             scale=self.scale,
             bias=self.bias,
             beta=self.beta,
-            work=_dtypes.working_float(self.types[0], self.types[-1]),
+            attempts=tuple(self.attempts()),
         )
+
+    def attempts(self) -> Iterator[Attempt]:
+        """From the narrowest precision that the dtypes and the parameters allow."""
+        beta, window = abs(self.beta), math.prod(before + after + 1 for before, after in self.reach)
+        narrow = _dtypes.working_float(self.types[0], self.types[-1]) == Element.FLOAT32
+        if narrow and beta <= 2 and window <= 4096 and _is_moderate(self.scale, 30) and _is_moderate(beta, 20):
+            yield Attempt(Element.FLOAT32, 2.0**40, 2.0**64)
+        if _is_moderate(self.scale, 180) and _is_moderate(beta, 180):
+            yield Attempt(Element.FLOAT64, 2.0 ** (600 / max(beta, 2)), 2.0**256)
+        yield Attempt(Element.EXTENDED, math.inf, 1.0)
+
+
+def _is_moderate(value: float, exponent: int) -> bool:
+    return value == 0 or 2.0**-exponent <= value <= 2.0**exponent
 
 
 def _reach(size: int, origin: int, length: int) -> tuple[int, int]:

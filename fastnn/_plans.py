@@ -5,6 +5,7 @@
 
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,13 +19,21 @@ class Plan:
     types: tuple[Element, ...]
 
 
+class Attempt(NamedTuple):
+    """A precision for LRN, with what keeps its steps from over- or underflowing unnoticed."""
+
+    work: Element
+    limit: float  # a norm between 1 / limit and limit is trusted
+    boost: float  # a power of two that the gradient's shared terms are scaled by
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class LrnPlan(Plan):
     axes: tuple[tuple[int, int, int], ...]  # each one's length, and the window's reach before and after an index
     scale: float
     bias: float
     beta: float
-    work: Element
+    attempts: tuple[Attempt, ...]  # each computes again what the one before left inf or NaN; the last trusts any norm
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -40,6 +49,7 @@ class PoolPlan(Plan):
     overlapping: bool
     work: Element
     share_work: Element  # what the shares of the maximum's gradient add up in
+    uploads: dict[Any, Any]  # lives as long as the regions, for a back end to keep its copies of them in
 
 
 class Operator(IntEnum):
@@ -63,3 +73,4 @@ class ReducePlan(Plan):
     lengths: tuple[int, ...]  # of axes that are kept and reduced in turn
     ends_reduced: bool
     divisor: int  # the count for a mean, else 1
+    tuned: bool  # whether the same call is likely to recur, so that timing ways to launch it pays

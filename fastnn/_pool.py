@@ -84,8 +84,8 @@ class PoolCall(Call):
             self.full_shape, self.pooled_shape = resized("grad", shape, self.boundaries, pooling=False), shape
         else:
             self.full_shape, self.pooled_shape = shape, resized("x", shape, self.boundaries, pooling=True)
-        super().__init__(self.full_shape if kernel.endswith("_grad") else self.pooled_shape, dtype)
-        self.kernel, self.overlapping = kernel, bool(regions.overlapping)
+        super().__init__(shape, self.full_shape if kernel.endswith("_grad") else self.pooled_shape, dtype)
+        self.kernel, self.regions = kernel, regions
         self.types = (*sources, element_of("the result", dtype))
 
     def plan(self, order: Order) -> PoolPlan:
@@ -105,7 +105,8 @@ class PoolCall(Call):
             types=self.types,
             axes=tuple((length, None if axis is None else self.boundaries[axis]) for length, axis in merged),
             index_order=tuple(places[axis] for axis in sorted(places)),
-            overlapping=self.overlapping,
+            overlapping=self.regions._overlapping,
             work=work,
             share_work=share_work,
+            uploads=self.regions._uploads,
         )

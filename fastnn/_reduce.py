@@ -197,12 +197,14 @@ def _default_dtype(operator: Operator, dtype: DType) -> DType:
 
 
 class ReduceCall(Call):
+    tuned = False
+
     def __init__(
         self, operator: Operator, shape: Shape, source: Element, axes: Collection[int], keepdims: bool, dtype: DType
     ) -> None:
         self.result_axes = [axis for axis in range(len(shape)) if keepdims or axis not in axes]
-        super().__init__(tuple(1 if axis in axes else shape[axis] for axis in self.result_axes), dtype)
-        self.operator, self.source_shape, self.source, self.axes = operator, shape, source, axes
+        super().__init__(shape, tuple(1 if axis in axes else shape[axis] for axis in self.result_axes), dtype)
+        self.operator, self.source, self.axes = operator, source, axes
         self.count = math.prod(shape[axis] for axis in axes)
         self.fill = _OF_NOTHING.get(operator, 0)
 
@@ -210,7 +212,7 @@ class ReduceCall(Call):
         return tuple(self.result_axes.index(axis) for axis in order if axis in self.result_axes)
 
     def plan(self, order: Order) -> ReducePlan:
-        axes = [(self.source_shape[axis], axis in self.axes) for axis in order]
+        axes = [(self.input_shape[axis], axis in self.axes) for axis in order]
         source, result = self.source, element_of("the result", self.dtype)
         operator = self.operator
         if result == Element.BOOL:  # a sum or a product of bools, asked for as bool
@@ -229,4 +231,5 @@ class ReduceCall(Call):
             lengths=tuple(length for length, _ in merged),
             ends_reduced=merged[-1][1],
             divisor=self.count if operator == MEAN else 1,
+            tuned=self.tuned,
         )

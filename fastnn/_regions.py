@@ -43,10 +43,11 @@ class Regions:
     """
 
     __module__ = "fastnn"  # the name that pickles store
-    __slots__ = ("_axis", "_bytes", "_overlapping")
+    __slots__ = ("_axis", "_bytes", "_overlapping", "_uploads")
     _axis: tuple[int, ...]
     _bytes: tuple[bytes, ...]  # which, unlike an array, nobody can make writable again
     _overlapping: bool
+    _uploads: dict[Any, Any]  # copies on devices
 
     def __new__(cls, boundaries: Sequence[ArrayLike], *, axis: Integers, overlapping: bool = False) -> "Regions":
         axes = _pooled_axes(axis)
@@ -58,6 +59,7 @@ class Regions:
         object.__setattr__(self, "_axis", axes)
         object.__setattr__(self, "_overlapping", flag("overlapping", overlapping))
         object.__setattr__(self, "_bytes", tuple(_checked_boundaries(one).tobytes() for one in boundaries))
+        object.__setattr__(self, "_uploads", {})
         return self
 
     @property

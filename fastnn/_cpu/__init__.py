@@ -50,7 +50,7 @@ class CpuBackend(Backend):
     def load(self, instruction_set: str) -> None:
         package = f"fastnn._cpu.{instruction_set}"
         self.instruction_set = instruction_set
-        self.operand = import_module(f"{package}.convert").ConvertingOperand
+        self.call_kernel = import_module(f"{package}.convert").call_kernel
         self.kernels: dict[str, Callable[..., None]] = {
             name: getattr(import_module(f"{package}.{module}"), name)
             for module, names in _KERNELS.items()
@@ -72,14 +72,9 @@ class CpuBackend(Backend):
             raise ValueError("out is read-only, but must be writable")
 
     def launch(self, plan: Plan, inputs: tuple[Array, ...], out: Array) -> None:
-        operand, types = self.operand, plan.types
-        if len(inputs) == 1:
-            self.kernels[plan.kernel](plan, operand(inputs[0], types[0]), operand(out, types[1]))
-        else:
-            second = inputs[1] if inputs[1].dtype.isnative else self.densify(inputs[1])
-            self.kernels[plan.kernel](
-                plan, operand(inputs[0], types[0]), operand(second, types[1]), operand(out, types[2])
-            )
+        if len(inputs) > 1 and not inputs[1].dtype.isnative:
+            inputs = inputs[0], self.densify(inputs[1])
+        self.call_kernel(self.kernels[plan.kernel], plan, inputs, out)
 
 
 CPU = CpuBackend()

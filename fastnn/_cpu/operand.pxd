@@ -11,15 +11,21 @@ cdef enum:
     MAX_RANK = 65  # NumPy's limit, and one for the parts of a complex number
 
 
+cdef class Strides:
+    cdef int rank
+    cdef int64_t origin
+    cdef int64_t length[MAX_RANK]
+    cdef int64_t step[MAX_RANK]
+
+
 cdef class Operand:
     cdef const uint8_t[::1] memory
     cdef ElementType type
-    cdef int64_t size, itemsize, origin
+    cdef int64_t size, itemsize
     cdef bint dense
-    cdef int rank
-    cdef int64_t shape[MAX_RANK]
-    cdef int64_t strides[MAX_RANK]
+    cdef Strides strides  # None if it is dense
 
+    cdef int view(self, array, ElementType type) except -1
     cdef void convert(
         self, void* to, ElementType to_type, const void* values, ElementType type, int64_t count
     ) noexcept nogil

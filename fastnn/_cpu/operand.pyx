@@ -5,7 +5,9 @@ need happens here, run by run, so no converted copy of an array is ever made.
 """
 
 cimport cython
-from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_FillInfo, PyBuffer_Release, PyObject_GetBuffer
+from cpython.buffer cimport (
+    PyBUF_STRIDES, PyBuffer_FillInfo, PyBuffer_IsContiguous, PyBuffer_Release, PyObject_GetBuffer,
+)
 from libc.stdint cimport uintptr_t
 from libc.string cimport memcpy
 
@@ -29,34 +31,44 @@ cdef class Span:
         PyBuffer_Release(&self.array)
 
 
-cdef class Operand:
-    """Takes an array that is not empty. `type` is that of its elements, or of the parts of complex ones."""
+@cython.final
+cdef class Strides:
+    """An array's axes, innermost first, and merged where their strides allow."""
 
-    def __cinit__(self, array, int type):
-        cdef Span span = Span.__new__(Span)
-        PyObject_GetBuffer(array, &span.array, PyBUF_STRIDES)
-        self.type = <ElementType>type
-        self.itemsize = size_of(self.type)
-        self.size = span.array.len // self.itemsize
-        self.dense = <uintptr_t>span.array.buf % min(self.itemsize, 8 if type != COMPLEX64 else 4) == 0
-
-        # Axes are kept innermost first, and merged where their strides allow.
-        self.shape[0], self.strides[0], self.rank = span.array.itemsize // self.itemsize, self.itemsize, 1
-        span.after = span.array.itemsize
-        cdef int64_t length, stride
+    def __cinit__(self, Span span, int64_t itemsize):
+        self.length[0], self.step[0], self.rank = span.array.itemsize // itemsize, itemsize, 1
+        self.origin = span.before
+        cdef int64_t length, step
         cdef int axis, last
         for axis in reversed(range(span.array.ndim)):
-            length, stride, last = span.array.shape[axis], span.array.strides[axis], self.rank - 1
-            span.before += (length - 1) * max(-stride, 0)
-            span.after += (length - 1) * max(stride, 0)
-            if stride == self.shape[last] * self.strides[last]:
-                self.shape[last] *= length
+            length, step, last = span.array.shape[axis], span.array.strides[axis], self.rank - 1
+            if step == self.length[last] * self.step[last]:
+                self.length[last] *= length
             elif length > 1:
-                self.rank += self.shape[last] > 1
-                self.shape[self.rank - 1], self.strides[self.rank - 1] = length, stride
-        self.dense &= self.rank == 1 and self.strides[0] == self.itemsize
-        self.origin = span.before
+                self.rank += self.length[last] > 1
+                self.length[self.rank - 1], self.step[self.rank - 1] = length, step
+
+
+@cython.no_gc
+cdef class Operand:
+    cdef int view(self, array, ElementType type) except -1:
+        """Takes an array that is not empty. `type` is that of its elements, or of the parts of complex ones."""
+        cdef Span span = Span.__new__(Span)
+        PyObject_GetBuffer(array, &span.array, PyBUF_STRIDES)
+        span.after = span.array.itemsize
+        cdef int axis
+        for axis in range(span.array.ndim):
+            span.before += (span.array.shape[axis] - 1) * max(-span.array.strides[axis], 0)
+            span.after += (span.array.shape[axis] - 1) * max(span.array.strides[axis], 0)
         self.memory = span
+
+        self.type, self.itemsize = type, size_of(type)
+        self.size = span.array.len // self.itemsize
+        cdef int64_t alignment = self.itemsize // 2 if type >= COMPLEX64 else self.itemsize
+        self.dense = PyBuffer_IsContiguous(&span.array, b"C") and <uintptr_t>span.array.buf % alignment == 0
+        if not self.dense:
+            self.strides = Strides(span, self.itemsize)
+        return 0
 
     cdef void convert(
         self, void* to, ElementType to_type, const void* values, ElementType type, int64_t count
@@ -127,16 +139,16 @@ cdef class Operand:
         cdef uint8_t* element
         cdef int axis
         while count:
-            position, rest = self.origin, offset
-            for axis in range(self.rank):
-                position += rest % self.shape[axis] * self.strides[axis]
-                rest //= self.shape[axis]
+            position, rest = self.strides.origin, offset
+            for axis in range(self.strides.rank):
+                position += rest % self.strides.length[axis] * self.strides.step[axis]
+                rest //= self.strides.length[axis]
             element = <uint8_t*>&self.memory[position]
-            n = min(count, self.shape[0] - offset % self.shape[0])
+            n = min(count, self.strides.length[0] - offset % self.strides.length[0])
             if inwards:
-                copy_items(element, self.strides[0], packed, self.itemsize, n, self.itemsize)
+                copy_items(element, self.strides.step[0], packed, self.itemsize, n, self.itemsize)
             else:
-                copy_items(packed, self.itemsize, element, self.strides[0], n, self.itemsize)
+                copy_items(packed, self.itemsize, element, self.strides.step[0], n, self.itemsize)
             packed += n * self.itemsize
             offset += n
             count -= n

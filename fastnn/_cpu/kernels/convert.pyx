@@ -1,5 +1,6 @@
 """Operands that convert between element types with this instruction set."""
 
+cimport cython
 from libc.stdint cimport int64_t
 
 from fastnn._cpu.operand cimport ElementType, Operand
@@ -11,8 +12,24 @@ cdef extern from "convert.hpp" nogil:
     )
 
 
+@cython.no_gc
+@cython.final
 cdef class ConvertingOperand(Operand):
     cdef void convert(
         self, void* to, ElementType to_type, const void* values, ElementType type, int64_t count
     ) noexcept nogil:
         convert_row(to, to_type, values, type, count)
+
+
+cdef Operand operand(array, ElementType type):
+    cdef Operand made = ConvertingOperand.__new__(ConvertingOperand)
+    made.view(array, type)
+    return made
+
+
+def call_kernel(kernel, plan, tuple inputs, out):
+    cdef tuple types = plan.types
+    if len(inputs) == 1:
+        kernel(plan, operand(inputs[0], types[0]), operand(out, types[1]))
+    else:
+        kernel(plan, operand(inputs[0], types[0]), operand(inputs[1], types[1]), operand(out, types[2]))

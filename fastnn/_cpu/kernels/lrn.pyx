@@ -6,14 +6,13 @@ perhaps only because a square overflowed, those elements are computed again in t
 """
 
 cimport cython
-from libc.math cimport exp2, fabs
 from libc.stdint cimport int64_t, uint8_t
 
 from fastnn._cpu.boxes cimport (
     Box, Run, copy_box, count_tiles, even_extent, fetch_box, find_tile, locate, next_run, stride_of, volume,
     volume_between,
 )
-from fastnn._cpu.operand cimport EXTENDED, FLOAT32, FLOAT64, MAX_RANK, ElementType, Operand, size_of
+from fastnn._cpu.operand cimport FLOAT32, FLOAT64, MAX_RANK, ElementType, Operand, size_of
 from fastnn._cpu.team cimport Job, padded_bytes
 from fastnn._cpu.windows cimport PADDED_BATCH, Slide, extended, real, slide, slide_across, sums_in_place
 
@@ -37,11 +36,11 @@ cdef enum:
 
 
 def lrn(plan, Operand x, Operand out):
-    Lrn(plan, x, None, out).compute(plan.work)
+    Lrn(plan, x, None, out).compute(plan.attempts)
 
 
 def lrn_grad(plan, Operand x, Operand grad, Operand out):
-    Lrn(plan, x, grad, out).compute(plan.work)
+    Lrn(plan, x, grad, out).compute(plan.attempts)
 
 
 @cython.final
@@ -74,35 +73,17 @@ cdef class Lrn(Job):
     cdef inline int64_t halo(self, int axis) noexcept nogil:
         return self.before[axis] + self.after[axis]
 
-    cdef int compute(self, ElementType narrowest) except -1:
+    cdef int compute(self, tuple attempts) except -1:
         self.choose_tiles()
         cdef int64_t tiles = count_tiles(&self.whole, &self.shape)
         cdef bytearray flags = bytearray(b"\1") * tiles
         self.unsettled = flags
-        cdef ElementType precision
-        for precision in (FLOAT32, FLOAT64, EXTENDED):
-            if precision >= narrowest and self.choose_precision(precision):
-                self.run(tiles, 16 * self.x.size, self.lay_out_scratch(), self.x.size * self.x.itemsize)
-                if 1 not in flags:
-                    break
-                self.repairing = True
+        for self.precision, self.norm.limit, self.norm.boost in attempts:
+            self.run(tiles, 16 * self.x.size, self.lay_out_scratch(), self.x.size * self.x.itemsize)
+            if 1 not in flags:
+                break
+            self.repairing = True
         return 0
-
-    cdef bint choose_precision(self, ElementType precision) noexcept:
-        """Sets the range of norms in which no step over- or underflows unnoticed. False if there is none."""
-        cdef double beta = fabs(self.norm.beta), scale = self.norm.scale, window = 1
-        cdef int axis
-        for axis in range(self.whole.rank):
-            window *= self.halo(axis) + 1
-        self.precision = precision
-        if precision == FLOAT32:
-            self.norm.limit, self.norm.boost = exp2(40), exp2(64)
-            return beta <= 2 and window <= 4096 and is_moderate(scale, 30) and is_moderate(beta, 20)
-        if precision == FLOAT64:
-            self.norm.limit, self.norm.boost = exp2(600 / max(beta, 2.0)), exp2(256)
-            return is_moderate(scale, 180) and is_moderate(beta, 180)
-        self.norm.boost = 1
-        return True
 
     cdef void choose_tiles(self) noexcept:
         """Long runs and a small share of halo if the cache has room, and less of both until it has."""
@@ -189,10 +170,6 @@ cdef class Lrn(Job):
                 self.unsettled[number] = not compute_tile[double](self, &tile, <double**>buffers)
             else:
                 compute_tile[extended](self, &tile, <extended**>buffers)
-
-
-cdef inline bint is_moderate(double value, int exponent) noexcept:
-    return value == 0 or exp2(-exponent) <= value <= exp2(exponent)
 
 
 cdef bint compute_tile(Lrn job, const Box* tile, real** buffers) noexcept nogil:

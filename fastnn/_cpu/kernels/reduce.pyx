@@ -12,7 +12,7 @@ from libc.stdint cimport int64_t, uint8_t
 from libc.string cimport memcpy
 
 from fastnn._cpu.boxes cimport even_extent
-from fastnn._cpu.operand cimport MAX_RANK, ElementType, Operand, size_of
+from fastnn._cpu.operand cimport ElementType, Operand, size_of
 from fastnn._cpu.team cimport Job, ceil_div, padded_bytes, round_up
 
 
@@ -40,15 +40,17 @@ cdef enum:
     TASK_BYTES = 1 << 17  # of input
     STREAM_BYTES = 1 << 13  # of adjacent input, for the CPU to prefetch it well
     ENOUGH_TASKS = 128
+    MAX_AXES = 32  # of either sort, since they alternate
     ROWS_PER_SLICE = 256  # at least, so that merging slices is a small part of the work
     NARROW_VECTORS = 16  # rows shorter than this many vectors are folded several abreast
+    LONG_RUN_VECTORS = 64  # and so are runs this long, where there are too few to fill a vector of outputs
 
 # Axes outside the block, innermost first.
 cdef struct Axes:
     int rank
     int64_t size
-    int64_t length[MAX_RANK]
-    int64_t stride[MAX_RANK]
+    int64_t length[MAX_AXES]
+    int64_t stride[MAX_AXES]
 
 cdef struct Tile:
     int64_t source, output  # the offsets of its first element and its first result
@@ -69,6 +71,7 @@ def reduce(plan, Operand x, Operand out):
 
 
 @cython.final
+@cython.no_gc
 cdef class Reduction(Job):
     cdef Operand x, out
     cdef Reducer reducer
@@ -118,7 +121,7 @@ cdef class Reduction(Job):
         self.tile_width = min(round_up(even_extent(self.width, outputs), 4 * lanes), self.width)
         self.tile_slabs = max(TASK_BYTES // (slab_bytes * self.reduced.size), STREAM_BYTES // slab_bytes, 1)
         if self.width == 1:
-            self.tile_slabs = round_up(self.tile_slabs, lanes if slab_bytes < STREAM_BYTES else 1)
+            self.tile_slabs = round_up(self.tile_slabs, lanes)
         self.tile_slabs = max(min(self.tile_slabs, outputs // self.tile_width, self.slabs), 1)
         self.tiles = self.kept.size * ceil_div(self.slabs, self.tile_slabs) * ceil_div(self.width, self.tile_width)
 
@@ -131,7 +134,7 @@ cdef class Reduction(Job):
 
         cdef int64_t widest = outputs // 2 // self.width
         self.abreast = 1
-        if 1 < self.width < NARROW_VECTORS * lanes:
+        if self.width < NARROW_VECTORS * lanes and (self.width > 1 or self.rows >= LONG_RUN_VECTORS * lanes):
             while self.abreast * self.width % (4 * lanes) and self.abreast <= min(self.rows // 16, widest):
                 self.abreast *= 2
         self.pitch = tile_outputs + lanes
@@ -206,7 +209,7 @@ cdef class Reduction(Job):
                 tile.source + offset_along(&self.reduced, row // self.rows) + row % self.rows * self.width
             )
             block.rows = min(self.rows - row % self.rows, end - row, stint)
-            if self.abreast > 1 and block.rows >= self.abreast:
+            if 1 < self.abreast <= block.rows and (self.width > 1 or tile.slabs < min(self.reducer.lanes, 4)):
                 self.fold_abreast(states, block, row == first, spare)
             else:
                 self.reducer.fold(states, block, row == first)

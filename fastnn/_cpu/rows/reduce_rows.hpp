@@ -40,6 +40,7 @@ template <class R> struct Folds {
     static constexpr int L = lanes<T>;
     static constexpr int WAYS = State::COUNT <= 2 ? 4 : 2;  // independent chains, to hide their latency
     static constexpr int DEPTH = 32;                        // the longest chain of combine()
+    static constexpr int64_t AHEAD = 2048;                  // bytes between a prefetch and its use, at least
 
     static INLINE State read(States states, int64_t i) {
         return State::of([&](int f) INLINED { return load((const T*)states.data + f * states.pitch + i); });
@@ -63,49 +64,46 @@ template <class R> struct Folds {
         return blend(mask, R::lift(from), R::identity());
     }
 
-    // Folds `rows` rows of N adjacent vectors.
-    template <int N> static INLINE void fold_down(State (&sums)[N], const S* from, int64_t rows, int64_t pitch) {
-        for (int v = 0; v < N; v++) sums[v] = R::lift(from + v * L);
+    template <class Body> static INLINE void unrolled(int count, Body body) {
+#pragma GCC unroll 32
+        for (int i = 0; i < count; i++) body(i);
+    }
+
+    // Folds `rows` rows of N adjacent vectors into the accumulators from `at` on, prefetching as much from `next` on.
+    template <int N>
+    static INLINE void fold_band(States states, int64_t at, const S* from, int64_t rows, int64_t pitch, bool fresh, Lookahead& next) {
+        State sums[N];
+        next.advance(N * L * sizeof(S));
+        unrolled(N, [&](int v) INLINED { sums[v] = R::lift(from + v * L); });
         while (--rows) {
             from += pitch;
-            for (int v = 0; v < N; v++) sums[v] = R::combine(sums[v], R::lift(from + v * L));
+            next.advance(N * L * sizeof(S));
+            unrolled(N, [&](int v) INLINED { sums[v] = R::combine(sums[v], R::lift(from + v * L)); });
         }
+        unrolled(N, [&](int v) INLINED { write(states, at + v * L, sums[v], fresh); });
     }
 
     // The contiguous axis is kept: lanes are outputs.
     static void fold_columns(States states, const Block b, bool fresh) {
-        // Few enough wide rows at a time for the CPU to prefetch them all.
-        const int64_t band = b.pitch * sizeof(S) > 512 ? 8 : DEPTH;
+        // The CPU follows a few long rows by itself. Short ones are read down a band, an order that it cannot follow.
+        const int64_t row_bytes = b.pitch * sizeof(S), band = std::clamp<int64_t>(AHEAD / row_bytes, 8, DEPTH);
+        const bool long_rows = row_bytes > AHEAD || b.pitch > b.width;
         const Mask<T> rest = first_lanes<T>(b.width % L);
         for (int64_t slab = 0; slab < b.count; slab++) {
             for (int64_t row = 0; row < b.rows; row += band) {
                 const S* from = (const S*)b.data + slab * b.step + row * b.pitch;
                 const int64_t rows = std::min(band, b.rows - row), at = slab * b.width;
                 const bool first = fresh && row == 0;
+                Lookahead next(from, long_rows ? 0 : std::max<int64_t>(rows * row_bytes, AHEAD), !long_rows);
                 int64_t i = 0;
-                for (State sums[WAYS]; i + WAYS * L <= b.width; i += WAYS * L) {
-                    fold_down(sums, from + i, rows, b.pitch);
-                    for (int v = 0; v < WAYS; v++) write(states, at + i + v * L, sums[v], first);
-                }
-                for (State sums[1]; i + L <= b.width; i += L) {
-                    fold_down(sums, from + i, rows, b.pitch);
-                    write(states, at + i, sums[0], first);
-                }
+                for (; i + WAYS * L <= b.width; i += WAYS * L) fold_band<WAYS>(states, at + i, from + i, rows, b.pitch, first, next);
+                for (; i + L <= b.width; i += L) fold_band<1>(states, at + i, from + i, rows, b.pitch, first, next);
                 if (i == b.width) continue;
                 State sum = lift_some(from + i, rest, b.end);
                 for (int64_t r = 1; r < rows; r++) sum = R::combine(sum, lift_some(from + r * b.pitch + i, rest, b.end));
                 write(states, at + i, sum, first);
             }
         }
-    }
-
-    // Folds `groups` of WAYS vectors into one.
-    static INLINE State fold_groups(const S* from, int64_t groups) {
-        State sums[WAYS];
-        fold_down(sums, from, groups, WAYS * L);
-        for (int half = WAYS / 2; half; half /= 2)
-            for (int v = 0; v < half; v++) sums[v] = R::combine(sums[v], sums[v + half]);
-        return sums[0];
     }
 
     // Turns N states into one whose lane i is the fold of all the lanes of state i.
@@ -124,22 +122,49 @@ template <class R> struct Folds {
         }
     }
 
-    // The contiguous axis is reduced: each run folds to a vector, and L of those to a vector of outputs.
+    // The contiguous axis is reduced: L runs fold side by side to a vector each, and those to one vector of outputs.
     static void fold_runs(States states, const Block b, bool fresh) {
-        const int64_t groups = b.rows / (WAYS * L), whole = b.rows - b.rows % L;
+        constexpr int SIDE = std::min(L, 4);
+        const int64_t whole = b.rows - b.rows % L;
         const Mask<T> rest = first_lanes<T>(b.rows % L);
-        const auto fold_run = [&](const S* from) INLINED {
-            State sum = groups ? fold_groups(from, std::min<int64_t>(groups, DEPTH)) : R::identity();
-            for (int64_t g = DEPTH; g < groups; g += DEPTH)
-                sum = R::merge(sum, fold_groups(from + g * WAYS * L, std::min<int64_t>(groups - g, DEPTH)));
-            for (int64_t i = groups * WAYS * L; i < whole; i += L) sum = R::combine(sum, R::lift(from + i));
-            return whole < b.rows ? R::combine(sum, lift_some(from + whole, rest, b.end)) : sum;
-        };
-        for (int64_t slab = 0; slab < b.count; slab += L) {
-            State runs[L];
+        int64_t slab = 0;
+        if (!whole) {  // runs shorter than a vector, as far as they are clear of the array's end
+            const int64_t clear = std::min(b.count, ((const S*)b.end - (const S*)b.data - L) / b.step);
+            for (const S* from = (const S*)b.data; slab + L <= clear; slab += L, from += L * b.step) {
+                State runs[L];
+                prefetch(from, AHEAD);
+#pragma GCC unroll 4
+                for (int r = 0; r < L; r++) runs[r] = blend(rest, R::lift(from + r * b.step), R::identity());
+                write(states, slab, fold_lanes<L>(runs), fresh);
+            }
+        }
+        for (; slab < b.count; slab += L) {
+            for (int64_t start = 0; start < b.rows; start += DEPTH * L) {
+                const int64_t stop = std::min(start + DEPTH * L, whole);
+                const bool has_rest = whole < std::min(start + DEPTH * L, b.rows);
+                State runs[L];
 #pragma GCC unroll 1
-            for (int i = 0; i < L; i++) runs[i] = slab + i < b.count ? fold_run((const S*)b.data + (slab + i) * b.step) : R::identity();
-            write(states, slab, fold_lanes<L>(runs), fresh);
+                for (int group = 0; group < L; group += SIDE) {
+                    if (L > SIDE && slab + group >= b.count) {
+                        std::fill(runs + group, runs + L, R::identity());
+                        break;
+                    }
+                    const S* from[SIDE];  // beyond the block's last run, that run again
+                    State sums[SIDE];
+                    unrolled(SIDE, [&](int r) INLINED {
+                        from[r] = (const S*)b.data + std::min(slab + group + r, b.count - 1) * b.step;
+                        sums[r] = has_rest ? lift_some(from[r] + whole, rest, b.end) : R::identity();
+                    });
+                    Lookahead next(from[0] + SIDE * start, std::max<int64_t>(SIDE * b.step * sizeof(S), AHEAD), b.step * sizeof(S) <= 16 * AHEAD);
+                    next.advance(SIDE * L * sizeof(S));
+                    for (int64_t i = start; i < stop; i += L) {
+                        next.advance(SIDE * L * sizeof(S));
+                        unrolled(SIDE, [&](int r) INLINED { sums[r] = R::combine(sums[r], R::lift(from[r] + i)); });
+                    }
+                    unrolled(SIDE, [&](int r) INLINED { runs[group + r] = sums[r]; });
+                }
+                write(states, slab, fold_lanes<L>(runs), fresh && start == 0);
+            }
         }
     }
 

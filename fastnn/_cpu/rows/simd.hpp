@@ -75,6 +75,19 @@ template <class T, int N = lanes<T>> INLINE Vec<T, N> load(const T* from) {
 }
 template <class T, class V> INLINE void store(T* to, V v) { std::memcpy(to, &v, sizeof v); }
 
+// Asks for the cache line `bytes` beyond an address. It need not exist.
+INLINE void prefetch(const void* address, int64_t bytes = 0) { __builtin_prefetch((const void*)(uintptr_t(address) + bytes)); }
+
+// Prefetches in address order, at the pace of a loop that reads in some other order or not at all.
+struct Lookahead {
+    uintptr_t address, moving;
+    Lookahead(const void* start, int64_t bytes = 0, bool moves = true) : address(uintptr_t(start) + bytes), moving(-uintptr_t(moves)) {}
+    INLINE void advance(size_t bytes) {
+        for (size_t line = 0; line < bytes; line += 64) prefetch((const void*)address, line);
+        address += bytes & moving;
+    }
+};
+
 // Copies fewer than 64 bytes without a call to the C library.
 INLINE void copy_short(void* to, const void* from, size_t bytes) {
     size_t done = 0;
@@ -148,7 +161,7 @@ template <class To, class V> INLINE Vec<To, width_of<V>> cast(V v) {
 #undef WIDEN
         }
     }
-    if constexpr (sizeof(Result) == 16 && sizeof(From) < 4 && std::is_integral_v<To>)
+    if constexpr (sizeof(Result) == 16 && sizeof(From) < sizeof(To) && std::is_integral_v<To>)
         return reinterpret<Result>(cast<To>(reinterpret<Vec<From, 2 * width_of<V>>>(v)));
 #elif defined(__SSE2__)
     if constexpr (same<From, float> && same<Result, Vec<double>>) return _mm_cvtps_pd(reinterpret<__m128>(v));
