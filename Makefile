@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 CYTHON := $(wildcard fastnn/_cpu/*.pyx fastnn/_cpu/*.pxd fastnn/_cpu/kernels/*.pyx)
 
-.PHONY: demo test bench lint clean
+.PHONY: demo test test-gpu bench lint clean
 .SECONDARY:
 
 demo: .venv/built .venv/group-demo
@@ -11,6 +11,9 @@ demo: .venv/built .venv/group-demo
 
 test: .venv/built .venv/group-test
 	$(BIN)/python -m pytest -n auto --maxprocesses 4
+
+test-gpu: .venv/built .venv/group-test
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 -k "gpu or emulated or cuda"
 
 bench: .venv/built .venv/group-bench
 	mkdir -p build

@@ -38,9 +38,10 @@ class Case(NamedTuple):
             return tuple(other for other in axes if other != axes[axis])
         return tuple(axes) if axis is None else axis
 
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
+    def grown_to(self, size: int) -> "Case":
+        """With a first axis long enough for x to have `size` bytes."""
+        times = math.ceil(size / math.prod(self.shape) / np.dtype(self.dtype).itemsize)
+        return self._replace(shape=(self.shape[0] * times, *self.shape[1:]))
 
 
 NCHW_POOL = {"ratio": math.sqrt(2), "axis": (2, 3), "overlapping": True}

@@ -55,14 +55,25 @@ def report_operations(rows: Rows, hardware: str) -> None:
     figure.savefig(ROOT / "docs/leads.png", dpi=110)
 
 
-REPORTS = {"operations": report_operations}
+def report_gpu(rows: Rows, hardware: str) -> None:
+    columns = ["fastnn", "copy", "CuPy", "PyTorch"]
+    lines = [
+        [name, str(tuple(row["fastnn"]["shape"])), f"{row['copy']['seconds'] / row['fastnn']['seconds']:.0%}"]
+        + [duration(row[column]["seconds"]) if column in row else "" for column in columns]
+        for name, row in rows.items()
+    ]
+    device = next(iter(rows.values()))["fastnn"]["device"]
+    publish("gpu", f"{device}.\n\n" + table(["case", "shape", "of a copy's bandwidth", *columns], lines))
+
+
+REPORTS = {"operations": report_operations, "gpu": report_gpu}
 
 
 def main(path: str) -> None:
     run = json.loads(Path(path).read_text())
     tables: dict[str, Rows] = {}
     for benchmark in run["benchmarks"]:
-        facts = benchmark["extra_info"] | {"seconds": benchmark["stats"]["median"]}
+        facts = {"seconds": benchmark["stats"]["median"]} | benchmark["extra_info"]
         tables.setdefault(facts["table"], {}).setdefault(facts["row"], {})[facts["column"]] = facts
     for name, rows in tables.items():
         REPORTS[name](rows, machine(run))

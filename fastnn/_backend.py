@@ -68,7 +68,7 @@ class Backend(ABC):
         if out is not None:
             self.check_out(call, out)
             if not self.can_write(call, inputs, out):
-                out[...] = self.execute(call, inputs, None)
+                self.copy(out, self.execute(call, inputs, None))
                 return out
         if call.has_no_input:
             out = self.empty(call.shape, call.dtype) if out is None else out
@@ -96,8 +96,11 @@ class Backend(ABC):
 
     def densify(self, array: Array) -> Array:
         copy = self.empty(array.shape, native(array.dtype))
-        copy[...] = array
+        self.copy(copy, array)
         return copy
+
+    def copy(self, to: Array, array: Array) -> None:
+        to[...] = array
 
     def can_write(self, call: Call, inputs: tuple[Array, ...], out: Array) -> bool:
         """Whether a kernel can write to `out` without changing what it has yet to read."""

@@ -8,27 +8,60 @@ import numpy as np
 from fastnn._backend import Array, Backend
 from fastnn._cpu import CPU
 
-_DLPACK_HOST = (1, 3)  # plain and pinned memory
+_DLPACK_HOST, _DLPACK_CUDA = (1, 3), (2, 13)  # plain and pinned memory; device and managed memory
+
+# By the exact type of an array. A library's entry is made when its first array arrives.
+BACKENDS: dict[type, Backend] = {np.ndarray: CPU}
 
 
 def adopt(name: str, value: Any) -> tuple[Backend, Array]:
     """The back end for an argument, and the argument as one of its arrays: a view, where that is possible."""
-    if type(value) is np.ndarray:
-        return CPU, value
+    backend = BACKENDS.get(type(value))
+    if backend is not None:
+        return backend, value
     if "numpy.ma" in sys.modules and isinstance(value, np.ma.MaskedArray):
         raise TypeError(f"{name} is a masked array, whose mask would be ignored; pass {name}.filled(...)")
     if getattr(value, "requires_grad", False) is True:
         raise TypeError(f"{name} requires a gradient, which would be lost; use fastnn.compat.torch, or {name}.detach()")
-    if not isinstance(value, np.ndarray) and hasattr(value, "__dlpack_device__"):
-        device = value.__dlpack_device__()[0]
-        if device not in _DLPACK_HOST:
-            raise TypeError(f"{name} is on a device of DLPack type {int(device)}, but must be in host memory")
+    if not isinstance(value, np.ndarray) and _is_on_cuda(name, value):
+        return _cuda_array(name, value)
     return CPU, _host_array(name, value)
 
 
 def adopt_pair(name: str, value: Any, other_name: str, other: Any) -> tuple[Backend, Array, Array]:
-    backend, array = adopt(name, value)
-    return backend, array, adopt(other_name, other)[1]
+    """A Python list follows the other operand: it stays a NumPy array here, for the back end to take over."""
+    (backend, array), (other_backend, other_array) = adopt(name, value), adopt(other_name, other)
+    if backend is other_backend or isinstance(other, list | tuple):
+        return backend, array, other_array
+    if isinstance(value, list | tuple):
+        return other_backend, array, other_array
+    raise TypeError(
+        f"{name} is for the {backend.name} back end and {other_name} for {other_backend.name}'s, "
+        "but they must be on one device"
+    )
+
+
+def _is_on_cuda(name: str, value: Any) -> bool:
+    if not hasattr(value, "__dlpack_device__"):
+        return hasattr(value, "__cuda_array_interface__")
+    try:
+        device = value.__dlpack_device__()[0]
+    except (TypeError, ValueError, RuntimeError, BufferError) as error:
+        raise TypeError(f"{name} is a {type(value).__name__} that does not say where it is: {error}") from error
+    if device not in _DLPACK_HOST + _DLPACK_CUDA:
+        raise TypeError(f"{name} is on a device of DLPack type {int(device)}, but must be on the host or a CUDA GPU")
+    return device in _DLPACK_CUDA
+
+
+def _cuda_array(name: str, value: Any) -> tuple[Backend, Array]:
+    from fastnn import _gpu
+
+    try:
+        backend = _gpu.cupy_backend()
+    except ImportError as error:
+        raise TypeError(f"{name} is a CUDA array, but {_gpu.describe()}") from error
+    BACKENDS[backend.array_type] = backend
+    return backend, value if isinstance(value, backend.array_type) else backend.driver.view(value)
 
 
 def _host_array(name: str, value: Any) -> Array:

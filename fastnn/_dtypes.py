@@ -46,8 +46,12 @@ class Element(IntEnum):
         return Element(self - 2) if self.kind == Kind.COMPLEX else self
 
     @property
+    def size(self) -> int:
+        return (1, 1, 2, 4, 8, 1, 2, 4, 8, 2, 2, 4, 8, 8, 16, 16)[self]
+
+    @property
     def fits_float32(self) -> bool:
-        return self.part.name not in ("INT32", "INT64", "UINT32", "UINT64", "FLOAT64")
+        return self.size < 4 or self.part == Element.FLOAT32
 
 
 ANY_KIND = tuple(Kind)
@@ -117,3 +121,8 @@ def converted(name: str, dtype: DType, result: DType, kinds: tuple[Kind, ...] = 
 def working_float(*elements: Element) -> Element:
     """The narrowest precision for arithmetic on values of these types."""
     return Element.FLOAT32 if all(element.fits_float32 for element in elements) else Element.FLOAT64
+
+
+def ordering_type(element: Element) -> Element:
+    """A type to compare in, which holds every value of `element` exactly."""
+    return element if element in (Element.INT64, Element.UINT64) else working_float(element)

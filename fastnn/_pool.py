@@ -98,7 +98,7 @@ class PoolCall(Call):
         source, result = self.types[0], self.types[-1]
         work = share_work = working_float(source, result)
         if self.kernel.startswith("max"):
-            work = source if source in (Element.INT64, Element.UINT64) else working_float(source)
+            work = _dtypes.ordering_type(source)
             share_work = Element.UINT64 if result.kind == Kind.INTEGER else working_float(result)
         return PoolPlan(
             kernel=self.kernel,

@@ -25,8 +25,10 @@ def get_num_threads() -> int:
 
 def show_config() -> None:
     """Prints the version, the instruction set, the OpenMP runtime, the threads and the state of the GPU."""
+    from fastnn import _gpu
+
     print(f"fastnn {VERSION} (Python {platform.python_version()}, NumPy {np.__version__}, {platform.machine()})")
     print(f"instruction set: {CPU.instruction_set}")
     print(f"OpenMP runtime: {team.openmp_runtime() or 'none; this build runs on one thread'}")
     print(f"threads: {get_num_threads()}")
-    print("GPU: not supported by this version")
+    print(f"GPU: {_gpu.describe()}")

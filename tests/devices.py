@@ -2,12 +2,16 @@
 
 import contextlib
 import functools
+import os
 
 import numpy as np
 import pytest
+from gpu.emulator import DeviceArray, Emulator, bounds, memory_at
 
 import fastnn
 from fastnn._cpu import CPU, runnable_instruction_sets
+from fastnn._dispatch import BACKENDS
+from fastnn._gpu import GpuBackend, cupy_backend
 
 
 class Host:
@@ -29,7 +33,62 @@ def host(instruction_set):
     CPU.load(before)
 
 
-DEVICES = {name: functools.partial(host, name) for name in ("baseline", "avx2")}
+class Emulated:
+    def __init__(self):
+        self.driver = Emulator()
+
+    def put(self, array):
+        return in_native_order(array).view(DeviceArray)
+
+    def get(self, array):
+        assert isinstance(array, DeviceArray | np.generic)
+        return np.array(array)
+
+
+class Cuda:
+    def __init__(self, cupy):
+        self.cupy = cupy
+
+    def put(self, array):
+        array = in_native_order(array)
+        if not array.size:
+            return self.cupy.empty(array.shape, array.dtype)
+        low, high = bounds(array)
+        memory = self.cupy.empty(high - low + 16, "u1")[low % 16 :][: high - low]
+        memory.set(memory_at(low, high))
+        return self.cupy.ndarray(array.shape, array.dtype, memory.data + (array.ctypes.data - low), array.strides)
+
+    def get(self, array):
+        assert isinstance(array, self.cupy.ndarray)
+        return cupy_backend().densify(array).get()
+
+
+def in_native_order(array):
+    """A GPU has no other."""
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
+
+
+@contextlib.contextmanager
+def emulated():
+    device = Emulated()
+    BACKENDS[DeviceArray] = GpuBackend(device.driver)
+    yield device
+    del BACKENDS[DeviceArray]
+
+
+@contextlib.contextmanager
+def cuda():
+    cupy = pytest.importorskip("cupy")
+    try:
+        cupy.cuda.runtime.getDeviceProperties(0)
+    except cupy.cuda.runtime.CUDARuntimeError:
+        pytest.skip("no CUDA device: the GPU back end is only compiled and emulated")
+    if os.environ.get("FASTNN_TEST_NO_POOL"):
+        cupy.cuda.set_allocator(None)
+    yield Cuda(cupy)
+
+
+DEVICES = {name: functools.partial(host, name) for name in ("baseline", "avx2")} | {"emulated": emulated, "cuda": cuda}
 
 
 class OnDevice:

@@ -426,13 +426,13 @@ cdef class Pooling(Job):
         cdef Box walk  # the cells' axes in the order of visiting
         cdef int64_t steps[RANK]
         cdef int axis, visited, pooled = 0
-        walk.rank = walk.extent[0] = steps[0] = 1
+        walk.rank, walk.extent[0], steps[0] = 1, 1, volume(cells)
         for axis in range(cells.rank):
             visited = axis
             if self.boundaries[axis] and self.overlap:
                 visited = self.by_index[pooled]
                 pooled += 1
-            if walk.extent[walk.rank - 1] == 1 or steps[walk.rank - 1] == cells.extent[visited] * stride_of(cells, visited):
+            if steps[walk.rank - 1] == volume_between(cells, visited, cells.rank):
                 walk.extent[walk.rank - 1] *= cells.extent[visited]
             else:
                 walk.extent[walk.rank] = cells.extent[visited]

@@ -1,0 +1,162 @@
+// Arrays as kernels see them: elements numbered in C order, read and written in packs of any type.
+//
+// Every kernel is compiled with ELEMENT set to the type of its large arrays. A pack is then 16 bytes.
+// With ELEMENT set to Any, it takes each array's type and strides from a Format instead.
+#pragma once
+
+#include "indexing.cuh"
+#include "intrinsics.cuh"
+
+struct Any {};
+struct Bool { unsigned char byte; };
+struct Half { unsigned short bits; };
+struct BFloat { unsigned short bits; };
+using u8 = unsigned char;
+
+template <class T> struct alignas(2 * sizeof(T)) Complex {
+    T real, imag;
+    INLINE Complex operator+(Complex other) const { return {real + other.real, imag + other.imag}; }
+};
+using Complex64 = Complex<float>;
+using Complex128 = Complex<double>;
+template <class T> constexpr bool is_complex = same<T, Complex64> || same<T, Complex128>;
+
+// Rounds to odd, so that a further rounding to fewer digits gives what a single one would.
+INLINE float round_to_odd(double value) {
+    constexpr i64 lost = (1 << 29) - 1;
+    const i64 bits = __double_as_longlong(value);
+    return float(__longlong_as_double((bits | ((bits & lost) + lost)) & ~lost));
+}
+
+template <class To, class From> INLINE To convert(From value) {
+    if constexpr (same<To, From>) {
+        return value;
+    } else if constexpr (same<From, Bool>) {
+        return convert<To>(int(value.byte != 0));
+    } else if constexpr (same<From, Half>) {
+        return convert<To>(half_to_float(value.bits));
+    } else if constexpr (same<From, BFloat>) {
+        return convert<To>(__uint_as_float(unsigned(value.bits) << 16));
+    } else if constexpr (is_complex<From>) {
+        if constexpr (is_complex<To>) return {decltype(To::real)(value.real), decltype(To::real)(value.imag)};
+        else if constexpr (same<To, Bool>) return {value.real != 0 || value.imag != 0};
+        else return convert<To>(value.real);
+    } else if constexpr (is_complex<To>) {
+        return {decltype(To::real)(value), 0};
+    } else if constexpr (same<To, Bool>) {
+        return {value != 0};
+    } else if constexpr ((same<To, Half> || same<To, BFloat>) && !same<From, float>) {
+        return convert<To>(round_to_odd(double(value)));
+    } else if constexpr (same<To, Half>) {
+        return {float_to_half(value)};
+    } else if constexpr (same<To, BFloat>) {
+        const unsigned bits = __float_as_uint(value);
+        return {(unsigned short)((value == value ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000) >> 16)};
+    } else {
+        return To(value);
+    }
+}
+
+// Calls body with a value of the type that has this number in fastnn/_dtypes.py.
+template <class Body> INLINE void with_type(i64 type, Body body) {
+    switch (type) {
+        case 0: return body(Bool{});
+        case 1: return body((signed char)0);
+        case 2: return body(short{});
+        case 3: return body(int{});
+        case 4: return body(i64{});
+        case 5: return body(u8{});
+        case 6: return body((unsigned short)0);
+        case 7: return body(unsigned{});
+        case 8: return body(u64{});
+        case 9: return body(Half{});
+        case 10: return body(BFloat{});
+        case 11: return body(float{});
+        case 12: return body(double{});
+        case 13: return body(Complex64{});
+        case 14: return body(Complex128{});
+    }
+}
+
+// The value after a trip through another type.
+template <class T> INLINE T rounded_to(i64 type, T value) {
+    with_type(type, [&](auto element) { value = convert<T>(convert<decltype(element)>(value)); });
+    return value;
+}
+
+constexpr int PACK = same<ELEMENT, Any> ? 4 : 16 / sizeof(ELEMENT);
+
+template <class T, int N = PACK> struct Pack {
+    T item[N];
+    INLINE T& operator[](int i) { return item[i]; }
+    INLINE const T& operator[](int i) const { return item[i]; }
+};
+
+template <int N = PACK, class Body> INLINE void for_each_item(Body body) {
+#pragma unroll
+    for (int i = 0; i < N; i++) body(i);
+}
+
+struct Format {
+    i64 type;
+    Axes<6> strides;  // in elements; of rank 0 if the array is dense
+};
+
+template <class E> struct Array {
+    const void* data;
+    const Format& format;
+
+    template <class S, int N> struct alignas(sizeof(S) * N < 16 ? sizeof(S) * N : 16) Aligned {
+        S item[N];
+    };
+
+    // Items `first` to `end` - 1 of the pack at `offset`; the others are zero. A whole pack at an aligned
+    // address is one access. Any other goes item by item, which changes the time and never the result.
+    template <class T, int N = PACK> INLINE Pack<T, N> load(i64 offset, int end = N, int first = 0) const {
+        Pack<T, N> pack{};
+        access<N>(offset, first, end, [&](int i, auto& item) { pack[i] = convert<T>(item); }, [&](auto* whole) {
+            const auto items = *whole;
+            for_each_item<N>([&](int i) { pack[i] = convert<T>(items.item[i]); });
+        });
+        return pack;
+    }
+
+    template <class T, int N> INLINE void store(i64 offset, const Pack<T, N>& pack, int end = N, int first = 0) const {
+        const auto put = [&](int i, auto& item) { assign(item, pack[i]); };
+        access<N>(offset, first, end, put, [&](auto* whole) {
+            decltype(blank(whole)) items;
+            for_each_item<N>([&](int i) { put(i, items.item[i]); });
+            *whole = items;
+        });
+    }
+
+    template <class T> INLINE T get(i64 offset) const { return load<T, 1>(offset)[0]; }
+    template <class T> INLINE void set(i64 offset, T value) const { store(offset, Pack<T, 1>{value}); }
+
+  private:
+    template <class S, class T> static INLINE void assign(S& item, T value) { item = convert<S>(value); }
+    template <class P> static INLINE P blank(P*) { return {}; }
+
+    template <int N, class Single, class Whole> INLINE void access(i64 offset, int first, int end, Single single, Whole whole) const {
+        const bool dense = !same<E, Any> || format.strides.rank == 0;
+        Pack<i64, N> at;
+        for_each_item<N>([&](int i) { at[i] = dense ? offset + i : format.strides.offset(offset + i); });
+        const auto typed = [&](auto element) {
+            using S = decltype(element);
+            S* items = (S*)data;
+            if constexpr (N > 1)
+                if (dense && end - first == N && u64(items + offset) % alignof(Aligned<S, N>) == 0)
+                    return whole((Aligned<S, N>*)(items + offset));
+            for_each_item<N>([&](int i) {
+                if (first <= i && i < end) single(i, items[at[i]]);
+            });
+        };
+        if constexpr (same<E, Any>) with_type(format.type, typed);
+        else typed(E{});
+    }
+};
+
+// Declares an array among a kernel's parameters, and in its body.
+#define INPUT(name) const void* name##_data, BY_VALUE Format name##_format
+#define OUTPUT(name) void* name##_data, BY_VALUE Format name##_format
+#define ARRAY(element, name) const Array<element> name{name##_data, name##_format}

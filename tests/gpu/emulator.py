@@ -1,0 +1,206 @@
+"""A driver that runs the real CUDA sources on the host, under the real launch code."""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import os
+import re
+import subprocess
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+
+from fastnn._gpu import variants
+from fastnn._gpu.driver import THREADS, Driver
+
+HEADER = Path(__file__).with_name("emulator.hpp")
+CACHE = Path(__file__).parents[2] / "build/emulator"
+COMPILE = [os.environ.get("CXX", "g++"), "-xc++", "-std=c++17", "-O1", "-fPIC", "-fvisibility=hidden", "-w"]
+COMPILE += ["-ffp-contract=off", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE", "-fsanitize=alignment"]
+GUARD = 4096
+
+
+class KernelFault(Exception):
+    pass
+
+
+class DeviceArray(np.ndarray):
+    """Stands for cupy.ndarray."""
+
+    ordinal = 0
+
+    def __array_finalize__(self, parent):
+        self.ordinal = getattr(parent, "ordinal", 0)
+
+
+def bounds(array):
+    reaches = (np.array(array.shape, "i8") - 1) * np.array(array.strides, "i8")
+    start = array.ctypes.data
+    return start + int(reaches[reaches < 0].sum()), start + int(reaches[reaches > 0].sum()) + array.itemsize
+
+
+def memory_at(low, high):
+    return np.frombuffer((ctypes.c_uint8 * (high - low)).from_address(low), np.uint8)
+
+
+@functools.cache
+def library(source, macros):
+    """The kernels of a source file, built by the host's compiler."""
+    text = source.read_text()
+    exports = re.sub(r"(?m)^KERNEL (\w+)\(.*$|^(#(?:if|elif|else|endif).*)$|^.*$", export_line, text)
+    program = f'#include "{HEADER}"\n#include "{source}"\n{exports}'
+    key = hashlib.sha256(repr((program, text, macros, COMPILE, HEADER.read_text(), variants.source_digest())).encode())
+    path = CACHE / f"{key.hexdigest()[:24]}.so"
+    if not path.exists():
+        CACHE.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=CACHE) as folder:
+            command = [*COMPILE, *macros, f"-I{variants.SOURCES}", "-c", "-", "-o", f"{folder}/kernels.o"]
+            subprocess.run(command, input=program, text=True, check=True)
+            subprocess.run([COMPILE[0], "-shared", f"{folder}/kernels.o", "-o", f"{folder}/kernels.so"], check=True)
+            Path(folder, "kernels.so").replace(path)
+    return ctypes.CDLL(str(path))
+
+
+def export_line(match):
+    return f"EXPORT({match[1]})" if match[1] else match[2] or ""
+
+
+def type_name(argument):
+    if isinstance(argument, DeviceArray):
+        return "pointer"
+    if isinstance(argument, np.generic) or (type(argument) is np.ndarray and argument.size == 1):
+        return f"{argument.dtype.kind}{argument.itemsize}"
+    return type(argument).__name__
+
+
+class Region:
+    """Adjacent memory that a launch may touch. Kernels run on a copy, between guard bands."""
+
+    def __init__(self, low, high, writable):
+        self.low, self.high, self.writable = low, high, writable
+
+    def stage(self, poison):
+        self.staged = np.empty(self.high - self.low + 2 * GUARD + 256, np.uint8)
+        self.start = GUARD + (self.low - self.staged.ctypes.data) % 256  # so alignment is kept
+        self.end = self.start + self.high - self.low
+        self.staged[: self.start] = self.staged[self.end :] = poison
+        self.staged[self.start : self.end] = memory_at(self.low, self.high)
+
+    def translate(self, address):
+        return self.staged.ctypes.data + self.start + address - self.low
+
+    def outcome(self, poison):
+        if (self.staged[: self.start] != poison).any() or (self.staged[self.end :] != poison).any():
+            raise KernelFault("a write outside an array")
+        content = self.staged[self.start : self.end]
+        if not self.writable and not np.array_equal(content, memory_at(self.low, self.high)):
+            raise KernelFault("a write to an input")
+        return content
+
+
+def regions_of(arguments, parameters):
+    pointers = [(*bounds(a), p == "output") for a, p in zip(arguments, parameters, strict=True) if p.endswith("put")]
+    regions = []
+    for low, high, writable in sorted(pointers):
+        if regions and low < regions[-1].high:
+            regions[-1].high, regions[-1].writable = max(high, regions[-1].high), writable or regions[-1].writable
+        else:
+            regions.append(Region(low, high, writable))
+    return regions
+
+
+class Emulator(Driver):
+    array_type = DeviceArray
+    lock = threading.Lock()  # a library has one set of fibers
+
+    def __init__(self):
+        self.current, self.capturing, self.uploads, self.timings = 0, False, 0, 0
+
+    def view(self, foreign):
+        return foreign.memory.view(DeviceArray)
+
+    def empty(self, shape, dtype):
+        size = int(np.prod(shape, dtype="i8")) * dtype.itemsize
+        memory = np.full(size + 256, 0xFF, np.uint8)
+        array = memory[-memory.ctypes.data % 256 :][:size].view(dtype).reshape(shape).view(DeviceArray)
+        array.ordinal = self.current
+        return array
+
+    def upload(self, array):
+        self.uploads += 1
+        copy = self.empty(array.shape, array.dtype)
+        copy[...] = array
+        return copy
+
+    def share(self, array):
+        return lambda: array
+
+    def address(self, array):
+        return array.ctypes.data
+
+    def may_overlap(self, a, b):
+        return np.may_share_memory(a, b)
+
+    def device_of(self, array):
+        return array.ordinal
+
+    @contextlib.contextmanager
+    def using(self, device):
+        before, self.current = self.current, device
+        try:
+            yield
+        finally:
+            self.current = before
+
+    def is_capturing(self):
+        return self.capturing
+
+    def seconds(self, work):
+        assert not self.capturing, "a capturing stream cannot be waited for"
+        self.timings += 1
+        start = time.perf_counter()
+        work()
+        return time.perf_counter() - start
+
+    def launch(self, variant, name, blocks, threads, arguments, shared_bytes=0):
+        kernels = library(variants.SOURCES / variant.file, variant.macros)
+        signature, run = getattr(kernels, f"signature_of_{name}"), getattr(kernels, f"run_{name}")
+        signature.restype = run.restype = ctypes.c_char_p
+        with self.lock:
+            parameters = signature().decode().split()
+            self.check_launch(blocks, threads, arguments, parameters)
+            regions, outcomes = regions_of(arguments, parameters), []
+            for backwards, poison in [(False, 0xFF), (True, 0x3C)]:
+                for region in regions:
+                    region.stage(poison)
+                values = [self.value_of(argument, regions) for argument in arguments]
+                pointers = (ctypes.c_void_p * len(values))(*(value.ctypes.data for value in values))
+                if fault := run(pointers, blocks, threads, shared_bytes, backwards, poison):
+                    raise KernelFault(fault.decode())
+                outcomes.append([region.outcome(poison) for region in regions])
+        for region, forwards, backwards in zip(regions, *outcomes, strict=True):
+            if not np.array_equal(forwards, backwards):
+                raise KernelFault("the result depends on the order of threads, or on memory that was never written")
+            if region.writable:
+                memory_at(region.low, region.high)[:] = forwards
+
+    def check_launch(self, blocks, threads, arguments, parameters):
+        if not (1 <= blocks < 2**31 and 32 <= threads <= THREADS and threads % 32 == 0):
+            raise KernelFault(f"a launch of {blocks} blocks of {threads} threads")
+        expected = ["pointer" if parameter.endswith("put") else parameter for parameter in parameters]
+        if [type_name(argument) for argument in arguments] != expected:
+            raise KernelFault(f"arguments of types {[type_name(a) for a in arguments]} for parameters {expected}")
+        if sum(8 if name == "pointer" else int(name[1:]) for name in expected) > 4096:
+            raise KernelFault("more than 4096 bytes of parameters")
+        if any(argument.ordinal != self.current for argument in arguments if isinstance(argument, DeviceArray)):
+            raise KernelFault("an array of another device")
+
+    def value_of(self, argument, regions):
+        if not isinstance(argument, DeviceArray):
+            return np.array(argument)
+        address = argument.ctypes.data
+        return np.array(next(r.translate(address) for r in regions if r.low <= address < r.high), np.uint64)
