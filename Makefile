@@ -20,6 +20,8 @@ bench: .venv/built .venv/group-bench
 	$(BIN)/python -m pytest bench -q --benchmark-json build/bench.json --benchmark-quiet
 	$(BIN)/python bench/report.py build/bench.json
 	$(BIN)/python bench/errors.py
+	$(BIN)/python bench/guest.py
+	$(BIN)/python bench/sweep.py
 
 lint: .venv/group-lint
 	$(BIN)/ruff check .

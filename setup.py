@@ -1,6 +1,8 @@
 """Builds the CPU kernels: each source once for each instruction set, with OpenMP if the compiler has it."""
 
 import os
+import shutil
+import subprocess
 import sys
 import sysconfig
 import tempfile
@@ -18,11 +20,15 @@ CHECKED = bool(os.environ.get("FASTNN_BOUNDS_CHECKS"))
 # Contraction is off so that a result's bits do not depend on which copy of a loop computed it.
 FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing"]
 FLAGS += ["-fvisibility=hidden"]
+# Has GCC interleave the long chains of neighbouring vectors, which takes a quarter off LRN's time.
+INTERLEAVING = ["-fschedule-insns", "-fsched-pressure"]
 INSTRUCTION_SETS = {"baseline": []}
 if sysconfig.get_platform().endswith("x86_64"):
     INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
 
 OPENMP_FLAGS = [(["-fopenmp"], ["-fopenmp"]), (["-Xpreprocessor", "-fopenmp"], ["-lomp"])]  # the second is Apple's
+LIBGOMP, OWN_LIBGOMP = "libgomp.so.1", "libgomp-f.so"  # of one length, since one replaces the other in the file
+GCC_PROGRAM = "#ifdef __clang__\n#error Clang has another runtime\n#endif\nint main() {}\n"
 OPENMP_PROGRAM = "#include <omp.h>\nint main() { return omp_get_max_threads() < 1; }\n"
 
 
@@ -49,6 +55,15 @@ def modules(package: str, sources: list[Path], flags: list[str]) -> list[Extensi
 
 
 class BuildKernels(build_ext):
+    runtime: Path | None = None
+
+    def run(self) -> None:
+        super().run()
+        if self.runtime:
+            target = Path(self.get_ext_fullpath("fastnn._cpu.team")).with_name(OWN_LIBGOMP)
+            target.unlink(missing_ok=True)  # a running process may have it mapped
+            shutil.copy(self.runtime, target)
+
     def finalize_options(self) -> None:
         super().finalize_options()
         self.parallel = self.parallel or min(os.cpu_count() or 1, 8)
@@ -56,21 +71,39 @@ class BuildKernels(build_ext):
     def build_extensions(self) -> None:
         team = next(extension for extension in self.extensions if extension.name.endswith(".team"))
         for compiling, linking in OPENMP_FLAGS:
-            if self.builds_openmp(compiling, linking):
-                team.extra_compile_args = team.extra_compile_args + compiling
-                team.extra_link_args, team.libraries = linking, ["dl"]
+            if self.builds(OPENMP_PROGRAM, compiling, linking):
+                team.extra_compile_args += compiling
+                self.runtime = self.copy_libgomp()
+                private = [str(self.runtime), "-Wl,-rpath,$ORIGIN", "-pthread"]
+                team.extra_link_args, team.libraries = private if self.runtime else linking, ["dl"]
                 break
         else:
             print("warning: this compiler has no OpenMP, so fastnn will run on one thread", file=sys.stderr)
+        if self.builds("int main() {}\n", ["-Werror", *INTERLEAVING], []):
+            for extension in self.extensions:
+                extension.extra_compile_args += INTERLEAVING * extension.name.endswith(".lrn")
         super().build_extensions()
 
-    def builds_openmp(self, compiling: list[str], linking: list[str]) -> bool:
+    def copy_libgomp(self) -> Path | None:
+        """GCC's OpenMP runtime under a name of its own, so that its settings are fastnn's alone (_cpu/openmp.py)."""
+        if sys.platform != "linux" or not self.builds(GCC_PROGRAM, [], []):
+            return None
+        asked = [*self.compiler.compiler_cxx, f"-print-file-name={LIBGOMP}"]
+        original = Path(subprocess.check_output(asked, text=True).strip())
+        if not original.is_file():
+            return None
+        copy = Path(self.build_temp, OWN_LIBGOMP)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        copy.write_bytes(original.read_bytes().replace(f"{LIBGOMP}\0".encode(), f"{OWN_LIBGOMP}\0".encode()))
+        return copy
+
+    def builds(self, program: str, compiling: list[str], linking: list[str]) -> bool:
         with tempfile.TemporaryDirectory() as folder:
-            source = Path(folder, "openmp.cpp")
-            source.write_text(OPENMP_PROGRAM)
+            source = Path(folder, "probe.cpp")
+            source.write_text(program)
             try:
                 objects = self.compiler.compile([str(source)], folder, extra_postargs=compiling)
-                self.compiler.link_executable(objects, "openmp", folder, extra_postargs=linking, target_lang="c++")
+                self.compiler.link_executable(objects, "probe", folder, extra_postargs=linking, target_lang="c++")
             except (CompileError, LinkError):
                 return False
         return True

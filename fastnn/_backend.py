@@ -1,5 +1,6 @@
 """The way from a checked call to a kernel, for every back end that holds its arrays in memory."""
 
+import math
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -22,7 +23,7 @@ class Call(ABC):
 
     def __init__(self, input_shape: Shape, shape: Shape, dtype: DType) -> None:
         self.input_shape, self.shape, self.dtype = input_shape, shape, dtype
-        self.has_no_input = 0 in input_shape
+        self.has_no_input, self.is_tiny = 0 in input_shape, math.prod(input_shape) < 1 << 16
         self.plans: dict[Order | None, Plan] = {}
 
     @abstractmethod

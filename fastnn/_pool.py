@@ -9,7 +9,7 @@ from fastnn._dispatch import adopt, adopt_pair
 from fastnn._dtypes import REALS, REALS_AND_BOOL, DType, Element, Kind, element_of, working_float
 from fastnn._layout import Order, merge_axes
 from fastnn._plans import PoolPlan
-from fastnn._regions import Regions, by_axis, resized
+from fastnn._regions import Regions, by_axis, checked, resized
 
 
 def fractional_max_pool(x: Array, regions: Regions, *, out: Array | None = None) -> Array:
@@ -24,7 +24,7 @@ def fractional_max_pool(x: Array, regions: Regions, *, out: Array | None = None)
     """
     backend, x = adopt("x", x)
     source = element_of("x", x.dtype, REALS)
-    return backend.execute(PoolCall("max_pool", regions, x.shape, (source,), _dtypes.native(x.dtype)), (x,), out)
+    return backend.execute(_call("max_pool", regions, x.shape, (source,), _dtypes.native(x.dtype)), (x,), out)
 
 
 def fractional_max_pool_grad(grad: Array, x: Array, regions: Regions, *, out: Array | None = None) -> Array:
@@ -39,7 +39,7 @@ def fractional_max_pool_grad(grad: Array, x: Array, regions: Regions, *, out: Ar
     """
     backend, x, grad = adopt_pair("x", x, "grad", grad)
     sources = (element_of("x", x.dtype, REALS), element_of("grad", grad.dtype, REALS))
-    call = PoolCall("max_pool_grad", regions, x.shape, sources, _dtypes.native(grad.dtype))
+    call = _call("max_pool_grad", regions, x.shape, sources, _dtypes.native(grad.dtype))
     if grad.shape != call.pooled_shape:
         raise ValueError(f"grad has shape {grad.shape}, but must have the pooled shape of x: {call.pooled_shape}")
     return backend.execute(call, (x, grad), out)
@@ -58,7 +58,7 @@ def fractional_avg_pool(
     backend, x = adopt("x", x)
     source = element_of("x", x.dtype, REALS_AND_BOOL)
     result = _dtypes.result_dtype(_dtypes.requested(dtype), _dtypes.floating(x.dtype), Kind.FLOATING, Kind.FLOATING)
-    return backend.execute(PoolCall("avg_pool", regions, x.shape, (source,), result), (x,), out)
+    return backend.execute(_call("avg_pool", regions, x.shape, (source,), result), (x,), out)
 
 
 def fractional_avg_pool_grad(grad: Array, regions: Regions, *, out: Array | None = None) -> Array:
@@ -72,11 +72,21 @@ def fractional_avg_pool_grad(grad: Array, regions: Regions, *, out: Array | None
     backend, grad = adopt("grad", grad)
     source = element_of("grad", grad.dtype, REALS_AND_BOOL)
     result = _dtypes.native(_dtypes.floating(grad.dtype))
-    return backend.execute(PoolCall("avg_pool_grad", regions, grad.shape, (source,), result), (grad,), out)
+    return backend.execute(_call("avg_pool_grad", regions, grad.shape, (source,), result), (grad,), out)
+
+
+def _call(kernel: str, regions: Regions, shape: Shape, sources: tuple[Element, ...], dtype: DType) -> "PoolCall":
+    calls, key = checked(regions)._calls, (kernel, shape, sources, dtype)
+    call: PoolCall | None = calls.get(key)
+    if call is None:
+        if len(calls) >= 32:
+            calls.clear()
+        call = calls[key] = PoolCall(kernel, regions, shape, sources, dtype)
+    return call
 
 
 class PoolCall(Call):
-    """`shape` is that of the first input. Calls are not cached: most regions are used once."""
+    """`shape` is that of the first input."""
 
     def __init__(self, kernel: str, regions: Regions, shape: Shape, sources: tuple[Element, ...], dtype: DType) -> None:
         self.boundaries = by_axis(regions, len(shape))
@@ -85,7 +95,7 @@ class PoolCall(Call):
         else:
             self.full_shape, self.pooled_shape = shape, resized("x", shape, self.boundaries, pooling=True)
         super().__init__(shape, self.full_shape if kernel.endswith("_grad") else self.pooled_shape, dtype)
-        self.kernel, self.regions = kernel, regions
+        self.kernel, self.overlapping, self.uploads = kernel, regions._overlapping, regions._uploads
         self.types = (*sources, element_of("the result", dtype))
 
     def plan(self, order: Order) -> PoolPlan:
@@ -105,8 +115,8 @@ class PoolCall(Call):
             types=self.types,
             axes=tuple((length, None if axis is None else self.boundaries[axis]) for length, axis in merged),
             index_order=tuple(places[axis] for axis in sorted(places)),
-            overlapping=self.regions._overlapping,
+            overlapping=self.overlapping,
             work=work,
             share_work=share_work,
-            uploads=self.regions._uploads,
+            uploads=self.uploads,
         )

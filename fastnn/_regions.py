@@ -43,10 +43,11 @@ class Regions:
     """
 
     __module__ = "fastnn"  # the name that pickles store
-    __slots__ = ("_axis", "_bytes", "_overlapping", "_uploads")
+    __slots__ = ("_axis", "_bytes", "_calls", "_overlapping", "_uploads")
     _axis: tuple[int, ...]
     _bytes: tuple[bytes, ...]  # which, unlike an array, nobody can make writable again
     _overlapping: bool
+    _calls: dict[Any, Any]  # checked ones, which like the next should not outlive the regions
     _uploads: dict[Any, Any]  # copies on devices
 
     def __new__(cls, boundaries: Sequence[ArrayLike], *, axis: Integers, overlapping: bool = False) -> "Regions":
@@ -59,6 +60,7 @@ class Regions:
         object.__setattr__(self, "_axis", axes)
         object.__setattr__(self, "_overlapping", flag("overlapping", overlapping))
         object.__setattr__(self, "_bytes", tuple(_checked_boundaries(one).tobytes() for one in boundaries))
+        object.__setattr__(self, "_calls", {})
         object.__setattr__(self, "_uploads", {})
         return self
 
@@ -104,16 +106,17 @@ class Regions:
         return f"Regions([{', '.join(lists)}], axis={self._axis}, overlapping={self._overlapping})"
 
 
+def checked(regions: Any) -> Regions:
+    if not isinstance(regions, Regions) or not hasattr(regions, "_uploads"):
+        raise TypeError(f"regions is a {type(regions).__name__}, but must come from fractional_regions() or Regions()")
+    return regions
+
+
 def by_axis(regions: Regions, rank: int) -> dict[int, Boundaries]:
     """The boundaries of each pooled axis of an array of this rank."""
-    try:
-        # Kernels index by these, so they come from the checked fields, whatever a subclass overrides.
-        axis, boundaries = regions._axis, [np.frombuffer(one, np.int64) for one in regions._bytes]
-    except AttributeError:
-        axis = None
-    if axis is None or not isinstance(regions, Regions):
-        raise TypeError(f"regions is a {type(regions).__name__}, but must come from fractional_regions() or Regions()")
-    return dict(zip(axes_of(axis, rank), boundaries, strict=True))
+    # Kernels index by these, so they come from the checked fields, whatever a subclass overrides.
+    boundaries = (np.frombuffer(one, np.int64) for one in regions._bytes)
+    return dict(zip(axes_of(regions._axis, rank), boundaries, strict=True))
 
 
 def resized(name: str, shape: Shape, boundaries: dict[int, Boundaries], pooling: bool) -> Shape:

@@ -5,7 +5,8 @@ import platform
 import numpy as np
 
 from fastnn._arguments import integer, shown
-from fastnn._cpu import CPU, team
+from fastnn._cpu import CPU
+from fastnn._cpu.openmp import team
 from fastnn._version import VERSION
 
 

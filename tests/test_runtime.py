@@ -124,6 +124,20 @@ def test_many_python_threads_at_once():
             assert_same_bits(result, call())
 
 
+def test_a_large_results_pages_are_reused_only_once_it_is_gone():
+    x = np.ones((9, 1 << 20), "f4")
+    first = fastnn.bias_add(x, np.arange(9), axis=0)
+    address, view = first.ctypes.data, first[3].reshape(2, -1).T
+    del first
+    second = fastnn.bias_add(x, np.zeros(9), axis=0)
+    assert (view == 4).all()
+    del view
+    third = fastnn.bias_add(x, np.ones(9), axis=0)
+    assert (second == 1).all()
+    assert (third == 2).all()
+    assert third.ctypes.data == address or sys.platform != "linux"
+
+
 def test_the_gil_is_released():
     x, stop, ticks = np.ones((32, 400_000)), threading.Event(), []
     out = x.copy()
@@ -142,6 +156,22 @@ def test_the_gil_is_released():
     ticker.join()
     margin = (end - start) / 5
     assert any(start + margin < moment < end - margin for moment in ticks)
+
+
+@pytest.mark.skipif(not Path(team.__file__).with_name("libgomp-f.so").exists(), reason="not built by GCC on Linux")
+def test_idle_workers_go_to_sleep_and_other_runtimes_are_left_alone():
+    code = """
+        import os, time, numpy as np, fastnn
+        x, spent = np.ones((64, 50000), "f4"), []
+        for _ in range(9):
+            fastnn.lrn(x, axis=0)
+            start = time.process_time()
+            time.sleep(0.05)
+            spent.append(time.process_time() - start)
+        libraries = open("/proc/self/maps").read()
+        print(min(spent) < 1e-3, "libgomp.so" in libraries, os.system("test -z $GOMP_SPINCOUNT"))
+    """
+    assert output(code) == "True False 0"
 
 
 def test_the_instruction_set_can_be_capped():

@@ -8,18 +8,13 @@ from importlib.util import find_spec
 import numpy as np
 
 from fastnn._backend import Array, Backend, Call
+from fastnn._cpu import results
+from fastnn._cpu.openmp import team
 from fastnn._cpu.quota import cpu_quota
 from fastnn._plans import Plan
 
-if find_spec("fastnn._cpu.team") is None:
-    raise ImportError(
-        f"fastnn's kernels are not built in {os.path.dirname(os.path.dirname(__file__))}. To use this checkout, run "
-        "`pip install -e .` in it. To use a copy made by `pip install .`, start Python in another directory."
-    )
-
-from fastnn._cpu import team
-
 INSTRUCTION_SETS = ("baseline", "avx2")
+_empty = np.empty
 _KERNELS = {
     "lrn": ("lrn", "lrn_grad"),
     "bias": ("bias_add",),
@@ -41,7 +36,7 @@ def runnable_instruction_sets() -> tuple[str, ...]:
 class CpuBackend(Backend):
     array_type = np.ndarray
     name = "NumPy"
-    empty = staticmethod(np.empty)  # type: ignore[assignment]
+    empty = staticmethod(results.empty)
     may_overlap = staticmethod(np.may_share_memory)  # type: ignore[assignment]
 
     def __init__(self) -> None:
@@ -50,12 +45,21 @@ class CpuBackend(Backend):
     def load(self, instruction_set: str) -> None:
         package = f"fastnn._cpu.{instruction_set}"
         self.instruction_set = instruction_set
-        self.call_kernel = import_module(f"{package}.convert").call_kernel
+        convert = import_module(f"{package}.convert")
+        self.call_kernel, self.call_if_dense = convert.call_kernel, convert.call_if_dense
         self.kernels: dict[str, Callable[..., None]] = {
             name: getattr(import_module(f"{package}.{module}"), name)
             for module, names in _KERNELS.items()
             for name in names
         }
+
+    def execute(self, call: Call, inputs: tuple[Array, ...], out: Array | None) -> Array:
+        # A tiny call that has been made before: the steps that this skips would be a third of its time.
+        if out is None and call.is_tiny and len(inputs) == 1 and (plan := call.plans.get(None)):
+            result = _empty(call.shape, call.dtype)
+            if self.call_if_dense(self.kernels[plan.kernel], plan, inputs[0], result):
+                return result
+        return super().execute(call, inputs, out)
 
     def is_dense(self, array: Array) -> bool:
         flags = array.flags

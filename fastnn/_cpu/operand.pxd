@@ -30,6 +30,7 @@ cdef class Operand:
         self, void* to, ElementType to_type, const void* values, ElementType type, int64_t count
     ) noexcept nogil
     cdef void* address(self, int64_t offset) noexcept nogil
+    cdef const void* hint(self, int64_t offset) noexcept nogil
     cdef bint holds(self, ElementType type) noexcept nogil
     cdef void read(self, int64_t offset, int64_t count, void* to, ElementType type) noexcept nogil
     cdef void write(self, int64_t offset, int64_t count, const void* values, ElementType type) noexcept nogil

@@ -79,6 +79,10 @@ cdef class Operand:
         """Of an element of a dense array."""
         return <void*>&self.memory[offset * self.itemsize]
 
+    cdef const void* hint(self, int64_t offset) noexcept nogil:
+        """An address to prefetch for an element, which need not exist."""
+        return <const void*>(<uintptr_t>&self.memory[0] + offset * self.itemsize * self.dense)
+
     cdef bint holds(self, ElementType type) noexcept nogil:
         """Whether a kernel that computes in `type` can use the array's own memory."""
         return self.dense and self.type == type

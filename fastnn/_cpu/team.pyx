@@ -12,13 +12,11 @@ from libc.stdlib cimport getenv
 import os
 
 
-cdef extern from "<fenv.h>" nogil:
-    ctypedef struct fenv_t:
-        pass
-    int fegetenv(fenv_t*)
-    int fesetenv(const fenv_t*)
-
 cdef extern from "platform.h" nogil:
+    ctypedef struct FloatMode:
+        pass
+    FloatMode get_float_mode()
+    void set_float_mode(FloatMode mode)
     bint cpu_runs_avx2()
     const char* openmp_library()
     bint dismiss_workers()
@@ -112,18 +110,14 @@ cdef class Job:
 
 cdef void share_out(Job job, int64_t tasks, int threads, uint8_t* scratch, int64_t pitch) noexcept nogil:
     cdef int64_t shard, shards = min(tasks, threads * SHARDS_PER_THREAD)
-    cdef fenv_t callers_mode
-    fegetenv(&callers_mode)
+    cdef FloatMode mode = get_float_mode()
     for shard in prange(shards, num_threads=threads, schedule="dynamic"):
-        work_in_mode(
-            job, tasks * shard // shards, tasks * (shard + 1) // shards, scratch + threadid() * pitch, &callers_mode
-        )
+        work_in(mode, job, tasks * shard // shards, tasks * (shard + 1) // shards, scratch + threadid() * pitch)
 
 
-cdef void work_in_mode(Job job, int64_t first, int64_t last, uint8_t* scratch, const fenv_t* mode) noexcept nogil:
+cdef void work_in(FloatMode mode, Job job, int64_t first, int64_t last, uint8_t* scratch) noexcept nogil:
     # Flushing subnormals is a mode of each thread, and a worker must round as the caller would.
-    cdef fenv_t own_mode
-    fegetenv(&own_mode)
-    fesetenv(mode)
+    cdef FloatMode own_mode = get_float_mode()
+    set_float_mode(mode)
     job.work(first, last, scratch)
-    fesetenv(&own_mode)
+    set_float_mode(own_mode)

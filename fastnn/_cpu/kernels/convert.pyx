@@ -33,3 +33,12 @@ def call_kernel(kernel, plan, tuple inputs, out):
         kernel(plan, operand(inputs[0], types[0]), operand(out, types[1]))
     else:
         kernel(plan, operand(inputs[0], types[0]), operand(inputs[1], types[1]), operand(out, types[2]))
+
+
+def call_if_dense(kernel, plan, x, out):
+    """The same for one input, unless that turns out not to be dense. Returns whether it was."""
+    cdef tuple types = plan.types
+    cdef Operand source = operand(x, types[0])
+    if source.dense:
+        kernel(plan, source, operand(out, types[1]))
+    return source.dense

@@ -1,6 +1,6 @@
 """Local response normalisation and its gradient, tile by tile.
 
-A tile's sums of squares take one pass for each window axis, and the power one flat pass, all in cache.
+A tile's sums of squares take one pass for each window axis, all in cache; the last is fused with the power.
 Tiles are computed in the narrowest precision that the dtypes allow. Where that gives an inf or a NaN,
 perhaps only because a square overflowed, those elements are computed again in the next wider one.
 """
@@ -14,25 +14,36 @@ from fastnn._cpu.boxes cimport (
 )
 from fastnn._cpu.operand cimport FLOAT32, FLOAT64, MAX_RANK, ElementType, Operand, size_of
 from fastnn._cpu.team cimport Job, padded_bytes
-from fastnn._cpu.windows cimport PADDED_BATCH, Slide, extended, real, slide, slide_across, sums_in_place
+from fastnn._cpu.windows cimport (
+    PADDED_BATCH, Pending, Slide, Windows, extended, postpone, real, slide, sums_in_place, take,
+)
 
 
 cdef extern from "lrn_rows.hpp" namespace "fastnn" nogil:
     cdef struct Norm:
         double scale, bias, beta, limit, boost
-    bint normalise[T](T* y, const T* x, const T* sums, int64_t count, const Norm& norm)
-    void split_gradient[T](T* own, T* shared, const T* grad, const T* x, const T* sums, int64_t count, const Norm& norm)
-    bint join_gradient[T](T* dx, const T* own, const T* shared_sums, const T* x, int64_t count, const Norm& norm)
+    const int AHEAD
+    bint normalise[T](T* y, const T* x, const Windows& squares, int64_t count, const Norm& n, const void* next)
+    void split_gradient[T](
+        T* own, T* shared, const T* grad, const T* x, const Windows& squares, int64_t count, const Norm& n,
+        const void* next)
+    bint join_gradient[T](
+        T* dx, const T* own, const Windows& shared, const T* x, int64_t count, const Norm& n, const void* next)
     void keep_finite[T](T* second, const T* first, int64_t count)
 
 cdef enum:
     TILE = 1 << 12  # elements of a tile whose halo asks for no more
     ROOMY_TILE = 1 << 16  # and of one with its halo, if the window allows
-    RUN = 1 << 10  # elements that are converted at a time
+    RUN = 1 << 12  # elements that are converted at a time
 
 # A thread's scratch.
 cdef enum:
-    VALUES, SUMS, SPARE, SHARED_SUMS, PADDED, X_RUN, GRAD_RUN, OUT_RUN, BUFFERS
+    X, SUMS, SPARE, PADDED, OWN, SHARED, IN_RUN, OUT_RUN, BUFFERS
+
+# Values that cover a box.
+cdef struct Held:
+    const void* values
+    const Box* box
 
 
 def lrn(plan, Operand x, Operand out):
@@ -51,6 +62,7 @@ cdef class Lrn(Job):
     cdef int64_t after[MAX_RANK]
     cdef int first_axis, axes  # the first with a window, and how many have one
     cdef bint x_in_place  # the one window axis has long rows, which need no packing
+    cdef int64_t lookahead  # in elements
     cdef Norm norm
     cdef ElementType precision
     cdef bint repairing
@@ -99,16 +111,22 @@ cdef class Lrn(Job):
             for axis in range(last + 1):
                 least = 1 if halo_is_free else halos * self.halo(axis)
                 shape.extent[axis] = even_extent(self.whole.extent[axis], least)
-            room = halos * halos * 16  # the shortest run that is worth a seek
+            room = 2 * RUN if halo_is_free else halos * halos * 16  # the shortest run that is worth a seek
             for axis in reversed(range(last + 1)):
                 self.widen_tile(axis, room)
                 room = room // shape.extent[axis] if shape.extent[axis] == self.whole.extent[axis] else 1
             for axis in reversed(range(last + 1)):
-                self.widen_tile(axis, TILE * shape.extent[axis] // volume(shape))
+                self.widen_tile(axis, (4 * TILE if halo_is_free else TILE) * shape.extent[axis] // volume(shape))
             self.largest_reach(&haloed, 1 if self.grad is None else 2)
             if volume(&haloed) <= ROOMY_TILE:
                 break
-        self.x_in_place = long_rows and sums_in_place(min(shape.extent[last], self.whole.extent[last]), 1)
+        # The narrowest tile is the last of a row.
+        self.x_in_place = long_rows and sums_in_place((self.whole.extent[last] - 1) % shape.extent[last] + 1, 1)
+
+        # While a tile is computed, what the next one will read first is prefetched.
+        self.lookahead = volume(shape)
+        if halo_is_free:
+            self.lookahead = self.after[self.first_axis] * self.whole.extent[last] + AHEAD // sizeof(float)
 
     cdef void widen_tile(self, int axis, int64_t extent) noexcept:
         self.shape.extent[axis] = max(self.shape.extent[axis], even_extent(self.whole.extent[axis], extent))
@@ -124,12 +142,12 @@ cdef class Lrn(Job):
         self.largest_reach(&sums, 0 if self.grad is None else 1)
         self.largest_reach(&values, 1 if self.grad is None else 2)
         cdef int64_t sizes[BUFFERS]
-        sizes[VALUES] = volume(&sums) if self.x_in_place and self.x.holds(self.precision) else volume(&values)
+        sizes[X] = 0 if self.x_in_place and self.x.holds(self.precision) else volume(&values)
         sizes[SUMS] = volume(&values) if self.axes > 1 else volume(&sums)
         sizes[SPARE] = volume(&values) if self.axes > 1 else 0
-        sizes[SHARED_SUMS] = 0 if self.grad is None else volume(&sums)
-        sizes[X_RUN] = sizes[GRAD_RUN] = sizes[OUT_RUN] = min(<int64_t>RUN, self.x.size)
-        sizes[PADDED] = PADDED_BATCH
+        sizes[OWN] = sizes[SHARED] = 0 if self.grad is None else volume(&sums)
+        sizes[IN_RUN] = sizes[OUT_RUN] = min(<int64_t>RUN, self.x.size)
+        sizes[PADDED] = 0 if self.x_in_place else max(<int64_t>PADDED_BATCH, 2 * volume(&sums))
         cdef int axis, buffer
         for axis in range(values.rank):
             if self.slides_along(axis) and not self.x_in_place:
@@ -173,90 +191,86 @@ cdef class Lrn(Job):
 
 
 cdef bint compute_tile(Lrn job, const Box* tile, real** buffers) noexcept nogil:
-    """Returns whether all results are finite."""
-    cdef Box members  # the elements whose windows hold one of the tile
-    if job.grad is None:
-        sum_squares(job, tile, buffers)
-    else:
+    """Returns whether all results can be trusted."""
+    cdef Box members, reach  # the elements whose windows hold one of the tile, and what those windows hold
+    cdef const Box* normalised = tile
+    if job.grad is not None:
         job.grow(&members, tile, True)
-        sum_squares(job, &members, buffers)
-        split_terms(job, &members, buffers)
-        sum_windows(job, buffers[SHARED_SUMS], tile, <const real*>buffers[VALUES], &members, 0, True, buffers)
+        normalised = &members
+    job.grow(&reach, normalised, False)
+    cdef Held x = Held(NULL, &job.whole)
+    if job.x_in_place and job.x.holds(job.precision):
+        x.values = job.x.address(0)
+    else:
+        x = Held(fetch_box(job.x, &job.whole, &reach, buffers[X], job.precision), &reach)
+
+    cdef Pending sums
+    sum_windows(job, &sums, normalised, x, &reach, False, buffers)
+    if job.grad is not None:
+        split_terms(job, &members, x, &sums, buffers)
+        sum_windows(job, &sums, tile, Held(buffers[SHARED], &members), &members, True, buffers)
 
     cdef Run run = Run(0, 0, 0)
-    cdef const real* x
+    cdef Windows windows
+    cdef const real* xs
     cdef real* result
-    cdef bint finite = True
+    cdef bint trusted = True
     while next_run(&run, tile, &job.whole, RUN):
-        x = <const real*>job.x.fetch(run.offset, run.count, buffers[X_RUN], job.precision)
+        run.count = take(&windows, &sums, run.packed, run.count, sizeof(real))
+        xs = <const real*>x.values + (run.offset if x.box == &job.whole else locate(tile, run.packed, x.box))
         result = <real*>job.out.target(run.offset, buffers[OUT_RUN], job.precision)
         if job.grad is None:
-            finite &= normalise(result, x, buffers[SUMS] + run.packed, run.count, job.norm)
+            trusted &= normalise(result, xs, windows, run.count, job.norm, job.x.hint(run.offset + job.lookahead))
         else:
-            finite &= join_gradient(
-                result, buffers[SUMS] + locate(tile, run.packed, &members), buffers[SHARED_SUMS] + run.packed,
-                x, run.count, job.norm)
+            trusted &= join_gradient(
+                result, buffers[OWN] + locate(tile, run.packed, &members), windows, xs, run.count, job.norm,
+                job.grad.hint(run.offset + job.lookahead))
         if job.repairing:
-            keep_finite(
-                result, <const real*>job.out.fetch(run.offset, run.count, buffers[X_RUN], job.precision), run.count
-            )
+            xs = <const real*>job.out.fetch(run.offset, run.count, buffers[IN_RUN], job.precision)
+            keep_finite(result, xs, run.count)
         job.out.write(run.offset, run.count, result, job.precision)
-    return finite
+    return trusted
 
 
-cdef void split_terms(Lrn job, const Box* box, real** buffers) noexcept nogil:
-    """Turns SUMS into each element's own term of the gradient, and puts the term that it shares in VALUES."""
+cdef void split_terms(Lrn job, const Box* box, Held x, const Pending* squares, real** buffers) noexcept nogil:
+    """Puts each element's own term of the gradient in OWN, and the term that it shares in SHARED."""
     cdef Run run = Run(0, 0, 0)
-    cdef real* sums
+    cdef Windows windows
     while next_run(&run, box, &job.whole, RUN):
-        sums = buffers[SUMS] + run.packed
+        run.count = take(&windows, squares, run.packed, run.count, sizeof(real))
         split_gradient(
-            sums, buffers[VALUES] + run.packed,
-            <const real*>job.grad.fetch_via(job.out.type, run.offset, run.count, buffers[GRAD_RUN], job.precision),
-            <const real*>job.x.fetch(run.offset, run.count, buffers[X_RUN], job.precision),
-            sums, run.count, job.norm)
-
-
-cdef void sum_squares(Lrn job, const Box* box, real** buffers) noexcept nogil:
-    """Puts the sum of squares of each of a box's windows in SUMS."""
-    cdef Box reach
-    job.grow(&reach, box, False)
-    cdef const real* values
-    cdef int64_t pitch = 0
-    if job.x_in_place and job.x.holds(job.precision):
-        values = <const real*>job.x.address(locate(&reach, 0, &job.whole))
-        pitch = job.whole.extent[reach.rank - 1]
-    else:
-        values = <const real*>fetch_box(job.x, &job.whole, &reach, buffers[VALUES], job.precision)
-    sum_windows(job, buffers[SUMS], box, values, &reach, pitch, False, buffers)
+            buffers[OWN] + run.packed, buffers[SHARED] + run.packed,
+            <const real*>job.grad.fetch_via(job.out.type, run.offset, run.count, buffers[IN_RUN], job.precision),
+            <const real*>x.values + locate(box, run.packed, x.box),
+            windows, run.count, job.norm, job.x.hint(run.offset + job.lookahead))
 
 
 cdef void sum_windows(
-    Lrn job, real* to, const Box* box, const real* values, const Box* reach, int64_t pitch, bint mirrored,
-    real** buffers,
+    Lrn job, Pending* sums, const Box* box, Held held, const Box* reach, bint mirrored, real** buffers,
 ) noexcept nogil:
-    """Sums the squares of `values` over each window of `box`; or, mirrored, the values over the mirrored windows.
+    """The sums of the squares of held values over each window of `box`; or of the values over its mirrored windows.
 
-    They cover `reach`, and are packed unless a `pitch` is given. Passes take turns between SPARE and `to`.
+    The windows cover `reach`. So do the values, unless the one window axis has long rows.
     """
+    cdef const real* values = <const real*>held.values + locate(reach, 0, held.box)
     cdef Box current
     copy_box(&current, reach)
     cdef Slide s
     s.square = not mirrored
     cdef int axis, passes_left = job.axes
-    cdef real* sums
+    cdef real* to
     for axis in range(box.rank):
         if not job.slides_along(axis):
             continue
         s.slabs, s.rows, s.width = volume_between(&current, 0, axis), current.extent[axis], stride_of(&current, axis)
-        s.pitch = pitch if pitch else s.width
+        s.pitch = s.width if held.box == reach else stride_of(held.box, axis)
         s.first, s.kept = box.start[axis] - reach.start[axis], box.extent[axis]
         s.before = job.after[axis] if mirrored else job.before[axis]
         s.after = job.halo(axis) - s.before
         passes_left -= 1
-        sums = buffers[SPARE] if passes_left % 2 else to
-        if job.x_in_place:
-            slide_across(sums, values, &s)
+        to = buffers[SPARE if passes_left % 2 else SUMS]
+        if passes_left:
+            slide(to, values, &s, buffers[PADDED])
         else:
-            slide(sums, values, &s, buffers[PADDED])
-        values, current.extent[axis], s.square = sums, s.kept, False
+            postpone(sums, to, values, &s, buffers[PADDED])
+        values, current.extent[axis], s.square = to, s.kept, False

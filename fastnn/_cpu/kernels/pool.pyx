@@ -9,27 +9,31 @@ A cell too large for the cache is a tile by itself. It is pooled in pieces, and 
 
 cimport cython
 from libc.math cimport exp2
-from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t, uintptr_t
 from libc.string cimport memcpy, memset
 
 from fastnn._cpu.boxes cimport (
-    Box, Run, copy_box, count_tiles, even_extent, fetch_box, find_tile, locate, next_run, stride_of, volume,
-    volume_between, write_box,
+    Box, Run, copy_box, count_tiles, even_extent, fetch_box, find_tile, locate, next_run, run_length, stride_of,
+    volume, volume_between, write_box,
 )
 from fastnn._cpu.operand cimport FLOAT32, FLOAT64, INT64, ElementType, Operand, size_of
 from fastnn._cpu.team cimport Job, ceil_div, padded_bytes
 
 
 cdef extern from "pool_rows.hpp" namespace "fastnn" nogil:
+    const int VECTOR_BYTES
+    cdef struct Backlog:
+        uintptr_t next, end
     cdef struct Pass:
         int64_t outer, length, inner, outputs
         const int32_t* first
         const int32_t* last
+        Backlog* backlog
     void pool_maximum[T](T* to, const T* values, const Pass& p)
     void pool_first_maximum[T](T* to, const T* values, void* origins_to, const void* origins, const Pass& p)
     void pool_total[T](T* to, const T* values, const Pass& p, bint compensated)
     void multiply_row[T](T* to, const T* values, T factor, int64_t count)
-    bint divide_rows[T](T* to, const T* values, const T* divisors, int64_t count)
+    bint divide_rows[T](T* to, const T* values, const T* row_factors, int64_t rows, const T* factors, int64_t count)
     void keep_finite[T](T* second, const T* first, int64_t count)
     void add_shares[T](
         T* totals, int64_t start, int64_t size, const void* origins, bint wide, const T* shares, int64_t first,
@@ -58,7 +62,11 @@ cdef enum Kind:
 
 # A thread's scratch. Passes take turns between the two of a pair.
 cdef enum:
-    INPUT, VALUES, OTHER_VALUES, ORIGINS, OTHER_ORIGINS, EXTRA, PIECE_VALUES, PIECE_ORIGINS, FIRST, LAST, BUFFERS
+    INPUT, VALUES, OTHER_VALUES, ORIGINS, OTHER_ORIGINS, EXTRA, PIECE_VALUES, PIECE_ORIGINS
+    FIRST, LAST, BACKLOG
+    COUNTED  # where the line starts whose counts are in OTHER_ORIGINS, and its extents
+    RESULT  # no buffer, but where the last pass writes, if not null
+    BUFFERS
 
 cdef struct Pooled:
     const void* values
@@ -85,6 +93,7 @@ def avg_pool_grad(plan, Operand grad, Operand out):
 cdef class Pooling(Job):
     cdef Kind kind
     cdef Operand x, grad, out
+    cdef Operand full  # x, or else the result that has its shape
     cdef ElementType type, share_type  # that values, and the shares of a gradient, are computed in
     cdef Box positions, cells, shape  # the large array, the pooled one, and the extents of a tile
     cdef const int64_t* boundaries[RANK]  # null for a carried axis
@@ -99,6 +108,7 @@ cdef class Pooling(Job):
 
     def __cinit__(self, Kind kind, plan, Operand x, Operand grad, Operand out):
         self.kind, self.x, self.grad, self.out, self.overlap = kind, x, grad, out, plan.overlapping
+        self.full = out if x is None else x
         cdef const int64_t[::1] boundaries
         cdef int axis = 0, i
         cdef int64_t cell, cell_volume = 1
@@ -167,11 +177,14 @@ cdef class Pooling(Job):
                 size = 4 * longest
             elif buffer == PIECE_VALUES or buffer == PIECE_ORIGINS:
                 size = 8 * pieces
+            elif buffer >= BACKLOG:
+                size = 3 * sizeof(int64_t)
             elif buffer >= ORIGINS and self.kind == MAXIMUM:
                 size = 0
             total += padded_bytes(size)
-        cdef Operand large = self.out if self.x is None else self.x
-        return self.run(count_tiles(self.tiled(), &self.shape), 8 * large.size, total, large.size * large.itemsize)
+        return self.run(
+            count_tiles(self.tiled(), &self.shape), 8 * self.full.size, total, self.full.size * self.full.itemsize
+        )
 
     cdef int64_t span(self, int axis, int64_t extent) noexcept:
         """At most how many positions a tile of `extent` touches."""
@@ -202,14 +215,17 @@ cdef class Pooling(Job):
             self.capacity = 2 * TILE
             return
 
+        # A tile keeps enough of a carried contiguous axis for its runs to be worth copying.
+        cdef int64_t lanes = 1 if self.boundaries[last] else min(tiled.extent[last], 128)
+        cdef int64_t room = max(<int64_t>TILE, min(self.touched() * lanes, 4 * TILE)), low, high
+
         # Neighbouring tiles of an overlapping gradient each compute the cells between them.
-        cdef int64_t room = TILE, low, high
         if self.overlap and self.grad is not None:
-            room *= 2
+            room = max(room, 3 * TILE)
             for axis in range(tiled.rank):
                 if self.boundaries[axis]:
-                    self.shape.extent[axis] = even_extent(tiled.extent[axis], 8 if self.axes < 3 else 4)
-                    if self.touched() > room // 16:
+                    self.shape.extent[axis] = even_extent(tiled.extent[axis], 4)
+                    if self.touched() * lanes > room:
                         self.shape.extent[axis] = 1
         for axis in reversed(range(tiled.rank)):
             low, high = self.shape.extent[axis], min(tiled.extent[axis], room) + 1
@@ -250,9 +266,13 @@ cdef class Pooling(Job):
         cdef int64_t number
         for number in range(BUFFERS):
             buffers[number] = scratch + self.buffer_start[number]
+        buffers[RESULT] = NULL
+        (<int64_t*>buffers[COUNTED])[0] = -1
         for number in range(first, last):
             find_tile(&tile, self.tiled(), &self.shape, number)
+            self.look_ahead(<Backlog*>buffers[BACKLOG], &tile)
             if self.kind == MAXIMUM:
+                buffers[RESULT] = self.place_for(&tile, &self.cells, NULL)
                 write_box(self.out, &self.cells, &tile, self.pool_cells(&tile, 1, buffers).values, self.type)
             elif self.kind == MAXIMUM_GRAD:
                 self.route_shares(&tile, buffers)
@@ -265,10 +285,29 @@ cdef class Pooling(Job):
             else:
                 spread_average[double](self, &tile, <double**>buffers)
 
-    cdef Pooled fold(self, Pooled source, const Pass* p, int64_t terms, void** buffers) noexcept nogil:
-        """One pass, in which an output has at most `terms` terms."""
+    cdef void look_ahead(self, Backlog* backlog, const Box* tile) noexcept nogil:
+        """The part of the large array that is wanted next: the next tile's input, or else this one's result."""
+        cdef Box box
+        if self.x is None:
+            copy_box(&box, tile)
+        else:
+            self.positions_of(&box, tile, True)
+        cdef int64_t size = volume(&box), start = locate(&box, 0, &self.positions) + (self.x is not None) * size
+        backlog.next = backlog.end = <uintptr_t>self.full.hint(start)
+        if run_length(&box, &self.positions) == size:
+            backlog.end = <uintptr_t>self.full.hint(start + size)
+
+    cdef void* place_for(self, const Box* tile, const Box* whole, void* otherwise) noexcept nogil:
+        """A tile's own place in the result, if it can be computed there."""
+        if self.large_cells or run_length(tile, whole) < volume(tile):
+            return otherwise
+        return self.out.target(locate(tile, 0, whole), otherwise, self.type)
+
+    cdef Pooled fold(self, Pooled source, const Pass* p, int64_t terms, void* to, void** buffers) noexcept nogil:
+        """One pass, in which an output has at most `terms` terms. It writes to scratch unless given `to`."""
         cdef bint other = source.values == buffers[VALUES]
-        cdef void* to = buffers[VALUES + other]
+        if to == NULL or p.outputs * p.inner * size_of(self.type) < VECTOR_BYTES:  # such a short row is overshot
+            to = buffers[VALUES + other]
         cdef void* origins = buffers[ORIGINS + other] if self.kind == MAXIMUM_GRAD else NULL
         if self.kind >= AVERAGE and self.type == FLOAT32:
             pool_total(<float*>to, <const float*>source.values, p[0], terms > PLAIN_TERMS)
@@ -293,8 +332,9 @@ cdef class Pooling(Job):
         cdef Pooled pooled = Pooled(values, NULL)
         cdef Box current
         copy_box(&current, source)
-        cdef Pass p = Pass(0, 0, 0, 0, first, last)
+        cdef Pass p = Pass(0, 0, 0, 0, first, last, <Backlog*>buffers[BACKLOG])
         cdef int axis, step
+        cdef int64_t terms
         for step in range(self.axes):
             axis = self.by_pass[step]
             p.outer, p.inner = volume_between(&current, 0, axis), stride_of(&current, axis)
@@ -303,7 +343,8 @@ cdef class Pooling(Job):
                 self.list_cells(first, last, axis, target, source)
             else:
                 self.list_positions(first, last, axis, target, source)
-            pooled = self.fold(pooled, &p, 2 if self.kind == AVERAGE_GRAD else self.widest[axis], buffers)
+            terms = 2 if self.kind == AVERAGE_GRAD else self.widest[axis]
+            pooled = self.fold(pooled, &p, terms, buffers[RESULT] if step == self.axes - 1 else NULL, buffers)
             current.extent[axis] = p.outputs
         return pooled
 
@@ -365,8 +406,8 @@ cdef class Pooling(Job):
                 for lane in range(lanes):
                     origins[number * lanes + lane] = locate(&piece, (<int64_t*>pooled.origins)[lane], &source)
         cdef int32_t first = 0, last = pieces - 1
-        cdef Pass p = Pass(1, pieces, lanes, 1, &first, &last)
-        return self.fold(Pooled(buffers[PIECE_VALUES], origins), &p, pieces, buffers)
+        cdef Pass p = Pass(1, pieces, lanes, 1, &first, &last, <Backlog*>buffers[BACKLOG])
+        return self.fold(Pooled(buffers[PIECE_VALUES], origins), &p, pieces, NULL, buffers)
 
     cdef int64_t in_index_order(self, int64_t number, const Box* box, const Box* shape) noexcept nogil:
         """The place in memory order of the tile that is `number` in index order. Only pooled axes are cut."""
@@ -461,13 +502,13 @@ cdef void find_maxima(ordered* to, void* origins, Pooled source, const Pass* p) 
         pool_maximum(to, <const ordered*>source.values, p[0])
 
 
-cdef void count_elements(Pooling job, real* counts, const Box* cells) noexcept nogil:
-    """Writes each cell's number of elements: an outer product, built from the innermost axis outwards."""
+cdef void count_elements(Pooling job, real* counts, const Box* cells, int first_axis, int end_axis) noexcept nogil:
+    """Writes the cells' numbers of elements over some axes: an outer product, built from the innermost outwards."""
     cdef int64_t done = 1, i, cell
     cdef int axis
     cdef real width = 1
     counts[0] = 1
-    for axis in reversed(range(cells.rank)):
+    for axis in reversed(range(first_axis, end_axis)):
         for i in reversed(range(cells.extent[axis])):
             cell = cells.start[axis] + i
             width = job.cell_end(axis, cell) - job.boundaries[axis][cell] if job.boundaries[axis] else 1
@@ -478,19 +519,28 @@ cdef void count_elements(Pooling job, real* counts, const Box* cells) noexcept n
         done *= cells.extent[axis]
 
 
+cdef bint divide_by_counts(Pooling job, real* to, const void* values, const Box* cells, real** buffers) noexcept nogil:
+    """Returns whether all quotients are finite. Most tiles have the same lines, whose counts are then kept."""
+    cdef int axis = cells.rank - 1 - (job.boundaries[cells.rank - 1] == NULL)  # the innermost pooled one
+    cdef int64_t line = volume_between(cells, axis, cells.rank)
+    cdef int64_t* counted = <int64_t*>buffers[COUNTED]
+    if counted[0] != cells.start[axis] or counted[1] != cells.extent[axis] or counted[2] != line:
+        count_elements(job, buffers[OTHER_ORIGINS], cells, axis, cells.rank)
+        counted[0], counted[1], counted[2] = cells.start[axis], cells.extent[axis], line
+    count_elements(job, buffers[ORIGINS], cells, 0, axis)
+    return divide_rows(
+        to, <const real*>values, <const real*>buffers[ORIGINS], volume(cells) // line,
+        <const real*>buffers[OTHER_ORIGINS], line)
+
+
 cdef void average(Pooling job, const Box* tile, real** buffers) noexcept nogil:
-    cdef real* counts = buffers[ORIGINS]
-    cdef real* means = buffers[EXTRA]
-    cdef real* rescued = buffers[OTHER_ORIGINS]
-    cdef int64_t size = volume(tile)
-    count_elements(job, counts, tile)
-    if not divide_rows(means, <const real*>job.pool_cells(tile, 1, <void**>buffers).values, <const real*>counts, size):
+    cdef real* means = <real*>job.place_for(tile, &job.cells, buffers[EXTRA])
+    cdef real* rescued = buffers[INPUT]
+    if not divide_by_counts(job, means, job.pool_cells(tile, 1, <void**>buffers).values, tile, buffers):
         # A sum may have overflowed where its mean does not.
-        divide_rows(
-            rescued, <const real*>job.pool_cells(tile, exp2(-64), <void**>buffers).values, <const real*>counts, size
-        )
-        multiply_row(rescued, <const real*>rescued, <real>exp2(64), size)
-        keep_finite(rescued, <const real*>means, size)
+        divide_by_counts(job, rescued, job.pool_cells(tile, exp2(-64), <void**>buffers).values, tile, buffers)
+        multiply_row(rescued, <const real*>rescued, <real>exp2(64), volume(tile))
+        keep_finite(rescued, <const real*>means, volume(tile))
         means = rescued
     write_box(job.out, &job.cells, tile, means, job.type)
 
@@ -498,10 +548,8 @@ cdef void average(Pooling job, const Box* tile, real** buffers) noexcept nogil:
 cdef void spread_average(Pooling job, const Box* tile, real** buffers) noexcept nogil:
     cdef Box cells
     job.cells_of(&cells, tile)
-    cdef real* shares = buffers[EXTRA]
-    count_elements(job, shares, &cells)
-    divide_rows(
-        shares, <const real*>fetch_box(job.grad, &job.cells, &cells, buffers[INPUT], job.type), <const real*>shares,
-        volume(&cells)
-    )
-    write_box(job.out, &job.positions, tile, job.fold_axes(shares, &cells, tile, <void**>buffers).values, job.type)
+    divide_by_counts(
+        job, buffers[EXTRA], fetch_box(job.grad, &job.cells, &cells, buffers[INPUT], job.type), &cells, buffers)
+    buffers[RESULT] = <real*>job.place_for(tile, &job.positions, NULL)
+    cdef Pooled spread = job.fold_axes(buffers[EXTRA], &cells, tile, <void**>buffers)
+    write_box(job.out, &job.positions, tile, spread.values, job.type)

@@ -37,9 +37,9 @@ cdef extern from "reduce_rows.hpp" namespace "fastnn" nogil:
 
 cdef enum:
     TILE_BYTES = 1 << 14  # of accumulators
-    TASK_BYTES = 1 << 17  # of input
+    TASK_BYTES = 1 << 17  # of input, at least
     STREAM_BYTES = 1 << 13  # of adjacent input, for the CPU to prefetch it well
-    ENOUGH_TASKS = 128
+    ENOUGH_TASKS = 64
     MAX_AXES = 32  # of either sort, since they alternate
     ROWS_PER_SLICE = 256  # at least, so that merging slices is a small part of the work
     NARROW_VECTORS = 16  # rows shorter than this many vectors are folded several abreast
@@ -99,7 +99,9 @@ cdef class Reduction(Job):
         cdef int64_t length, stride = 1
         cdef int place = is_reduced  # counted outwards from the block's width
         cdef Axes* axes
-        for length in reversed(lengths):
+        cdef Py_ssize_t axis
+        for axis in reversed(range(len(lengths))):
+            length = lengths[axis]
             if place == 0:
                 self.width = length
             elif place == 1:
@@ -119,7 +121,8 @@ cdef class Reduction(Job):
         cdef int64_t lanes = self.reducer.lanes, state_bytes = self.reducer.fields * self.reducer.lane_bytes
         cdef int64_t outputs = TILE_BYTES // state_bytes, slab_bytes = self.rows * self.width * self.x.itemsize
         self.tile_width = min(round_up(even_extent(self.width, outputs), 4 * lanes), self.width)
-        self.tile_slabs = max(TASK_BYTES // (slab_bytes * self.reduced.size), STREAM_BYTES // slab_bytes, 1)
+        cdef int64_t task_bytes = max(<int64_t>TASK_BYTES, self.x.size * self.x.itemsize // (4 * ENOUGH_TASKS))
+        self.tile_slabs = max(task_bytes // (slab_bytes * self.reduced.size), STREAM_BYTES // slab_bytes, 1)
         if self.width == 1:
             self.tile_slabs = round_up(self.tile_slabs, lanes)
         self.tile_slabs = max(min(self.tile_slabs, outputs // self.tile_width, self.slabs), 1)
@@ -135,7 +138,7 @@ cdef class Reduction(Job):
         cdef int64_t widest = outputs // 2 // self.width
         self.abreast = 1
         if self.width < NARROW_VECTORS * lanes and (self.width > 1 or self.rows >= LONG_RUN_VECTORS * lanes):
-            while self.abreast * self.width % (4 * lanes) and self.abreast <= min(self.rows // 16, widest):
+            while self.abreast * self.width % (8 * lanes) and self.abreast <= min(self.rows // 16, widest):
                 self.abreast *= 2
         self.pitch = tile_outputs + lanes
         self.states_bytes = padded_bytes(self.pitch * state_bytes)

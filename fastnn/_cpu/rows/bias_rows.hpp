@@ -37,7 +37,7 @@ inline void add_runs(void* to, const void* x, const void* biases, int64_t first,
     with_addition(type, [&](auto lane, auto parts) {
         using T = decltype(lane);
         for_each_run<T, parts>((const T*)biases, first, repeats, count, [&](int64_t start, int64_t length, Vec<T> bias) INLINED {
-            for_each_vector<T>(length, [&](auto at) INLINED { at.put((T*)to + start, at((const T*)x + start) + bias); });
+            stream_vectors<T, parts>((T*)to + start, (const T*)x + start, length, [&](auto at) INLINED { at.put((T*)to + start, at((const T*)x + start) + bias); });
         });
     });
 }
@@ -45,7 +45,7 @@ inline void add_runs(void* to, const void* x, const void* biases, int64_t first,
 inline void add_rows(void* to, const void* x, const void* biases, int64_t count, ElementType type) {
     with_addition(type, [&](auto lane, auto parts) {
         using T = decltype(lane);
-        for_each_vector<T>(count * parts, [&](auto at) INLINED { at.put((T*)to, at((const T*)x) + at((const T*)biases)); });
+        stream_vectors((T*)to, x, count * parts, [&](auto at) INLINED { at.put((T*)to, at((const T*)x) + at((const T*)biases)); });
     });
 }
 

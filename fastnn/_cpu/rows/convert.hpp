@@ -14,6 +14,10 @@ template <class D, class S> void convert_real(D* to, const S* from, int64_t coun
     using T = std::conditional_t<is_whole<D> && is_whole<S>, Whole, Real>;
 
     int64_t i = 0;
+    for (; i + 4 * lanes<T> <= count; i += 4 * lanes<T>) {
+        for (size_t line = 0; line < 4 * lanes<T> * sizeof(D); line += 64) prefetch(to + i, 1024 + line);
+        unrolled(4, [&](int v) INLINED { store_as(to + i + v * lanes<T>, load_as<T>(from + i + v * lanes<T>)); });
+    }
     for (; i + lanes<T> <= count; i += lanes<T>) store_as(to + i, load_as<T>(from + i));
     if (i == count) return;
     S source[64 / sizeof(S)] = {};
@@ -39,7 +43,8 @@ template <class D, class S> void convert_typed(D* to, const S* from, int64_t cou
 
 inline void convert(void* to, ElementType to_type, const void* from, ElementType from_type, int64_t count) {
     if (to_type == from_type) {
-        std::memcpy(to, from, count * size_of(to_type));
+        // Not memcpy, whose string instructions are slow on the short, uncached runs that tiles are made of.
+        stream_vectors((uint8_t*)to, from, count * size_of(to_type), [=](auto at) INLINED { at.put((uint8_t*)to, at((const uint8_t*)from)); });
     } else if (to_type == EXTENDED || from_type == EXTENDED) {
         for (int64_t done = 0; done < count; done += 256) {
             double between[256];

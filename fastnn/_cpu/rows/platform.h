@@ -15,6 +15,23 @@ static inline int cpu_runs_avx2(void) {
 #endif
 }
 
+/* The calling thread's rounding and flush-to-zero modes. */
+#if defined(__x86_64__)
+#include <xmmintrin.h>
+typedef unsigned FloatMode;
+static inline FloatMode get_float_mode(void) { return _mm_getcsr(); }
+static inline void set_float_mode(FloatMode mode) { _mm_setcsr(mode); }
+#else
+#include <fenv.h>
+typedef fenv_t FloatMode;
+static inline FloatMode get_float_mode(void) {
+    FloatMode mode;
+    fegetenv(&mode);
+    return mode;
+}
+static inline void set_float_mode(FloatMode mode) { fesetenv(&mode); }
+#endif
+
 #ifdef _OPENMP
 #include <dlfcn.h>
 #include <omp.h>

@@ -6,9 +6,18 @@
 
 namespace fastnn {
 
+// Memory that will be wanted soon. Passes that work in cache prefetch a line of it for each vector.
+struct Backlog {
+    uintptr_t next, end;
+    INLINE void work_off() {
+        if (next < end) prefetch((const void*)next), next += 64;
+    }
+};
+
 struct Pass {
     int64_t outer, length, inner, outputs;
     const int32_t *first, *last;
+    Backlog* backlog;
 };
 
 // A tap is one item of each lane's cell. It reads a block, knows its offsets there, and can blank
@@ -39,13 +48,14 @@ template <class T> struct PermutedTap : GatheredTap<T> {
     int32_t low, high;
     Mask<T> order;
 
-    bool prepare() {
-        const Mask<T> index = this->index;
-        low = std::min({index[0], index[1], index[2], index[3]});
-        high = std::min({index[4], index[5], index[6], index[7]});
-        order = index - (first_lanes<T>(4) ? splat(low) : splat(high));
+    INLINE bool prepare(GatheredTap<T> tap) {
+        static_cast<GatheredTap<T>&>(*this) = tap;
+        Mask<T> least = extreme<false>(tap.index, (Mask<T>)_mm256_shuffle_epi32((__m256i)tap.index, 0x4e));
+        least = extreme<false>(least, (Mask<T>)_mm256_shuffle_epi32((__m256i)least, 0xb1));  // of each half
+        low = least[0], high = least[4], order = tap.index - least;
         return !_mm256_movemask_epi8((__m256i)(order > 7));
     }
+    INLINE PermutedTap in_row(int64_t start) const { return {{start, this->index, this->alive}, low, high, order}; }
     template <class U> INLINE Vec<U> operator()(const U* block) const {
         const auto pick = [&](int32_t start) INLINED {
             return _mm256_permutevar8x32_ps((__m256)load(block + this->row + start), (__m256i)order);
@@ -112,33 +122,42 @@ template <class Body> INLINE void with_taps(int taps, Body body) {
 }
 
 template <class T, class Fold> void fold_long_inner(const Pass p, const Fold fold) {
+    Backlog backlog = *p.backlog;
     for (int64_t row = 0, at = 0; row < p.outer; row++) {
         for (int64_t cell = 0; cell < p.outputs; cell++, at += p.inner) {
             const int64_t start = (row * p.length + p.first[cell]) * p.inner;
             with_taps(p.last[cell] - p.first[cell] + 1, [&](auto taps) INLINED {
-                for (int64_t next = 0; next < p.inner; next += lanes<T>) {
-                    const int64_t i = std::min(next, p.inner - lanes<T>);  // the last vector overlaps the one before
+                const auto fold_at = [&](int64_t i) INLINED {
                     fold(at + i, taps, [&](int k) INLINED { return AdjacentTap<T>{start + k * p.inner + i}; });
+                };
+                int64_t i = 0;
+                for (; i + 2 * lanes<T> <= p.inner; i += 2 * lanes<T>) {
+                    backlog.work_off();
+                    prefetch(fold.to + at + i, 1024);
+                    fold_at(i), fold_at(i + lanes<T>);
                 }
+                for (; i < p.inner; i += lanes<T>) fold_at(std::min(i, p.inner - lanes<T>));  // the last one overlaps
             });
         }
     }
+    *p.backlog = backlog;
 }
 
 // Works out one vector's indices, then uses them on every row.
 template <class T, class Fold> void fold_short_inner(const Pass p, const Fold fold) {
     const int64_t line = p.outputs * p.inner, pitch = p.length * p.inner;
+    Backlog backlog = *p.backlog;
     for (int64_t next = 0; next < line; next += lanes<T>) {
         const int64_t at = std::max<int64_t>(0, std::min(next, line - lanes<T>));
-        Int<T> firsts[lanes<T>], lasts[lanes<T>];
+        // Lane i has element at + i of the line. The division is exact in float32, for numbers this small.
+        const Mask<T> element = extreme<false>(lane_numbers<Int<T>>() + Int<T>(at), splat<Int<T>>(line - 1));
+        const Mask<T> cell = cast<Int<T>>((cast<float>(element) + 0.5f) / float(p.inner)), within = element - cell * Int<T>(p.inner);
+        const auto look_up = [&](const int32_t* items) INLINED {
+            return build<Int<T>>([&](int i) INLINED { return items[cell[i]]; }) * Int<T>(p.inner) + within;
+        };
+        const Mask<T> first = look_up(p.first), last = look_up(p.last);
         int taps = 1;
-        for (int i = 0, cell = int(at) / int(p.inner), within = at - cell * p.inner; i < lanes<T>; i++) {
-            firsts[i] = p.first[cell] * p.inner + within;
-            lasts[i] = p.last[cell] * p.inner + within;
-            taps = std::max(taps, p.last[cell] - p.first[cell] + 1);
-            if (at + i + 1 < line && ++within == p.inner) within = 0, cell++;
-        }
-        const Mask<T> first = load(firsts), last = load(lasts);
+        for (int64_t c = cell[0]; c <= cell[lanes<T> - 1]; c++) taps = std::max(taps, p.last[c] - p.first[c] + 1);
         const auto gathered = [&](int64_t row, int k) INLINED {
             const Mask<T> index = first + Int<T>(k * p.inner), alive = index <= last;
             return GatheredTap<T>{row * pitch, alive ? index : last, alive};
@@ -147,26 +166,23 @@ template <class T, class Fold> void fold_short_inner(const Pass p, const Fold fo
         int64_t row = 0;
 #ifdef __AVX2__
         if constexpr (sizeof(T) == 4) {
-            PermutedTap<T> permuted[UNROLLED_TAPS];
-            bool near = taps <= UNROLLED_TAPS && p.outer > 2;
-            int64_t reach = 0;
-            for (int k = 0; near && k < taps; k++) {
-                static_cast<GatheredTap<T>&>(permuted[k]) = gathered(0, k);
-                near = permuted[k].prepare();
-                reach = std::max<int64_t>({reach, permuted[k].low + 8, permuted[k].high + 8});
-            }
-            if (near) with_constant<UNROLLED_TAPS>(taps, [&](auto constant) INLINED {
-                for (; row < p.outer && row * pitch + reach <= p.outer * pitch; row++)
-                    fold(row * line + at, constant, [&](int k) INLINED {
-                        PermutedTap<T> tap = permuted[k];
-                        tap.row = row * pitch;
-                        return tap;
-                    });
+            if (taps <= UNROLLED_TAPS) with_constant<UNROLLED_TAPS>(taps, [&](auto constant) INLINED {
+                PermutedTap<T> permuted[constant];
+                bool near = true;
+                unrolled(constant, [&](int k) INLINED { near &= permuted[k].prepare(gathered(0, k)); });
+                if (!near) return;
+                // Rows at the end of the block go the slow way if a whole load would pass that end.
+                const int64_t reach = std::max(permuted[constant - 1].low, permuted[constant - 1].high) + lanes<T>;
+                for (; row < p.outer && row * pitch + reach <= p.outer * pitch; row++) {
+                    backlog.work_off(), backlog.work_off();
+                    fold(row * line + at, constant, [&](int k) INLINED { return permuted[k].in_row(row * pitch); });
+                }
             });
         }
 #endif
         for (; row < p.outer; row++) fold(row * line + at, taps, [&](int k) INLINED { return gathered(row, k); });
     }
+    *p.backlog = backlog;
 }
 
 template <class T, class Fold> void fold_cells(const Pass& p, Fold fold) {
@@ -191,14 +207,20 @@ template <class T> void multiply_row(T* to, const T* from, T factor, int64_t cou
     for_each_vector<T>(count, [&](auto at) INLINED { at.put(to, at(from) * factor); });
 }
 
+// Divides `rows` rows of `count` values, each by its row's factor times its column's.
 // Returns whether every quotient is finite.
-template <class T> bool divide_rows(T* to, const T* from, const T* divisors, int64_t count) {
+template <class T> bool divide_rows(T* to, const T* from, const T* row_factors, int64_t rows, const T* factors, int64_t count) {
     FiniteCheck<T> check;
-    for_each_vector<T>(count, [&](auto at) INLINED {
-        const Vec<T> quotient = at(from) / at(divisors);
-        check.see(at.live(quotient));
-        at.put(to, quotient);
-    });
+    for (int64_t row = 0; row < rows; row++, to += count, from += count) {
+        const auto divide = [&, row_factor = row_factors[row]](auto at) INLINED {
+            const Vec<T> quotient = at(from) / (at(factors) * row_factor);
+            check.see(at.live(quotient));
+            prefetch(from + at.offset, 1024), prefetch(to + at.offset, 1024);
+            at.put(to, quotient);
+        };
+        if (count < lanes<T>) divide(Part{0, int(count)});
+        else for (int64_t i = 0; i < count; i += lanes<T>) divide(Whole{std::min(i, count - lanes<T>)});
+    }
     return check.passed();
 }
 

@@ -11,34 +11,25 @@ struct Reciprocal {
     template <class V> INLINE V operator()(V norm) const { return 1 / norm; }
 };
 
-// In float32, the next two refine the CPU's estimate, which keeps them off the slow divider.
+// In float32, a Newton step on the CPU's estimate, which leaves an error of 2e-7 and the divider free.
 struct InverseRoot {
     INLINE Vec<double> operator()(Vec<double> norm) const { return 1 / square_root(norm); }
     INLINE Vec<float> operator()(Vec<float> norm) const {
         const Vec<float> root = estimate_inverse_root(norm);
-        const Vec<float> miss = mul_add(-(norm * root), root, splat(1.f));
-        return mul_add(root * miss, mul_add(miss, splat(3.f / 8), splat(1.f / 2)), root);  // (1 - miss) ** -1/2
+        const auto half_root = (Vec<float>)((Bits<float>)root - (1 << MANTISSA_BITS<float>));  // spares a multiplier
+        return half_root * mul_add(-(norm * root), root, splat(3.f));
     }
 };
 
 struct InverseThreeQuarters {
-    INLINE Vec<double> operator()(Vec<double> norm) const {
-        const Vec<double> root = square_root(norm);
-        return 1 / (root * square_root(root));
-    }
-    INLINE Vec<float> operator()(Vec<float> norm) const {
-        const Vec<float> rough = estimate_inverse_root(norm);
-        const Vec<float> quarter = rough * estimate_inverse_root(rough), half = quarter * quarter;
-        const Vec<float> miss = mul_add(-(norm * half), half, splat(1.f)), power = half * quarter;
-        return mul_add(power * miss, mul_add(miss, splat(21.f / 32), splat(3.f / 4)), power);  // (1 - miss) ** -3/4
-    }
+    template <class V> INLINE V operator()(V norm) const { return InverseRoot{}(norm * square_root(norm)); }
 };
 
 // 2 ** (-beta * log2(norm)). With norm = m * 2**k, the large part of the exponent, beta * k, is formed
 // exactly: rounding it would cost a large norm its last digits.
 template <class T> struct AnyPower {
     static constexpr double LN2 = 0.693147180559945309417;
-    static constexpr int LOG_TERMS = same<T, float> ? 4 : 10, EXP_TERMS = same<T, float> ? 7 : 13;
+    static constexpr int LOG_TERMS = same<T, float> ? 3 : 10, EXP_TERMS = same<T, float> ? 6 : 13;
     T whole, head, tail;  // -beta = head + tail, and head has 12 bits
 
     explicit AnyPower(double beta) : whole(-beta) {
@@ -56,7 +47,15 @@ template <class T> struct AnyPower {
         }
         return mul_add(sums[1], x, sums[0]);
     }
+
+    // Taylor's series, or in float32 the interpolant at Chebyshev's nodes, which needs a term less.
+    static constexpr double log2_term(int n) {
+        constexpr double fitted[] = {2.88539042, 0.961588947, 0.595759607};
+        return same<T, float> ? fitted[n] : 2 / LN2 / (2 * n + 1);
+    }
     static constexpr double exp2_term(int n) {
+        constexpr double fitted[] = {1.00000008, 0.693147188, 0.240221075, 0.0555035711, 0.00967603192, 0.00133908634};
+        if (same<T, float>) return fitted[n];
         double term = 1;
         for (int i = 1; i <= n; i++) term *= LN2 / i;
         return term;
@@ -69,7 +68,7 @@ template <class T> struct AnyPower {
         const auto m = (Vec<T>)((shifted & ((UInt<T>(1) << MANTISSA_BITS<T>) - 1)) + low);
 
         const Vec<T> s = (m - 1) / (m + 1);  // log(m) = 2 atanh(s)
-        const Vec<T> series = polynomial<LOG_TERMS>(s * s, [](int n) INLINED { return 2 / LN2 / (2 * n + 1); });
+        const Vec<T> series = polynomial<LOG_TERMS>(s * s, [](int n) INLINED { return log2_term(n); });
         const Vec<T> large = k * head, small = mul_add(s * whole, series, k * tail);
 
         const Vec<T> n = (large + small + ROUNDER<T>) - ROUNDER<T>;

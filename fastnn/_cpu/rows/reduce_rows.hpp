@@ -38,8 +38,9 @@ template <class R> struct Folds {
     using T = typename R::Lane;
     using State = typename R::State;
     static constexpr int L = lanes<T>;
-    static constexpr int WAYS = State::COUNT <= 2 ? 4 : 2;  // independent chains, to hide their latency
-    static constexpr int DEPTH = 32;                        // the longest chain of combine()
+    static constexpr int WAYS = State::COUNT > 2 ? 2 : L * sizeof(S) < 16 ? 8 : 4;  // independent chains, to hide their latency
+    static constexpr int DEPTH = 64;                        // vectors of a run between merges, combined in pairs
+    static constexpr int STREAMS = 8;
     static constexpr int64_t AHEAD = 2048;                  // bytes between a prefetch and its use, at least
 
     static INLINE State read(States states, int64_t i) {
@@ -64,43 +65,39 @@ template <class R> struct Folds {
         return blend(mask, R::lift(from), R::identity());
     }
 
-    template <class Body> static INLINE void unrolled(int count, Body body) {
-#pragma GCC unroll 32
-        for (int i = 0; i < count; i++) body(i);
-    }
-
-    // Folds `rows` rows of N adjacent vectors into the accumulators from `at` on, prefetching as much from `next` on.
+    // Folds `rows` rows of N adjacent vectors into the accumulators from `at` on.
     template <int N>
-    static INLINE void fold_band(States states, int64_t at, const S* from, int64_t rows, int64_t pitch, bool fresh, Lookahead& next) {
+    static INLINE void fold_band(States states, int64_t at, const S* from, int64_t rows, int64_t pitch, bool fresh, int64_t ahead) {
         State sums[N];
-        next.advance(N * L * sizeof(S));
+        prefetch(from, ahead);
         unrolled(N, [&](int v) INLINED { sums[v] = R::lift(from + v * L); });
         while (--rows) {
             from += pitch;
-            next.advance(N * L * sizeof(S));
+            prefetch(from, ahead);
             unrolled(N, [&](int v) INLINED { sums[v] = R::combine(sums[v], R::lift(from + v * L)); });
         }
         unrolled(N, [&](int v) INLINED { write(states, at + v * L, sums[v], fresh); });
     }
 
-    // The contiguous axis is kept: lanes are outputs.
+    // The contiguous axis is kept: lanes are outputs. A band takes its rows from far apart, and the next band
+    // takes the ones that follow them. Memory delivers several such streams faster than it does one.
     static void fold_columns(States states, const Block b, bool fresh) {
-        // The CPU follows a few long rows by itself. Short ones are read down a band, an order that it cannot follow.
-        const int64_t row_bytes = b.pitch * sizeof(S), band = std::clamp<int64_t>(AHEAD / row_bytes, 8, DEPTH);
-        const bool long_rows = row_bytes > AHEAD || b.pitch > b.width;
+        // An odd number of them keeps the streams from falling into one set of the cache.
+        const int64_t bands = (b.rows + STREAMS - 1) / STREAMS | 1, pitch = bands * b.pitch;
+        const int64_t short_rows = b.rows / bands, long_bands = b.rows % bands;
+        const int64_t ahead = pitch * sizeof(S) > AHEAD ? AHEAD / 4 : STREAMS * AHEAD;
         const Mask<T> rest = first_lanes<T>(b.width % L);
         for (int64_t slab = 0; slab < b.count; slab++) {
-            for (int64_t row = 0; row < b.rows; row += band) {
-                const S* from = (const S*)b.data + slab * b.step + row * b.pitch;
-                const int64_t rows = std::min(band, b.rows - row), at = slab * b.width;
-                const bool first = fresh && row == 0;
-                Lookahead next(from, long_rows ? 0 : std::max<int64_t>(rows * row_bytes, AHEAD), !long_rows);
+            for (int64_t band = 0; band < bands; band++) {
+                const S* from = (const S*)b.data + slab * b.step + band * b.pitch;
+                const int64_t rows = short_rows + (band < long_bands), at = slab * b.width;
+                const bool first = fresh && band == 0;
                 int64_t i = 0;
-                for (; i + WAYS * L <= b.width; i += WAYS * L) fold_band<WAYS>(states, at + i, from + i, rows, b.pitch, first, next);
-                for (; i + L <= b.width; i += L) fold_band<1>(states, at + i, from + i, rows, b.pitch, first, next);
+                for (; i + WAYS * L <= b.width; i += WAYS * L) fold_band<WAYS>(states, at + i, from + i, rows, pitch, first, ahead);
+                for (; i + L <= b.width; i += L) fold_band<1>(states, at + i, from + i, rows, pitch, first, ahead);
                 if (i == b.width) continue;
                 State sum = lift_some(from + i, rest, b.end);
-                for (int64_t r = 1; r < rows; r++) sum = R::combine(sum, lift_some(from + r * b.pitch + i, rest, b.end));
+                for (int64_t r = 1; r < rows; r++) sum = R::combine(sum, lift_some(from + r * pitch + i, rest, b.end));
                 write(states, at + i, sum, first);
             }
         }
@@ -128,13 +125,16 @@ template <class R> struct Folds {
         const int64_t whole = b.rows - b.rows % L;
         const Mask<T> rest = first_lanes<T>(b.rows % L);
         int64_t slab = 0;
-        if (!whole) {  // runs shorter than a vector, as far as they are clear of the array's end
-            const int64_t clear = std::min(b.count, ((const S*)b.end - (const S*)b.data - L) / b.step);
+        if (whole <= L) {  // runs shorter than two vectors, as far as they are clear of the array's end
+            const int64_t clear = std::min(b.count, ((const S*)b.end - (const S*)b.data - 2 * L) / b.step);
             for (const S* from = (const S*)b.data; slab + L <= clear; slab += L, from += L * b.step) {
                 State runs[L];
-                prefetch(from, AHEAD);
+                prefetch(from, AHEAD), prefetch(from, AHEAD + 64);
 #pragma GCC unroll 4
-                for (int r = 0; r < L; r++) runs[r] = blend(rest, R::lift(from + r * b.step), R::identity());
+                for (int r = 0; r < L; r++) {
+                    runs[r] = blend(rest, R::lift(from + r * b.step + whole), R::identity());
+                    if (whole) runs[r] = R::combine(runs[r], R::lift(from + r * b.step));
+                }
                 write(states, slab, fold_lanes<L>(runs), fresh);
             }
         }
@@ -155,12 +155,16 @@ template <class R> struct Folds {
                         from[r] = (const S*)b.data + std::min(slab + group + r, b.count - 1) * b.step;
                         sums[r] = has_rest ? lift_some(from[r] + whole, rest, b.end) : R::identity();
                     });
-                    Lookahead next(from[0] + SIDE * start, std::max<int64_t>(SIDE * b.step * sizeof(S), AHEAD), b.step * sizeof(S) <= 16 * AHEAD);
+                    Lookahead next(from[0] + SIDE * start, std::max<int64_t>(SIDE * b.step * sizeof(S), 3 * AHEAD), b.step * sizeof(S) <= 16 * AHEAD);
                     next.advance(SIDE * L * sizeof(S));
-                    for (int64_t i = start; i < stop; i += L) {
-                        next.advance(SIDE * L * sizeof(S));
-                        unrolled(SIDE, [&](int r) INLINED { sums[r] = R::combine(sums[r], R::lift(from[r] + i)); });
+                    int64_t i = start;
+                    for (; i + L < stop; i += 2 * L) {
+                        next.advance(2 * SIDE * L * sizeof(S));
+                        unrolled(SIDE, [&](int r) INLINED {
+                            sums[r] = R::combine(sums[r], R::combine(R::lift(from[r] + i), R::lift(from[r] + i + L)));
+                        });
                     }
+                    if (i < stop) unrolled(SIDE, [&](int r) INLINED { sums[r] = R::combine(sums[r], R::lift(from[r] + i)); });
                     unrolled(SIDE, [&](int r) INLINED { runs[group + r] = sums[r]; });
                 }
                 write(states, slab, fold_lanes<L>(runs), fresh && start == 0);

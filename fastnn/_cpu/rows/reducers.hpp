@@ -84,14 +84,12 @@ template <class S, int N> struct Sums {
     using State = Fields<double, 2 * N>;
     static INLINE State identity() { return {}; }
     static INLINE State combine(State a, State b) {
-        return State::of([&](int i) INLINED { return a[i] + b[i]; });
+        return State::of([&](int i) INLINED { return i < N ? add_elsewhere(a[i], b[i]) : a[i] + b[i]; });
     }
+    // Dekker's two-sum. It misses some of the error only if b is the larger, and then less than b's own last digit.
     static INLINE State merge(State a, State b) {
-        State sum = combine(a, b);
-        for (int i = 0; i < N; i++) {  // Knuth's two-sum
-            const Vec<double> from_b = sum[i] - a[i];
-            sum[N + i] += (a[i] - (sum[i] - from_b)) + (b[i] - from_b);
-        }
+        State sum = State::of([&](int i) INLINED { return a[i] + b[i]; });
+        for (int i = 0; i < N; i++) sum[N + i] += b[i] - (sum[i] - a[i]);
         return sum;
     }
     static INLINE Vec<double> total(const State& state, int i) {

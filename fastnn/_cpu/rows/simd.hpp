@@ -49,6 +49,10 @@ template <class T> using Bits = Vec<UInt<T>>;
 
 // The same bits as another type, cut short or padded with zeros.
 template <class To, class From> INLINE To reinterpret(From from) {
+#if defined(__x86_64__)
+    if constexpr (sizeof(To) == 16 && sizeof(From) < 16)  // GCC would go through the stack, and stall there
+        return (To)_mm_cvtsi64_si128(reinterpret<int64_t>(from));
+#endif
     To to{};
     std::memcpy(&to, &from, std::min(sizeof to, sizeof from));
     return to;
@@ -110,6 +114,11 @@ template <class T> INLINE Vec<T> load_first(const T* from, int count) {
     return load(padded);
 }
 
+template <class Body> INLINE void unrolled(int count, Body body) {
+#pragma GCC unroll 32
+    for (int i = 0; i < count; i++) body(i);
+}
+
 // Where a row primitive reads and writes: a whole vector, or the part that ends the row.
 struct Whole {
     int64_t offset;
@@ -129,11 +138,32 @@ struct Part {
     template <class V> INLINE V live(V v) const { return first_lanes<LaneOf<V>>(count) ? v : V{}; }
 };
 
+template <class T> INLINE auto part(int64_t offset, int count) {
+    if constexpr (lanes<T> > 1) return Part{offset, count};
+    else return Whole{offset};
+}
+
 template <class T, class Body> INLINE void for_each_vector(int64_t count, Body body) {
     int64_t i = 0;
-    for (; i + lanes<T> <= count; i += lanes<T>) body(Whole{i});
+    for (; i + 2 * lanes<T> <= count; i += 2 * lanes<T>) body(Whole{i}), body(Whole{i + lanes<T>});
+    if (i + lanes<T> <= count) body(Whole{i}), i += lanes<T>;
     if constexpr (lanes<T> > 1)
         if (i < count) body(Part{i, int(count - i)});
+}
+
+// The same for a long row that streams from `input` to `output`, after a head that aligns the stores.
+// The head is a multiple of STEP.
+template <class T, int STEP = 1, class Body> INLINE void stream_vectors(const T* output, const void* input, int64_t count, Body body) {
+    constexpr int LINE = 64 / sizeof(T);
+    int64_t i = std::min<int64_t>(-uintptr_t(output) % sizeof(Vec<T>) / sizeof(T) / STEP * STEP, count);
+    if (i) body(part<T>(0, i));
+    for (; i + LINE <= count; i += LINE) {
+        prefetch(input, i * sizeof(T) + 1024);
+        prefetch(output + i, 1024);
+        unrolled(LINE / lanes<T>, [&](int v) INLINED { body(Whole{i + v * lanes<T>}); });
+    }
+    for (; i + lanes<T> <= count; i += lanes<T>) body(Whole{i});
+    if (i < count) body(part<T>(i, count - i));
 }
 
 // Calls body with `value`, from 1 to MOST, as a compile-time constant.
@@ -148,21 +178,19 @@ template <class To, class V> INLINE Vec<To, width_of<V>> cast(V v) {
     using From = LaneOf<V>;
     using Result = Vec<To, width_of<V>>;
 #ifdef __AVX2__
-    if constexpr (sizeof(Result) == 32 && sizeof(From) < sizeof(To)) {
+    if constexpr (sizeof(Result) >= 16 && sizeof(From) < sizeof(To)) {
         const __m128i narrow = reinterpret<__m128i>(v);
-        if constexpr (same<From, float>) return (Result)_mm256_cvtps_pd((__m128)narrow);
+        if constexpr (same<From, float> && same<To, double>) return (Result)_mm256_cvtps_pd((__m128)narrow);
         if constexpr (same<From, int32_t> && same<To, double>) return (Result)_mm256_cvtepi32_pd(narrow);
         if constexpr (std::is_integral_v<From> && std::is_integral_v<To>) {
-#define WIDEN(from, to)                                                         \
-    if constexpr (8 * sizeof(From) == from && 8 * sizeof(To) == to)             \
-        return (Result)(std::is_signed_v<From> ? _mm256_cvtepi##from##_epi##to(narrow) \
-                                               : _mm256_cvtepu##from##_epi##to(narrow));
-            WIDEN(8, 16) WIDEN(8, 32) WIDEN(8, 64) WIDEN(16, 32) WIDEN(16, 64) WIDEN(32, 64)
+#define WIDEN(prefix, bytes, from, to)                                                      \
+    if constexpr (sizeof(Result) == bytes && 8 * sizeof(From) == from && 8 * sizeof(To) == to) \
+        return (Result)(std::is_signed_v<From> ? prefix##_cvtepi##from##_epi##to(narrow) : prefix##_cvtepu##from##_epi##to(narrow));
+            WIDEN(_mm256, 32, 8, 16) WIDEN(_mm256, 32, 8, 32) WIDEN(_mm256, 32, 8, 64) WIDEN(_mm256, 32, 16, 32)
+            WIDEN(_mm256, 32, 16, 64) WIDEN(_mm256, 32, 32, 64) WIDEN(_mm, 16, 8, 32) WIDEN(_mm, 16, 16, 32)
 #undef WIDEN
         }
     }
-    if constexpr (sizeof(Result) == 16 && sizeof(From) < sizeof(To) && std::is_integral_v<To>)
-        return reinterpret<Result>(cast<To>(reinterpret<Vec<From, 2 * width_of<V>>>(v)));
 #elif defined(__SSE2__)
     if constexpr (same<From, float> && same<Result, Vec<double>>) return _mm_cvtps_pd(reinterpret<__m128>(v));
     if constexpr (std::is_integral_v<From> && std::is_integral_v<To> && sizeof(From) < sizeof(To) && sizeof(Result) <= 16) {
@@ -189,6 +217,16 @@ template <class V> INLINE V mul_add(V a, V b, V c) {
     if constexpr (same<V, Vec<double>>) return (V)vfmaq_f64((float64x2_t)c, (float64x2_t)a, (float64x2_t)b);
 #endif
     return a * b + c;
+}
+
+// a + b, to the bit, on the multiply-add units: on AMD's CPUs, conversions keep the adders busy.
+INLINE Vec<double> add_elsewhere(Vec<double> a, Vec<double> b) {
+#ifdef __AVX2__
+    asm("vfmadd231pd %2, %1, %0" : "+x"(a) : "x"(b), "x"(splat(1.0)));
+    return a;
+#else
+    return a + b;
+#endif
 }
 
 template <class V> INLINE V square_root(V v) {
@@ -245,10 +283,13 @@ template <bool LARGER, class V> INLINE V extreme(V a, V b) {
 template <class V> INLINE V magnitude(V v) { return (V)((Bits<LaneOf<V>>)v << 1 >> 1); }
 template <class V> INLINE auto is_finite(V v) { return v - v == 0; }
 
-// Notes whether any value that it was shown is an inf or a NaN, at one instruction for each vector.
+// Notes whether any value that it was shown is an inf or a NaN.
 template <class T> struct FiniteCheck {
     Vec<T> zeros{};
-    INLINE void see(Vec<T> v) { zeros = mul_add(v, Vec<T>{}, zeros); }
+    INLINE void see(Vec<T> v) {
+        if constexpr (lanes<T> > 1) zeros = (Vec<T>)((Bits<T>)zeros | (Bits<T>)(v - v));
+        else zeros += v - v;
+    }
     INLINE bool passed() const {
         T spilled[lanes<T>];
         store(spilled, zeros);

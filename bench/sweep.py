@@ -1,0 +1,154 @@
+"""Times the operations over lengths, windows, betas, ratios, dtypes and sizes; charts them; and looks for cliffs.
+
+A cliff is a point that costs over twice as much for each element as both its neighbours, or, beyond the caches,
+ten times the data taking over twelve times as long. The exit status says whether there is one.
+"""
+
+import sys
+import time
+from collections.abc import Callable, Iterable
+from functools import cache, partial
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from matplotlib.figure import Figure
+from pages import ROOT, publish
+
+import fastnn
+
+ELEMENTS = 1 << 19
+LENGTHS = [*range(1, 71), *(2**power + step for power in range(7, 13) for step in (-1, 0, 1))]
+WINDOWS = range(1, 65)
+BETAS = [0.1, 0.25, 0.4, 0.5, 0.6, 0.75, 0.9, 1.0, 1.5, 2.0]
+RATIOS = [1.0, 1.1, 1.25, 1.44, 1.73, 2, 2.3, 2.7, 3, 3.5, 4, 5, 6, 8, 12, 16, 32]
+DTYPES = ["uint8", "int16", "float16", "bfloat16", "float32", "float64", "int32", "int64"]
+SIZES = [10**power for power in range(3, 10)]
+CACHES = 10**8  # bytes that are surely beyond them
+
+Timed = tuple[Callable[[], Any], int]  # a call and its number of elements
+
+
+@cache
+def noise() -> np.ndarray:
+    return np.abs(np.random.default_rng(0).standard_normal(1 << 20, np.float32)) * 9
+
+
+def array(*shape: int, dtype: str = "float32", elements: int = ELEMENTS) -> np.ndarray:
+    """With a leading axis that brings it to about that many elements."""
+    full = (max(elements // int(np.prod(shape)), 1), *shape)
+    return np.resize(noise(), full).astype(getattr(ml_dtypes, dtype, dtype), copy=False)
+
+
+def timed(name: str, x: np.ndarray, ratio: float = 1.44, **options: Any) -> Timed:
+    arguments: list[Any] = [x, x] if name == "lrn_grad" else [x]
+    if name == "bias_add":
+        arguments.append(np.ones(x.shape[options["axis"]], x.dtype))
+    if "pool" in name:
+        regions = fastnn.fractional_regions(x.shape, ratio, axis=options.pop("axis"), overlapping=True, rng=0)
+        grads = [fastnn.fractional_max_pool(x, regions)] * name.endswith("grad")
+        name, arguments = f"fractional_{name}", [*grads, *[x] * (name != "avg_pool_grad"), regions]
+    call = partial(getattr(fastnn, name), *arguments, **options)
+    return partial(call, out=np.asarray(call())), x.size
+
+
+POOLS = ["max_pool", "avg_pool", "max_pool_grad", "avg_pool_grad"]
+EVERY = {
+    "lrn": 1,
+    "lrn_grad": 1,
+    "bias_add": 1,
+    "reduce_sum": 1,
+    "reduce_max": 2,
+    "max_pool": (1, 2),
+    "avg_pool": (1, 2),
+}
+
+
+def over_lengths(name: str, axis: Any, *outer: int) -> Callable[[int], Timed]:
+    return lambda length: timed(name, array(*outer, length), axis=axis)
+
+
+def over_windows(name: str, axis: Any) -> Callable[[int], Timed]:
+    return lambda size: timed(name, array(256, 256), size=size, axis=axis)
+
+
+def over_ratios(name: str, axis: tuple[int, int], *shape: int) -> Callable[[float], Timed]:
+    return lambda ratio: timed(name, array(*shape), ratio, axis=axis)
+
+
+# By the panel's title: the values along it, and each line's call for a value.
+PANELS: dict[str, tuple[Iterable[Any], dict[str, Callable[[Any], Timed]]]] = {
+    "length of the contiguous axis, worked along": (
+        LENGTHS,
+        {name: over_lengths(name, -1) for name in ("lrn", "lrn_grad", "bias_add", "reduce_sum", "reduce_max")},
+    ),
+    "length of the contiguous axis, carried": (
+        LENGTHS,
+        {name: over_lengths(name, 1, 64) for name in ("lrn", "lrn_grad", "bias_add", "reduce_sum")}
+        | {name: over_lengths(name, (1, 2), 24, 24) for name in POOLS},
+    ),
+    "LRN window": (
+        WINDOWS,
+        {
+            f"{name} {label}": over_windows(name, axis)
+            for name in ("lrn", "lrn_grad")
+            for label, axis in [("along", 2), ("across", 1), ("box", (1, 2))]
+        },
+    ),
+    "LRN beta": (
+        BETAS,
+        {name: lambda beta, name=name: timed(name, array(64, 256), axis=1, beta=beta) for name in ("lrn", "lrn_grad")},
+    ),
+    "pooling ratio": (
+        RATIOS,
+        {f"{name} NCHW": over_ratios(name, (1, 2), 128, 128) for name in POOLS}
+        | {f"{name} NHWC": over_ratios(name, (1, 2), 64, 64, 32) for name in POOLS},
+    ),
+    "dtype": (
+        DTYPES,
+        {n: lambda dtype, n=n, a=a: timed(n, array(64, 256, dtype=dtype), axis=a) for n, a in EVERY.items()},
+    ),
+    "bytes of input": (
+        SIZES,
+        {n: lambda size, n=n, a=a: timed(n, array(10, 25, elements=size // 4), axis=a) for n, a in EVERY.items()},
+    ),
+}
+
+
+def nanoseconds_per_element(call: Callable[[], Any], elements: int, budget: float = 0.01) -> float:
+    times, stop = [], time.perf_counter() + budget
+    while len(times) < (14 if elements < 10**8 else 4) or time.perf_counter() < stop:
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return min(times) / elements * 1e9
+
+
+def cliffs(values: list[Any], costs: list[float]) -> list[int]:
+    if values == SIZES:
+        return [i for i in range(1, len(costs)) if values[i - 1] >= CACHES and costs[i] > 1.2 * costs[i - 1]]
+    return [i for i in range(1, len(costs) - 1) if costs[i] > 2 * max(costs[i - 1], costs[i + 1])]
+
+
+def main() -> int:
+    figure, found, points = Figure(figsize=(13, 14), layout="constrained"), [], 0
+    for number, (title, (given, lines)) in enumerate(PANELS.items(), 1):
+        axes, values = figure.add_subplot(4, 2, number), list(given)
+        for label, make in lines.items():
+            costs = [nanoseconds_per_element(*make(value)) for value in values]
+            for i in cliffs(values, costs):  # a real one survives a longer look
+                costs[i] = min(costs[i], nanoseconds_per_element(*make(values[i]), budget=0.3))
+            found += [f"{label} at {title} {values[i]}" for i in cliffs(values, costs)]
+            points += len(costs)
+            axes.plot(values, costs, ".-", label=label, linewidth=0.9, markersize=3)
+        axes.set(xlabel=title, ylabel="ns per element", yscale="log")
+        if values != DTYPES and values != BETAS:
+            axes.set_xscale("log")
+        axes.legend(fontsize=7, ncols=2)
+    figure.savefig(ROOT / "docs/sweep.png", dpi=80)
+    publish("sweep", f"Cliffs among the {points:,} points: {'; '.join(found) or 'none'}.")
+    return bool(found)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
