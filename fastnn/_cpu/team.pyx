@@ -5,9 +5,10 @@ So the number of threads never changes a result.
 """
 
 from cpython.mem cimport PyMem_RawFree, PyMem_RawMalloc
-from cython.parallel cimport prange, threadid
+from cython.parallel cimport prange
 from libc.stdint cimport uintptr_t
 from libc.stdlib cimport getenv
+from libc.string cimport memset
 
 import os
 
@@ -17,6 +18,7 @@ cdef extern from "platform.h" nogil:
         pass
     FloatMode get_float_mode()
     void set_float_mode(FloatMode mode)
+    bint claim(uint8_t* taken)
     bint cpu_runs_avx2()
     const char* openmp_library()
     bint dismiss_workers()
@@ -92,7 +94,7 @@ cdef class Job:
         cdef int64_t threads = min(tasks, cost // COST_PER_THREAD, (SCRATCH_BUDGET + input_bytes // 20) // pitch)
         threads = min(threads, available_threads()) if threads > 1 else 1
 
-        cdef void* memory = PyMem_RawMalloc(threads * pitch + 64)
+        cdef void* memory = PyMem_RawMalloc(threads * (pitch + SHARDS_PER_THREAD) + 64)
         if memory == NULL:
             raise MemoryError(f"cannot allocate {threads * pitch} bytes of scratch")
         cdef uint8_t* scratch = <uint8_t*>((<uintptr_t>memory + 63) // 64 * 64)
@@ -109,15 +111,25 @@ cdef class Job:
 
 
 cdef void share_out(Job job, int64_t tasks, int threads, uint8_t* scratch, int64_t pitch) noexcept nogil:
-    cdef int64_t shard, shards = min(tasks, threads * SHARDS_PER_THREAD)
+    cdef uint8_t* taken = scratch + threads * pitch
     cdef FloatMode mode = get_float_mode()
-    for shard in prange(shards, num_threads=threads, schedule="dynamic"):
-        work_in(mode, job, tasks * shard // shards, tasks * (shard + 1) // shards, scratch + threadid() * pitch)
+    cdef int member
+    memset(taken, 0, threads * SHARDS_PER_THREAD)
+    for member in prange(threads, num_threads=threads, schedule="static"):
+        take_shards(job, tasks, member, threads, taken, scratch + member * pitch, mode)
 
 
-cdef void work_in(FloatMode mode, Job job, int64_t first, int64_t last, uint8_t* scratch) noexcept nogil:
+cdef void take_shards(
+    Job job, int64_t tasks, int member, int threads, uint8_t* taken, uint8_t* scratch, FloatMode mode
+) noexcept nogil:
+    """Its own first, whose data the last call left in this core's caches; then, backwards, what others have left."""
     # Flushing subnormals is a mode of each thread, and a worker must round as the caller would.
     cdef FloatMode own_mode = get_float_mode()
     set_float_mode(mode)
-    job.work(first, last, scratch)
+    cdef int64_t step, shard, shards = threads * SHARDS_PER_THREAD, own = member * SHARDS_PER_THREAD, first, last
+    for step in range(shards):
+        shard = own + step if step < SHARDS_PER_THREAD else (own + shards + SHARDS_PER_THREAD - 1 - step) % shards
+        first, last = tasks * shard // shards, tasks * (shard + 1) // shards
+        if first < last and claim(taken + shard):
+            job.work(first, last, scratch)
     set_float_mode(own_mode)

@@ -32,6 +32,11 @@ static inline FloatMode get_float_mode(void) {
 static inline void set_float_mode(FloatMode mode) { fesetenv(&mode); }
 #endif
 
+/* True for the first thread that asks. */
+static inline int claim(unsigned char* taken) {
+    return !__atomic_load_n(taken, __ATOMIC_RELAXED) && !__atomic_exchange_n(taken, 1, __ATOMIC_RELAXED);
+}
+
 #ifdef _OPENMP
 #include <dlfcn.h>
 #include <omp.h>
