@@ -5,6 +5,7 @@ Usage: python bench/report.py results.json
 
 import json
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -66,7 +67,14 @@ def report_gpu(rows: Rows, hardware: str) -> None:
     publish("gpu", f"{device}.\n\n" + table(["case", "shape", "of a copy's bandwidth", *columns], lines))
 
 
-REPORTS = {"operations": report_operations, "gpu": report_gpu}
+def report_gains(section: str, rows: Rows, hardware: str) -> None:
+    times = {name: (row["unchanged"]["seconds"], row["fastnn"]["seconds"]) for name, row in rows.items()}
+    lines = [[name, duration(old), duration(new), f"**{old / new:.2f}x**"] for name, (old, new) in times.items()]
+    publish(section, f"{table(['job', 'without fastnn', 'with it', 'gain'], lines)}\n\n{hardware}.")
+
+
+REPORTS = {"operations": report_operations, "models": partial(report_gains, "models"), "gpu": report_gpu}
+REPORTS["dask"] = partial(report_gains, "dask")
 
 
 def main(path: str) -> None:

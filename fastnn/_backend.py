@@ -40,11 +40,24 @@ class Call(ABC):
         return order
 
 
-class Backend(ABC):
+class Executor(ABC):
+    """What the public functions hand a checked call to."""
+
+    name: str
+    is_lazy = False
+
+    @abstractmethod
+    def execute(self, call: Call, inputs: tuple[Array, ...], out: Array | None) -> Array: ...
+
+    def beside(self, array: Array, values: Array) -> Array:
+        """NumPy values on an array's device."""
+        return values
+
+
+class Backend(Executor):
     """Arrays of one library. Subclasses allocate and launch; they never validate."""
 
     array_type: type[Any]
-    name: str
 
     @abstractmethod
     def empty(self, shape: Shape, dtype: DType) -> Array: ...

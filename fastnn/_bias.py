@@ -40,7 +40,7 @@ def bias_add(
     """
     backend, x, bias = adopt_pair("x", x, "bias", bias)
     call = _checked_add(x.shape, x.dtype, bias.shape, bias.dtype, integers("axis", axis), _dtypes.requested(dtype))
-    if call.bias_may_not_fit:
+    if call.bias_may_not_fit and not adopt("bias", bias)[0].is_lazy:
         limits, lowest, highest = np.iinfo(call.dtype), int(bias.min()), int(bias.max())
         if lowest < limits.min or highest > limits.max:
             raise ValueError(f"bias runs from {lowest} to {highest}, but must fit the result's dtype, {call.dtype}")

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fastnn._backend import Array, Backend
+from fastnn._backend import Array, Backend, Executor
 from fastnn._cpu import CPU
 
 _DLPACK_HOST, _DLPACK_CUDA = (1, 3), (2, 13)  # plain and pinned memory; device and managed memory
@@ -14,31 +14,46 @@ _DLPACK_HOST, _DLPACK_CUDA = (1, 3), (2, 13)  # plain and pinned memory; device 
 BACKENDS: dict[type, Backend] = {np.ndarray: CPU}
 
 
-def adopt(name: str, value: Any) -> tuple[Backend, Array]:
+def adopt(name: str, value: Any) -> tuple[Executor, Array]:
     """The back end for an argument, and the argument as one of its arrays: a view, where that is possible."""
-    backend = BACKENDS.get(type(value))
+    backend: Executor | None = BACKENDS.get(type(value))
     if backend is not None:
         return backend, value
+    if "dask.array" in sys.modules and isinstance(value, sys.modules["dask.array"].Array):
+        from fastnn import _dask
+
+        return _dask.adopt(name, value)
     if "numpy.ma" in sys.modules and isinstance(value, np.ma.MaskedArray):
         raise TypeError(f"{name} is a masked array, whose mask would be ignored; pass {name}.filled(...)")
     if getattr(value, "requires_grad", False) is True:
         raise TypeError(f"{name} requires a gradient, which would be lost; use fastnn.compat.torch, or {name}.detach()")
+    if hasattr(value, "is_cuda") and str(value.dtype) == "torch.bfloat16":  # which PyTorch will not hand over
+        backend, bits = adopt(name, value.view(sys.modules["torch"].int16))
+        return backend, bits.view(_bfloat16(name))
     if not isinstance(value, np.ndarray) and _is_on_cuda(name, value):
         return _cuda_array(name, value)
     return CPU, _host_array(name, value)
 
 
-def adopt_pair(name: str, value: Any, other_name: str, other: Any) -> tuple[Backend, Array, Array]:
-    """A Python list follows the other operand: it stays a NumPy array here, for the back end to take over."""
+def adopt_pair(name: str, value: Any, other_name: str, other: Any) -> tuple[Executor, Array, Array]:
+    """A Python list follows the other operand, and any array a Dask one. The back end takes it over."""
     (backend, array), (other_backend, other_array) = adopt(name, value), adopt(other_name, other)
-    if backend is other_backend or isinstance(other, list | tuple):
+    if backend is other_backend or backend.is_lazy or isinstance(other, list | tuple):
         return backend, array, other_array
-    if isinstance(value, list | tuple):
+    if other_backend.is_lazy or isinstance(value, list | tuple):
         return other_backend, array, other_array
     raise TypeError(
         f"{name} is for the {backend.name} back end and {other_name} for {other_backend.name}'s, "
         "but they must be on one device"
     )
+
+
+def _bfloat16(name: str) -> Any:
+    try:
+        from ml_dtypes import bfloat16
+    except ImportError as error:
+        raise TypeError(f"{name} is bfloat16, which needs ml_dtypes: install the extra `bfloat16`") from error
+    return bfloat16
 
 
 def _is_on_cuda(name: str, value: Any) -> bool:
@@ -53,7 +68,7 @@ def _is_on_cuda(name: str, value: Any) -> bool:
     return device in _DLPACK_CUDA
 
 
-def _cuda_array(name: str, value: Any) -> tuple[Backend, Array]:
+def _cuda_array(name: str, value: Any) -> tuple[Executor, Array]:
     from fastnn import _gpu
 
     try:
@@ -66,14 +81,10 @@ def _cuda_array(name: str, value: Any) -> tuple[Backend, Array]:
 
 def _host_array(name: str, value: Any) -> Array:
     try:
-        if str(getattr(value, "dtype", "")) == "torch.bfloat16":  # which PyTorch will not hand to NumPy
-            import ml_dtypes
-
-            return np.asarray(value.view(sys.modules["torch"].int16)).view(ml_dtypes.bfloat16)
         if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
             return np.from_dlpack(value)
         return np.asarray(memoryview(value) if isinstance(value, bytes) else value)
-    except (ImportError, RuntimeError, BufferError, TypeError) as error:
+    except (RuntimeError, BufferError, TypeError) as error:
         raise TypeError(f"{name} is a {type(value).__name__} that cannot be viewed as an array: {error}") from error
     except ValueError as error:
         raise ValueError(f"{name} cannot be made an array: {error}") from error

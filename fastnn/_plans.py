@@ -52,6 +52,16 @@ class PoolPlan(Plan):
     uploads: dict[Any, Any]  # lives as long as the regions, for a back end to keep its copies of them in
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class PlanesPlan(Plan):
+    """See _planes.py. The forward kernel writes its last input, the indices."""
+
+    lengths: tuple[int, ...]  # these three are for depth, height and width
+    counts: tuple[int, ...]
+    window: tuple[int, ...]
+    lanes: int  # the channels if they are last in memory, else 1
+
+
 class Operator(IntEnum):
     """Numbered as in _cpu/rows/reduce_rows.hpp."""
 

@@ -19,6 +19,7 @@ _KERNELS = {
     "lrn": ("lrn", "lrn_grad"),
     "bias": ("bias_add",),
     "pool": ("max_pool", "max_pool_grad", "avg_pool", "avg_pool_grad"),
+    "planes": ("plane_max", "plane_max_grad"),
     "reduce": ("reduce",),
 }
 
@@ -77,7 +78,7 @@ class CpuBackend(Backend):
 
     def launch(self, plan: Plan, inputs: tuple[Array, ...], out: Array) -> None:
         if len(inputs) > 1 and not inputs[1].dtype.isnative:
-            inputs = inputs[0], self.densify(inputs[1])
+            inputs = inputs[0], self.densify(inputs[1]), *inputs[2:]
         self.call_kernel(self.kernels[plan.kernel], plan, inputs, out)
 
 

@@ -19,6 +19,7 @@ cdef extern from "platform.h" nogil:
     FloatMode get_float_mode()
     void set_float_mode(FloatMode mode)
     bint claim(uint8_t* taken)
+    int* works_alone()
     bint cpu_runs_avx2()
     const char* openmp_library()
     bint dismiss_workers()
@@ -60,10 +61,17 @@ def set_quota(threads):
     cpu_quota = min(threads or NO_LIMIT, NO_LIMIT)
 
 
+def work_alone(bint alone):
+    """For the calling thread only. Returns the setting that it replaces."""
+    cdef bint before = works_alone()[0]
+    works_alone()[0] = alone
+    return before
+
+
 cpdef int available_threads() noexcept:
     # Asked anew each time, and never set: other libraries may share the runtime.
     cdef int threads = min(omp_get_max_threads(), omp_get_thread_limit(), user_cap)
-    if workers_are_lost:
+    if workers_are_lost or works_alone()[0]:
         return 1
     return threads if count_is_requested else min(threads, omp_get_num_procs(), cpu_quota)
 

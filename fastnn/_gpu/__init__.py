@@ -8,7 +8,7 @@ import numpy as np
 from fastnn._arguments import Shape
 from fastnn._backend import Array, Backend, Call
 from fastnn._dtypes import DType
-from fastnn._gpu import bias, lrn, pool, reduce
+from fastnn._gpu import bias, lrn, planes, pool, reduce
 from fastnn._gpu.arguments import MOST_STRIDES, Operand, merged_strides
 from fastnn._gpu.driver import Driver
 from fastnn._plans import Plan
@@ -21,6 +21,8 @@ _KERNELS: dict[str, Callable[..., None]] = {
     "avg_pool": pool.pool,
     "max_pool_grad": pool.max_pool_grad,
     "avg_pool_grad": pool.avg_pool_grad,
+    "plane_max": planes.planes,
+    "plane_max_grad": planes.planes,
     "reduce": reduce.reduce,
 }
 
@@ -45,6 +47,10 @@ class GpuBackend(Backend):
 
     def address(self, array: Array) -> int:
         return self.driver.address(array)
+
+    def beside(self, array: Array, values: Array) -> Array:
+        with self.driver.using(self.driver.device_of(array)):
+            return self.driver.upload(values)
 
     def execute(self, call: Call, inputs: tuple[Array, ...], out: Array | None) -> Array:
         """An input that is still on the host was a Python list."""

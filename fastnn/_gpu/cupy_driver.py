@@ -1,7 +1,8 @@
 """The only file that touches CuPy."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any
 
@@ -37,6 +38,16 @@ def _kernel(variant: Variant, name: str, device: int) -> Any:
     architecture = f"sm_{capability}" if capability in known else f"compute_{max(known)}"
     path = variants.cached_binary(variant, architecture, str(nvrtc.getVersion()), run_nvrtc)
     return cupy.RawModule(path=str(path)).get_function(name)
+
+
+@contextmanager
+def on_stream(device: int, handle: int) -> Iterator[None]:
+    """Makes another library's stream the current one."""
+    with cupy.cuda.Device(device), warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # its successor is only in CuPy 14
+        stream = cupy.cuda.ExternalStream(handle, device)
+    with cupy.cuda.Device(device), stream:
+        yield
 
 
 class CupyDriver(Driver):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import fastnn
+from fastnn import _planes
 from fastnn._dispatch import BACKENDS
 from fastnn._gpu import GpuBackend, variants
 from gpu.emulator import DeviceArray, Emulator
@@ -49,6 +50,10 @@ def every_build():
                 continue
             strided = np.empty((*result.shape, 2), result.dtype).view(DeviceArray)[..., 0]
             function(*arguments, **keywords, out=strided)
+    for dtype in ar.FLOATS:
+        x, starts, indices = (np.zeros((1, 1, 1, 1), d).view(DeviceArray) for d in (dtype, "i4", "i8"))
+        for function in (_planes.plane_max, _planes.plane_max_grad):
+            function(x, starts[0].repeat(2, 2), [1, 1], indices, x.copy())
     del BACKENDS[DeviceArray]
     return recorder.builds
 

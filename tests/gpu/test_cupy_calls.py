@@ -70,6 +70,7 @@ def test_each_attribute_exists():
         cupy_driver.nvrtc,
         cupy.cuda.Stream,
         cupy.RawModule,
+        cupy_driver.warnings,
         str,
         bytes,
         list,

@@ -29,10 +29,7 @@ cdef Operand operand(array, ElementType type):
 
 def call_kernel(kernel, plan, tuple inputs, out):
     cdef tuple types = plan.types
-    if len(inputs) == 1:
-        kernel(plan, operand(inputs[0], types[0]), operand(out, types[1]))
-    else:
-        kernel(plan, operand(inputs[0], types[0]), operand(inputs[1], types[1]), operand(out, types[2]))
+    kernel(plan, *[operand(inputs[i], types[i]) for i in range(len(inputs))], operand(out, types[len(inputs)]))
 
 
 def call_if_dense(kernel, plan, x, out):

@@ -32,6 +32,12 @@ static inline FloatMode get_float_mode(void) {
 static inline void set_float_mode(FloatMode mode) { fesetenv(&mode); }
 #endif
 
+/* Whether the calling thread is to do its calls by itself. */
+static inline int* works_alone(void) {
+    static thread_local int alone;
+    return &alone;
+}
+
 /* True for the first thread that asks. */
 static inline int claim(unsigned char* taken) {
     return !__atomic_load_n(taken, __ATOMIC_RELAXED) && !__atomic_exchange_n(taken, 1, __ATOMIC_RELAXED);

@@ -1,0 +1,63 @@
+"""Whole models, unchanged and with fastnn's drop-ins."""
+
+import copy
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from torch import nn
+
+from fastnn.compat.onnx import InferenceSession
+from fastnn.compat.torch import accelerate
+
+both = pytest.mark.parametrize("column", ["unchanged", "fastnn"])
+
+
+def alexnet_convolutions():
+    def block(*convolution):
+        return [nn.Conv2d(*convolution), nn.ReLU()]
+
+    def normalised(*convolution):
+        return [*block(*convolution), nn.LocalResponseNorm(5, k=2), nn.MaxPool2d(3, 2)]
+
+    early = [*normalised(3, 96, 11, 4), *normalised(96, 256, 5, 1, 2)]
+    return nn.Sequential(
+        *early, *block(256, 384, 3, 1, 1), *block(384, 384, 3, 1, 1), *block(384, 256, 3, 1, 1), nn.MaxPool2d(3, 2)
+    )
+
+
+@both
+def test_training_step(measure, column):
+    model, images = alexnet_convolutions(), torch.randn(16, 3, 227, 227)
+    optimiser = torch.optim.SGD((accelerate(model) if column == "fastnn" else model).parameters(), 1e-3)
+
+    def step():
+        optimiser.zero_grad()
+        model(images).square().mean().backward()
+        optimiser.step()
+
+    measure(step, "models", "PyTorch, training step of AlexNet's convolutions, batch 16", column)
+
+
+@both
+@pytest.mark.parametrize("layout", ["contiguous_format", "channels_last"])
+def test_fractional_pooling(measure, column, layout):
+    layer = nn.FractionalMaxPool2d(2, output_ratio=0.7)
+    layer = accelerate(copy.copy(layer)) if column == "fastnn" else layer
+    x = torch.randn(16, 96, 60, 60).contiguous(memory_format=getattr(torch, layout)).requires_grad_()
+    grad = torch.ones_like(layer(x))
+    row = f"PyTorch, fractional pooling forward and backward, {layout.removesuffix('_format')}"
+    measure(lambda: torch.autograd.grad(layer(x), x, grad), "models", row, column)
+
+
+@both
+@pytest.mark.parametrize("name", ["bvlc_alexnet", "zfnet512", "inception_v1"])
+def test_onnx_model(measure, column, name):
+    path = Path(onnx.__file__).parent / f"backend/test/data/light/light_{name}.onnx"
+    session = (InferenceSession if column == "fastnn" else onnxruntime.InferenceSession)(path)
+    feed = {value.name: np.random.default_rng(0).random(value.shape, np.float32) for value in session.get_inputs()}
+    measure(partial(session.run, None, feed), "models", f"ONNX Runtime, {name}", column)

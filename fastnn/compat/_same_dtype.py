@@ -1,0 +1,53 @@
+"""Reductions as TensorFlow and ONNX have them: the result keeps the input's dtype, and nothing is too empty."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import fastnn
+from fastnn._arguments import axes_of, flag, integers
+from fastnn._backend import Array
+from fastnn._dispatch import adopt
+from fastnn._dtypes import NUMBERS, REALS_AND_BOOL, Kind, element_of
+
+_KINDS = {"min": REALS_AND_BOOL, "max": REALS_AND_BOOL, "all": (Kind.BOOL,), "any": (Kind.BOOL,)}
+
+
+def reduce(name: str, x: Any, axis: Any, keepdims: Any) -> Array:
+    backend, x = adopt("the input", x)
+    kind = element_of("the input", x.dtype, _KINDS.get(name, NUMBERS)).kind
+    axes = tuple(range(x.ndim)) if axis is None else axes_of(integers("axis", axis), x.ndim)
+    keepdims, count = flag("keepdims", keepdims), math.prod(x.shape[one] for one in axes)
+
+    def run(name: str, values: Array, **options: Any) -> Array:
+        return getattr(fastnn, f"reduce_{name}")(values, axes, keepdims=keepdims, **options)[...]
+
+    if count == 0 and name in ("min", "max", "mean"):
+        shape = tuple(1 if one in axes else n for one, n in enumerate(x.shape) if keepdims or one not in axes)
+        return backend.beside(x, np.full(shape, _of_nothing(name, kind, x.dtype), x.dtype))
+    if kind == Kind.INTEGER and name == "mean":
+        return truncated_mean(x, lambda part: run("sum", part, dtype=np.int64), count)
+    if kind == Kind.INTEGER and name == "euclidean_norm":
+        return run(name, x).astype(x.dtype)
+    return run(name, x) if name in _KINDS else run(name, x, dtype=x.dtype)
+
+
+def _of_nothing(name: str, kind: Kind, dtype: Any) -> float:
+    if name == "mean":
+        return math.nan if kind == Kind.FLOATING else 0
+    if kind == Kind.INTEGER:
+        return np.iinfo(dtype).max if name == "min" else np.iinfo(dtype).min
+    return name == "min" if kind == Kind.BOOL else math.inf if name == "min" else -math.inf
+
+
+def truncated_mean(x: Array, total: Callable[[Array], Array], count: Any) -> Array:
+    """Exactly, towards zero, given a way to sum into int64. 64-bit values are summed in halves, which cannot wrap."""
+    with np.errstate(over="ignore"):
+        high, low = (
+            (total(x >> x.dtype.type(32)), total(x & x.dtype.type(2**32 - 1))) if x.itemsize == 8 else (0, total(x))
+        )
+        carried = (high % count << 32) + low
+        floor = (high // count << 32) + carried // count
+        return (floor + ((floor < 0) & (carried % count != 0) & (x.dtype.kind == "i"))).astype(x.dtype)[...]

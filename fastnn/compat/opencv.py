@@ -1,0 +1,78 @@
+"""OpenCV's and Caffe's LRN layer. It needs neither."""
+
+from collections.abc import Sequence
+
+import fastnn
+from fastnn import _arguments
+from fastnn._backend import Array
+from fastnn._dispatch import adopt
+
+__all__ = ["LRNLayer"]
+_AXES = {"ACROSS_CHANNELS": (1,), "WITHIN_CHANNEL": (2, 3)}
+
+
+class LRNLayer:
+    """Normalises NCHW arrays across channels, or in a square within each channel."""
+
+    def __init__(
+        self,
+        *,
+        norm_region: str = "ACROSS_CHANNELS",
+        local_size: int = 5,
+        alpha: float = 1e-4,
+        beta: float = 0.75,
+        bias: float = 1.0,
+        norm_by_size: bool = True,
+    ) -> None:
+        if not isinstance(norm_region, str) or norm_region not in _AXES:
+            raise ValueError(f"norm_region={_arguments.shown(norm_region)} must be one of: {', '.join(_AXES)}")
+        local_size = _arguments.integer("local_size", local_size)
+        if local_size < 1 or local_size % 2 == 0:
+            raise ValueError(f"local_size={_arguments.shown(local_size)} must be positive and odd")
+        self.norm_region, self.local_size, self.norm_by_size = norm_region, local_size, norm_by_size
+        self.alpha, self.beta, self.bias = alpha, beta, bias
+        self._normalise([[[[]]]])  # reports a bad parameter now
+
+    def forward(self, inputs: Sequence[Array]) -> list[Array]:
+        """One result for each input."""
+        arrays = [adopt("each input", x)[1] for x in _listed("inputs", inputs)]
+        for x in arrays:
+            _nchw(x.shape)
+        return [self._normalise(x) for x in arrays]
+
+    def flops(self, shapes: Sequence[Sequence[int]]) -> int:
+        """OpenCV's count of the operations for inputs of these shapes."""
+        size, radius, total = self.local_size, self.local_size // 2, 0
+        for batch, channels, height, width in map(_nchw, _listed("shapes", shapes)):
+            if self.norm_region == "WITHIN_CHANNEL":
+                per_pixel = batch * channels * (2 * size**2 + 2)
+            else:
+                per_pixel = batch * (2 * min(radius, channels) + 4 * channels) + (2 * channels - size) * (
+                    radius < channels
+                )
+            total += height * width * per_pixel
+        return total
+
+    def _normalise(self, x: Array) -> Array:
+        return fastnn.lrn(
+            x,
+            self.local_size,
+            axis=_AXES[self.norm_region],
+            alpha=self.alpha,
+            beta=self.beta,
+            bias=self.bias,
+            norm_by_size=self.norm_by_size,
+        )
+
+
+def _listed(name: str, values: Array) -> Sequence[Array]:
+    if not isinstance(values, list | tuple):
+        raise TypeError(f"{name} is a {type(values).__name__}, but must be a list")
+    return values
+
+
+def _nchw(shape: Sequence[int]) -> tuple[int, ...]:
+    lengths = _arguments.as_tuple(_arguments.integers("shape", shape))
+    if len(lengths) != 4 or min(lengths) < 0:
+        raise ValueError(f"an input has shape {_arguments.shown(shape)}, but must be NCHW")
+    return lengths
