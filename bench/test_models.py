@@ -17,22 +17,22 @@ from fastnn.compat.torch import accelerate
 both = pytest.mark.parametrize("column", ["unchanged", "fastnn"])
 
 
-def alexnet_convolutions():
-    def block(*convolution):
-        return [nn.Conv2d(*convolution), nn.ReLU()]
+def alexnet_convolutions(groups):
+    def block(*convolution, **options):
+        return [nn.Conv2d(*convolution, **options), nn.ReLU()]
 
-    def normalised(*convolution):
-        return [*block(*convolution), nn.LocalResponseNorm(5, k=2), nn.MaxPool2d(3, 2)]
+    def normalised(*convolution, **options):
+        return [*block(*convolution, **options), nn.LocalResponseNorm(5, k=2), nn.MaxPool2d(3, 2)]
 
-    early = [*normalised(3, 96, 11, 4), *normalised(96, 256, 5, 1, 2)]
-    return nn.Sequential(
-        *early, *block(256, 384, 3, 1, 1), *block(384, 384, 3, 1, 1), *block(384, 256, 3, 1, 1), nn.MaxPool2d(3, 2)
-    )
+    layers = [*normalised(3, 96, 11, 4), *normalised(96, 256, 5, 1, 2, groups=groups), *block(256, 384, 3, 1, 1)]
+    layers += [*block(384, 384, 3, 1, 1, groups=groups), *block(384, 256, 3, 1, 1, groups=groups)]
+    return nn.Sequential(*layers, nn.MaxPool2d(3, 2))
 
 
 @both
-def test_training_step(measure, column):
-    model, images = alexnet_convolutions(), torch.randn(16, 3, 227, 227)
+@pytest.mark.parametrize(("groups", "variant"), [(2, "as published"), (1, "without its groups")])
+def test_training_step(measure, column, groups, variant):
+    model, images = alexnet_convolutions(groups), torch.randn(16, 3, 227, 227)
     optimiser = torch.optim.SGD((accelerate(model) if column == "fastnn" else model).parameters(), 1e-3)
 
     def step():
@@ -40,7 +40,7 @@ def test_training_step(measure, column):
         model(images).square().mean().backward()
         optimiser.step()
 
-    measure(step, "models", "PyTorch, training step of AlexNet's convolutions, batch 16", column)
+    measure(step, "models", f"PyTorch, training step of AlexNet's convolutions {variant}, batch 16", column)
 
 
 @both

@@ -5,6 +5,7 @@ dense in the same order: that one, or channels last. `starts` is int32, and list
 `indices` is int64, and flat within a plane.
 """
 
+import math
 from collections.abc import Sequence
 
 from fastnn._backend import Array, Backend
@@ -47,7 +48,8 @@ def _launch(
         and (indices.shape, starts.shape) == (pooled.shape, (*full.shape[:2], sum(pooled.shape[2:])))
         and pooled.shape[:2] == full.shape[:2]
         and pooled.size
-        and all(1 <= size <= length < 2**31 for size, length in zip(window, full.shape[2:], strict=True))
+        and math.prod(full.shape[2:]) < 2**31
+        and all(1 <= size <= length for size, length in zip(window, full.shape[2:], strict=True))
     ):
         raise ValueError(f"a window of {list(window)} and starts of shape {starts.shape} do not fit the arrays")
 

@@ -45,8 +45,7 @@ def cpu(request):
 
 
 @pytest.fixture(autouse=True)
-def defaults(doctest_namespace):
-    doctest_namespace.update(fastnn=fastnn, np=np)
+def defaults():
     with np.errstate(all="ignore"):  # the oracle overflows where the inputs are meant to
         yield
     fastnn.set_num_threads(None)

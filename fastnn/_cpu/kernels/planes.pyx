@@ -1,7 +1,6 @@
 """PyTorch's fractional max pooling, whose windows have one size but are placed anew in every plane.
 
-An array is (samples, depth, height, width, lanes), and each sample and lane is one plane. Since no two planes
-read the same offsets, the work is scalar; comparing the bits as integers keeps it free of branches and conversions.
+An array is (samples, depth, height, width, lanes), and each sample and lane is one plane.
 """
 
 cimport cython
@@ -10,6 +9,14 @@ from libc.string cimport memset
 
 from fastnn._cpu.operand cimport BFLOAT16, FLOAT32, FLOAT64, ElementType, Operand
 from fastnn._cpu.team cimport Job, padded_bytes
+
+
+cdef extern from "plane_rows.hpp" namespace "fastnn" nogil:
+    cdef struct Window:
+        int64_t depth, height, width, layer, row, lanes
+    void find_window_maxima[B](
+        B* values, int64_t* indices, const B* x, const int64_t* corners, const int64_t* planes, int64_t count,
+        Window window, B infinity)
 
 ctypedef fused bits:
     int16_t
@@ -22,6 +29,7 @@ ctypedef fused real:
 
 cdef enum:
     RUN = 1 << 10  # shares that are converted at a time
+    SLACK = 8
 
 
 def plane_max(plan, Operand x, Operand starts, Operand indices, Operand out):
@@ -50,7 +58,8 @@ cdef class Planes(Job):
     cdef int pool(self) except -1:
         """A task is one row of output."""
         cdef int64_t taps = self.window[0] * self.window[1] * self.window[2]
-        return self.run(self.out.size // (self.counts[2] * self.lanes), 16 * taps * self.out.size, 0, 0)
+        cdef int64_t row = self.counts[2] * self.lanes
+        return self.run(self.out.size // row, 16 * taps * self.out.size, 16 * (row + SLACK), 0)
 
     cdef int route(self) except -1:
         """A task is one sample."""
@@ -72,66 +81,34 @@ cdef class Planes(Job):
             elif self.routing:
                 route_sample[float](self, task, <float*>scratch)
             elif self.out.type == FLOAT64:
-                pool_row[int64_t](self, task, 0x7ff0000000000000)
+                pool_row[int64_t](self, task, 0x7ff0000000000000, <int64_t*>scratch)
             elif self.out.type == FLOAT32:
-                pool_row[int32_t](self, task, 0x7f800000)
+                pool_row[int32_t](self, task, 0x7f800000, <int64_t*>scratch)
             else:
-                pool_row[int16_t](self, task, 0x7f80 if self.out.type == BFLOAT16 else 0x7c00)
+                pool_row[int16_t](self, task, 0x7f80 if self.out.type == BFLOAT16 else 0x7c00, <int64_t*>scratch)
 
 
-cdef inline int64_t choose(bint condition, int64_t yes, int64_t no) noexcept nogil:
-    """As arithmetic, since a branch on data would be mispredicted half the time."""
-    return no ^ ((yes ^ no) & -<int64_t>condition)
-
-
-cdef inline int64_t rank_of(bits value, bits infinity) noexcept nogil:
-    """Orders floats by their bits: both zeros alike, and every NaN above infinity."""
-    cdef int64_t sign = <int64_t>value >> 63, size = value & <int64_t>((1ULL << (8 * sizeof(bits) - 1)) - 1)
-    return size if size > infinity else (size ^ sign) - sign
-
-
-cdef inline int64_t find_maximum(
-    const bits* plane, int64_t lanes, const int64_t* lengths, int64_t corner, int depth, int height, int width,
-    bits infinity,
-) noexcept nogil:
-    """The index of a window's first maximum, or of its last NaN."""
-    cdef int64_t index, rank, best_index = corner, best = -<int64_t>infinity
-    cdef int t, h, w
-    for t in range(depth):
-        for h in range(height):
-            for w in range(width):
-                index = corner + (t * lengths[1] + h) * lengths[2] + w
-                rank = rank_of(plane[index * lanes], infinity)
-                best_index = choose(rank > best, index, best_index)
-                best = min(choose(rank > best, rank, best), <int64_t>infinity)  # so that a later NaN wins
-    return best_index
-
-
-cdef void pool_row(Planes job, int64_t row, bits infinity) noexcept nogil:
-    cdef int64_t lanes = job.lanes, sample = row // (job.counts[0] * job.counts[1]), lane, column, index, corner
-    cdef int64_t per_plane = job.counts[0] + job.counts[1] + job.counts[2], at = row * job.counts[2] * lanes
+cdef void pool_row(Planes job, int64_t row, bits infinity, int64_t* corners) noexcept nogil:
+    cdef int64_t lanes = job.lanes, columns = job.counts[2], count = columns * lanes
+    cdef int64_t sample = row // (job.counts[0] * job.counts[1])
+    cdef int64_t layer = row // job.counts[1] % job.counts[0], line = row % job.counts[1]
+    cdef int64_t per_plane = job.counts[0] + job.counts[1] + columns, farthest = job.lengths[2] - job.window[2]
     cdef const int32_t* starts = <const int32_t*>job.starts.address(sample * lanes * per_plane)
-    cdef const bits* x = <const bits*>job.source.address(sample * job.positions * lanes)
-    cdef bits* values = <bits*>job.out.address(at)
-    cdef int64_t* indices = <int64_t*>job.indices.address(at)
-    cdef int64_t lengths[3]
-    lengths[1], lengths[2] = job.lengths[1], job.lengths[2]
-    cdef int depth = job.window[0], height = job.window[1], width = job.window[2]
-    cdef int64_t columns = job.counts[2], farthest = lengths[2] - width
-    cdef int64_t layer = row // job.counts[1] % job.counts[0], line = row % job.counts[1], row_start
+    cdef int64_t* planes = corners + count + SLACK
+    cdef int64_t lane, column, row_start
     for lane in range(lanes):
-        row_start = (job.start(starts, 0, layer) * lengths[1] + job.start(starts, 1, line)) * lengths[2]
+        row_start = (job.start(starts, 0, layer) * job.lengths[1] + job.start(starts, 1, line)) * job.lengths[2]
         starts += per_plane
         for column in range(columns):
-            corner = row_start + max(min(<int64_t>starts[column - columns], farthest), 0)
-            # The usual windows get loops of a known length.
-            if depth == 1 and height == 2 and width == 2:
-                index = find_maximum(x + lane, lanes, lengths, corner, 1, 2, 2, infinity)
-            elif depth == 1 and height == 3 and width == 3:
-                index = find_maximum(x + lane, lanes, lengths, corner, 1, 3, 3, infinity)
-            else:
-                index = find_maximum(x + lane, lanes, lengths, corner, depth, height, width, infinity)
-            indices[column * lanes + lane], values[column * lanes + lane] = index, x[index * lanes + lane]
+            corners[column * lanes + lane] = row_start + max(min(<int64_t>starts[column - columns], farthest), 0)
+            planes[column * lanes + lane] = lane
+    memset(corners + count, 0, SLACK * sizeof(int64_t))
+    memset(planes + count, 0, SLACK * sizeof(int64_t))
+    find_window_maxima(
+        <bits*>job.out.address(row * count), <int64_t*>job.indices.address(row * count),
+        <const bits*>job.source.address(sample * job.positions * lanes), corners, planes, count,
+        Window(job.window[0], job.window[1], job.window[2], job.lengths[1] * job.lengths[2], job.lengths[2], lanes),
+        infinity)
 
 
 cdef void route_sample(Planes job, int64_t sample, real* scratch) noexcept nogil:
