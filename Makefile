@@ -1,6 +1,8 @@
 # Each target sets up what it needs in .venv.
 PYTHON ?= python3
 BIN := .venv/bin
+# cython-lint looks for pycodestyle there.
+export PATH := $(PATH):$(CURDIR)/$(BIN)
 CYTHON := $(wildcard fastnn/_cpu/*.pyx fastnn/_cpu/*.pxd fastnn/_cpu/kernels/*.pyx)
 
 .PHONY: demo test test-gpu bench lint clean
