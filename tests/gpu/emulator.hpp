@@ -88,7 +88,8 @@ inline void run_warp(unsigned first, bool backwards) {
 inline void run_block(bool backwards) {
     const unsigned threads = blockDim.x;
     for (;;) {
-        for (unsigned first = 0; first < threads && !fault; first += 32) run_warp(backwards ? threads - 32 - first : first, backwards);
+        for (unsigned first = 0; first < threads && !fault; first += 32)
+            run_warp(backwards ? threads - 32 - first : first, backwards);
         if (!fault && !agree(fibers, threads)) fault = "the warps of a block wait at different barriers";
         if (fault || fibers->state == DONE) return;
         int any = 0;
@@ -117,7 +118,12 @@ inline const char* run_grid(unsigned blocks, unsigned threads, int shared_bytes,
 
 template <class T> std::string type_name() {
     if constexpr (std::is_pointer_v<T>) return std::is_const_v<std::remove_pointer_t<T>> ? "input" : "output";
-    else return (std::is_class_v<T> ? "V" : std::is_floating_point_v<T> ? "f" : std::is_signed_v<T> ? "i" : "u") + std::to_string(sizeof(T));
+    else
+        return (std::is_class_v<T>            ? "V"
+                : std::is_floating_point_v<T> ? "f"
+                : std::is_signed_v<T>         ? "i"
+                                              : "u") +
+               std::to_string(sizeof(T));
 }
 
 template <class... P> const char* signature(void (*)(P...)) {
@@ -127,7 +133,9 @@ template <class... P> const char* signature(void (*)(P...)) {
 }
 
 inline void** arguments;
-template <class... P, size_t... I> void call(void (*kernel)(P...), std::index_sequence<I...>) { kernel(*(P*)arguments[I]...); }
+template <class... P, size_t... I> void call(void (*kernel)(P...), std::index_sequence<I...>) {
+    kernel(*(P*)arguments[I]...);
+}
 template <class... P> void call(void (*kernel)(P...)) { call(kernel, std::index_sequence_for<P...>{}); }
 
 template <class To, class From> To bits_as(From from) {
@@ -144,13 +152,15 @@ extern "C" void __ubsan_handle_type_mismatch_v1(void*, void*) {
     emulator::wait(emulator::DONE);
 }
 
-#define EXPORT(kernel)                                                                                             \
-    extern "C" __attribute__((visibility("default"))) const char* signature_of_##kernel() { return emulator::signature(kernel); } \
-    extern "C" __attribute__((visibility("default"))) const char* run_##kernel(                                    \
-        void** arguments, unsigned blocks, unsigned threads, int shared_bytes, int backwards, int poison) {         \
-        emulator::arguments = arguments;                                                                           \
-        emulator::body = [] { emulator::call(kernel); };                                                           \
-        return emulator::run_grid(blocks, threads, shared_bytes, backwards, poison);                               \
+#define EXPORT(kernel)                                                                                      \
+    extern "C" __attribute__((visibility("default"))) const char* signature_of_##kernel() {                 \
+        return emulator::signature(kernel);                                                                 \
+    }                                                                                                       \
+    extern "C" __attribute__((visibility("default"))) const char* run_##kernel(                             \
+        void** arguments, unsigned blocks, unsigned threads, int shared_bytes, int backwards, int poison) { \
+        emulator::arguments = arguments;                                                                    \
+        emulator::body = [] { emulator::call(kernel); };                                                    \
+        return emulator::run_grid(blocks, threads, shared_bytes, backwards, poison);                        \
     }
 
 #define __syncthreads() emulator::wait(emulator::AT_BARRIER, __LINE__)

@@ -20,32 +20,40 @@ template <class Body> INLINE void with_addition(ElementType type, Body body) {
 template <class T, int PARTS, class Body>
 INLINE void for_each_run(const T* biases, int64_t first, int64_t repeats, int64_t count, Body body) {
     for (int64_t start = 0, length = first; start < count; start += length, length = repeats, biases += PARTS)
-        body(start * PARTS, std::min(length, count - start) * PARTS, build<T>([&](int i) { return biases[i % PARTS]; }));
+        body(start * PARTS, std::min(length, count - start) * PARTS,
+             build<T>([&](int i) { return biases[i % PARTS]; }));
 }
 
 // Writes out the bias of each element. `to` has a vector of slack.
-inline void repeat_biases(void* to, const void* biases, int64_t first, int64_t repeats, int64_t count, ElementType type) {
+inline void repeat_biases(void* to, const void* biases, int64_t first, int64_t repeats, int64_t count,
+                          ElementType type) {
     with_addition(type, [&](auto lane, auto parts) {
         using T = decltype(lane);
-        for_each_run<T, parts>((const T*)biases, first, repeats, count, [&](int64_t start, int64_t length, Vec<T> bias) INLINED {
-            for (int64_t i = 0; i < length; i += lanes<T>) store((T*)to + start + i, bias);
-        });
+        for_each_run<T, parts>((const T*)biases, first, repeats, count,
+                               [&](int64_t start, int64_t length, Vec<T> bias) INLINED {
+                                   for (int64_t i = 0; i < length; i += lanes<T>) store((T*)to + start + i, bias);
+                               });
     });
 }
 
-inline void add_runs(void* to, const void* x, const void* biases, int64_t first, int64_t repeats, int64_t count, ElementType type) {
+inline void add_runs(void* to, const void* x, const void* biases, int64_t first, int64_t repeats, int64_t count,
+                     ElementType type) {
     with_addition(type, [&](auto lane, auto parts) {
         using T = decltype(lane);
-        for_each_run<T, parts>((const T*)biases, first, repeats, count, [&](int64_t start, int64_t length, Vec<T> bias) INLINED {
-            stream_vectors<T, parts>((T*)to + start, (const T*)x + start, length, [&](auto at) INLINED { at.put((T*)to + start, at((const T*)x + start) + bias); });
-        });
+        for_each_run<T, parts>(
+            (const T*)biases, first, repeats, count, [&](int64_t start, int64_t length, Vec<T> bias) INLINED {
+                stream_vectors<T, parts>((T*)to + start, (const T*)x + start, length, [&](auto at) INLINED {
+                    at.put((T*)to + start, at((const T*)x + start) + bias);
+                });
+            });
     });
 }
 
 inline void add_rows(void* to, const void* x, const void* biases, int64_t count, ElementType type) {
     with_addition(type, [&](auto lane, auto parts) {
         using T = decltype(lane);
-        stream_vectors((T*)to, x, count * parts, [&](auto at) INLINED { at.put((T*)to, at((const T*)x) + at((const T*)biases)); });
+        stream_vectors((T*)to, x, count * parts,
+                       [&](auto at) INLINED { at.put((T*)to, at((const T*)x) + at((const T*)biases)); });
     });
 }
 

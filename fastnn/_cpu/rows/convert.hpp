@@ -44,7 +44,8 @@ template <class D, class S> void convert_typed(D* to, const S* from, int64_t cou
 inline void convert(void* to, ElementType to_type, const void* from, ElementType from_type, int64_t count) {
     if (to_type == from_type) {
         // Not memcpy, whose string instructions are slow on the short, uncached runs that tiles are made of.
-        stream_vectors((uint8_t*)to, from, count * size_of(to_type), [=](auto at) INLINED { at.put((uint8_t*)to, at((const uint8_t*)from)); });
+        stream_vectors((uint8_t*)to, from, count * size_of(to_type),
+                       [=](auto at) INLINED { at.put((uint8_t*)to, at((const uint8_t*)from)); });
     } else if (to_type == EXTENDED || from_type == EXTENDED) {
         for (int64_t done = 0; done < count; done += 256) {
             double between[256];

@@ -54,14 +54,16 @@ template <int N> INLINE Vec<float, N> decode(const Half* from) {
     const Mask<float> size = bits & 0x7fff;
     const Mask<float> normal = ((size << 13) + ((127 - 15) << 23)) | ((size >= 0x7c00) & 0x7f800000);
     const auto subnormal = (Mask<float>)(cast<float>(size) * 0x1p-24f);
-    return reinterpret<Vec<float, N>>((Bits<float>)(size < 0x400 ? subnormal : normal) | (Bits<float>)(bits ^ size) << 16);
+    return reinterpret<Vec<float, N>>((Bits<float>)(size < 0x400 ? subnormal : normal) | (Bits<float>)(bits ^ size)
+                                                                                             << 16);
 #endif
 }
 
 // The low halves of the lanes, whose high halves are zero.
 INLINE Vec<uint16_t, lanes<float>> pack(Bits<float> v) {
 #ifdef __AVX2__
-    return (Vec<uint16_t, 8>)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)v), _mm256_extracti128_si256((__m256i)v, 1));
+    return (Vec<uint16_t, 8>)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)v),
+                                              _mm256_extracti128_si256((__m256i)v, 1));
 #else
     return cast<uint16_t>(v);
 #endif

@@ -16,7 +16,9 @@ struct Norm {
 // The least and the greatest norm seen, by their top 16 bits, which every CPU compares in one cheap instruction.
 template <class T> struct NormRange {
     Vec<int16_t> low = splat<int16_t>(INT16_MAX), high{};
-    INLINE void see(Vec<T> norm) { low = extreme<false>(low, (Vec<int16_t>)norm), high = extreme<true>(high, (Vec<int16_t>)norm); }
+    INLINE void see(Vec<T> norm) {
+        low = extreme<false>(low, (Vec<int16_t>)norm), high = extreme<true>(high, (Vec<int16_t>)norm);
+    }
     INLINE bool is_within(T limit) const {
         constexpr int STEP = sizeof(T) / 2, TOP = __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ ? STEP - 1 : 0;
         const auto outside = (low <= (Vec<int16_t>)splat(1 / limit)) | (high >= (Vec<int16_t>)splat(limit));
@@ -32,7 +34,8 @@ template <> struct NormRange<long double> {
 };
 
 template <class T> INLINE auto norm_of(const Norm& n) {
-    return [scale = splat<T>(n.scale), bias = splat<T>(n.bias)](Vec<T> sum) INLINED { return mul_add(sum, scale, bias); };
+    return [scale = splat<T>(n.scale), bias = splat<T>(n.bias)](Vec<T> sum)
+               INLINED { return mul_add(sum, scale, bias); };
 }
 
 // Puts 0 where a window is black, and NaN where its norm cannot be trusted. Returns whether it put no NaN.
@@ -51,7 +54,8 @@ template <class T> bool screen(T* results, const T* x, const Windows& squares, i
 
 // Calls use(at, norm, norm ** -beta) for `count` windows. Returns whether all norms are surely trusted.
 template <class T, class Use>
-INLINE bool for_each_power(const Windows& squares, int64_t count, const Norm& n, const void* input, const T* output, Use use) {
+INLINE bool for_each_power(const Windows& squares, int64_t count, const Norm& n, const void* input, const T* output,
+                           Use use) {
     return with_power<T>(n.beta, [&](auto power) INLINED {
         struct Made {
             Vec<T> norm, power;
@@ -62,20 +66,23 @@ INLINE bool for_each_power(const Windows& squares, int64_t count, const Norm& n,
             range.see(norm);
             return Made{norm, power(norm)};
         };
-        for_each_sum<T>(squares, count, input, output, make, [&](auto at, Made made) INLINED { use(at, made.norm, made.power); });
+        for_each_sum<T>(squares, count, input, output, make,
+                        [&](auto at, Made made) INLINED { use(at, made.norm, made.power); });
         return range.is_within(n.limit);
     });
 }
 
 // `next` is input that will be wanted soon. Returns whether every result can be trusted.
-template <class T> bool normalise(T* y, const T* x, const Windows& squares, int64_t count, const Norm& n, const void* next) {
+template <class T>
+bool normalise(T* y, const T* x, const Windows& squares, int64_t count, const Norm& n, const void* next) {
     const auto use = [=](auto at, Vec<T>, Vec<T> power) INLINED { at.put(y, at(x) * power); };
     return for_each_power<T>(squares, count, n, next, y, use) || screen(y, x, squares, count, n);
 }
 
 // What the window of each element gives to that element's gradient, and to that of all its members.
 template <class T>
-void split_gradient(T* own, T* shared, const T* grad, const T* x, const Windows& squares, int64_t count, const Norm& n, const void* next) {
+void split_gradient(T* own, T* shared, const T* grad, const T* x, const Windows& squares, int64_t count, const Norm& n,
+                    const void* next) {
     const auto use = [=, boost = T(n.boost)](auto at, Vec<T> norm, Vec<T> power) INLINED {
         const Vec<T> scaled = at(grad) * power;
         at.put(shared, scaled * (at(x) * (boost / norm)));
@@ -88,7 +95,8 @@ void split_gradient(T* own, T* shared, const T* grad, const T* x, const Windows&
 
 // Returns whether every result is finite.
 template <class T>
-bool join_gradient(T* dx, const T* own, const Windows& shared, const T* x, int64_t count, const Norm& n, const void* next) {
+bool join_gradient(T* dx, const T* own, const Windows& shared, const T* x, int64_t count, const Norm& n,
+                   const void* next) {
     const Vec<T> weight = splat(T(-2) * T(n.beta) * T(n.scale) / T(n.boost));
     FiniteCheck<T> check;
     for_each_sum<T>(shared, count, next, dx, [](Vec<T> sum) INLINED { return sum; }, [&](auto at, Vec<T> sum) INLINED {

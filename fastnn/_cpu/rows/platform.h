@@ -9,7 +9,8 @@ static inline int cpu_runs_avx2(void) {
 #if defined(__x86_64__)
     unsigned a, b, c, d;
     /* The built-in also asks whether the operating system saves the wide registers. */
-    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __get_cpuid(1, &a, &b, &c, &d) &&
+           (c & bit_F16C);
 #else
     return 0;
 #endif
@@ -57,7 +58,8 @@ static inline const char* openmp_library(void) {
    because a runtime older than OpenMP 5 may have been loaded before ours. */
 static inline int dismiss_workers(void) {
     typedef int (*Pause)(int);
-    static const Pause pause = (Pause)dlsym(dlopen(openmp_library(), RTLD_LAZY | RTLD_NOLOAD), "omp_pause_resource_all");
+    static const Pause pause =
+        (Pause)dlsym(dlopen(openmp_library(), RTLD_LAZY | RTLD_NOLOAD), "omp_pause_resource_all");
     const int soft = 1;
     return pause && pause(soft) == 0;
 }

@@ -151,7 +151,8 @@ template <class T, class Fold> void fold_short_inner(const Pass p, const Fold fo
         const int64_t at = std::max<int64_t>(0, std::min(next, line - lanes<T>));
         // Lane i has element at + i of the line. The division is exact in float32, for numbers this small.
         const Mask<T> element = extreme<false>(lane_numbers<Int<T>>() + Int<T>(at), splat<Int<T>>(line - 1));
-        const Mask<T> cell = cast<Int<T>>((cast<float>(element) + 0.5f) / float(p.inner)), within = element - cell * Int<T>(p.inner);
+        const Mask<T> cell = cast<Int<T>>((cast<float>(element) + 0.5f) / float(p.inner)),
+                      within = element - cell * Int<T>(p.inner);
         const auto look_up = [&](const int32_t* items) INLINED {
             return build<Int<T>>([&](int i) INLINED { return items[cell[i]]; }) * Int<T>(p.inner) + within;
         };
@@ -193,8 +194,10 @@ template <class T, class Fold> void fold_cells(const Pass& p, Fold fold) {
 template <class T> void pool_maximum(T* to, const T* from, const Pass& p) { fold_cells<T>(p, Maximum<T>{to, from}); }
 
 // Origins are integers as wide as T. `origins_from` is null in the first pass.
-template <class T> void pool_first_maximum(T* to, const T* from, void* origins_to, const void* origins_from, const Pass& p) {
-    if (origins_from) fold_cells<T>(p, FirstMaximum<T, true>{to, from, (Int<T>*)origins_to, (const Int<T>*)origins_from});
+template <class T>
+void pool_first_maximum(T* to, const T* from, void* origins_to, const void* origins_from, const Pass& p) {
+    if (origins_from)
+        fold_cells<T>(p, FirstMaximum<T, true>{to, from, (Int<T>*)origins_to, (const Int<T>*)origins_from});
     else fold_cells<T>(p, FirstMaximum<T, false>{to, from, (Int<T>*)origins_to, nullptr});
 }
 
@@ -209,7 +212,8 @@ template <class T> void multiply_row(T* to, const T* from, T factor, int64_t cou
 
 // Divides `rows` rows of `count` values, each by its row's factor times its column's.
 // Returns whether every quotient is finite.
-template <class T> bool divide_rows(T* to, const T* from, const T* row_factors, int64_t rows, const T* factors, int64_t count) {
+template <class T>
+bool divide_rows(T* to, const T* from, const T* row_factors, int64_t rows, const T* factors, int64_t count) {
     FiniteCheck<T> check;
     for (int64_t row = 0; row < rows; row++, to += count, from += count) {
         const auto divide = [&, row_factor = row_factors[row]](auto at) INLINED {
@@ -227,9 +231,11 @@ template <class T> bool divide_rows(T* to, const T* from, const T* row_factors, 
 // Adds each share to the total that its origin (of 64 bits if `wide`, else 32) names, counted from `start`.
 // Origins outside the `size` totals go to one more that nobody reads, which saves a branch.
 template <class T>
-void add_shares(T* totals, int64_t start, int64_t size, const void* origins, bool wide, const T* shares, int64_t first, int64_t count, int64_t step) {
+void add_shares(T* totals, int64_t start, int64_t size, const void* origins, bool wide, const T* shares, int64_t first,
+                int64_t count, int64_t step) {
     const auto add = [=](auto* typed) INLINED {
-        for (int64_t i = first; i < first + count * step; i += step) totals[std::min<uint64_t>(typed[i] - start, size)] += shares[i];
+        for (int64_t i = first; i < first + count * step; i += step)
+            totals[std::min<uint64_t>(typed[i] - start, size)] += shares[i];
     };
     if (wide) add((const int64_t*)origins);
     else add((const int32_t*)origins);

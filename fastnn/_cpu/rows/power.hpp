@@ -72,7 +72,8 @@ template <class T> struct AnyPower {
         const Vec<T> large = k * head, small = mul_add(s * whole, series, k * tail);
 
         const Vec<T> n = (large + small + ROUNDER<T>) - ROUNDER<T>;
-        return polynomial<EXP_TERMS>(large - n + small, [](int i) INLINED { return exp2_term(i); }) * power_of_two<T>(n);
+        return polynomial<EXP_TERMS>(large - n + small, [](int i) INLINED { return exp2_term(i); }) *
+               power_of_two<T>(n);
     }
 };
 

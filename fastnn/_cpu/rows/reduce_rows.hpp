@@ -38,7 +38,9 @@ template <class R> struct Folds {
     using T = typename R::Lane;
     using State = typename R::State;
     static constexpr int L = lanes<T>;
-    static constexpr int WAYS = State::COUNT > 2 ? 2 : L * sizeof(S) < 16 ? 8 : 4;  // independent chains, to hide their latency
+    static constexpr int WAYS = State::COUNT > 2     ? 2
+                                : L * sizeof(S) < 16 ? 8
+                                                     : 4;   // independent chains, to hide their latency
     static constexpr int DEPTH = 64;                        // vectors of a run between merges, combined in pairs
     static constexpr int STREAMS = 8;
     static constexpr int64_t AHEAD = 2048;                  // bytes between a prefetch and its use, at least
@@ -67,7 +69,8 @@ template <class R> struct Folds {
 
     // Folds `rows` rows of N adjacent vectors into the accumulators from `at` on.
     template <int N>
-    static INLINE void fold_band(States states, int64_t at, const S* from, int64_t rows, int64_t pitch, bool fresh, int64_t ahead) {
+    static INLINE void fold_band(States states, int64_t at, const S* from, int64_t rows, int64_t pitch, bool fresh,
+                                 int64_t ahead) {
         State sums[N];
         prefetch(from, ahead);
         unrolled(N, [&](int v) INLINED { sums[v] = R::lift(from + v * L); });
@@ -93,7 +96,8 @@ template <class R> struct Folds {
                 const int64_t rows = short_rows + (band < long_bands), at = slab * b.width;
                 const bool first = fresh && band == 0;
                 int64_t i = 0;
-                for (; i + WAYS * L <= b.width; i += WAYS * L) fold_band<WAYS>(states, at + i, from + i, rows, pitch, first, ahead);
+                for (; i + WAYS * L <= b.width; i += WAYS * L)
+                    fold_band<WAYS>(states, at + i, from + i, rows, pitch, first, ahead);
                 for (; i + L <= b.width; i += L) fold_band<1>(states, at + i, from + i, rows, pitch, first, ahead);
                 if (i == b.width) continue;
                 State sum = lift_some(from + i, rest, b.end);
@@ -155,7 +159,8 @@ template <class R> struct Folds {
                         from[r] = (const S*)b.data + std::min(slab + group + r, b.count - 1) * b.step;
                         sums[r] = has_rest ? lift_some(from[r] + whole, rest, b.end) : R::identity();
                     });
-                    Lookahead next(from[0] + SIDE * start, std::max<int64_t>(SIDE * b.step * sizeof(S), 3 * AHEAD), b.step * sizeof(S) <= 16 * AHEAD);
+                    Lookahead next(from[0] + SIDE * start, std::max<int64_t>(SIDE * b.step * sizeof(S), 3 * AHEAD),
+                                   b.step * sizeof(S) <= 16 * AHEAD);
                     next.advance(SIDE * L * sizeof(S));
                     int64_t i = start;
                     for (; i + L < stop; i += 2 * L) {
@@ -164,7 +169,8 @@ template <class R> struct Folds {
                             sums[r] = R::combine(sums[r], R::combine(R::lift(from[r] + i), R::lift(from[r] + i + L)));
                         });
                     }
-                    if (i < stop) unrolled(SIDE, [&](int r) INLINED { sums[r] = R::combine(sums[r], R::lift(from[r] + i)); });
+                    if (i < stop)
+                        unrolled(SIDE, [&](int r) INLINED { sums[r] = R::combine(sums[r], R::lift(from[r] + i)); });
                     unrolled(SIDE, [&](int r) INLINED { runs[group + r] = sums[r]; });
                 }
                 write(states, slab, fold_lanes<L>(runs), fresh && start == 0);
@@ -179,7 +185,9 @@ template <class R> struct Folds {
 
     static void merge(States states, States others, int64_t first, int64_t count, bool fresh) {
         for (int64_t i = 0; i < count; i += L)
-            write(states, i, blend(first_lanes<T>(std::min<int64_t>(L, count - i)), read(others, first + i), R::identity()), fresh);
+            write(states, i,
+                  blend(first_lanes<T>(std::min<int64_t>(L, count - i)), read(others, first + i), R::identity()),
+                  fresh);
     }
 
     static void finish(void* results, States states, int64_t count, double divisor) {
@@ -226,7 +234,8 @@ template <class S> Reducer reducer_of(Operator op, ElementType source, bool wrap
         }
         if constexpr (is_whole<S>) {
             using Wrapped = std::conditional_t<sizeof(S) == 8, uint64_t, S>;
-            if (wrapping) return op == SUM ? reducer<WrappingSum<Wrapped>>(UINT64) : reducer<WrappingProduct<Wrapped>>(UINT64);
+            if (wrapping)
+                return op == SUM ? reducer<WrappingSum<Wrapped>>(UINT64) : reducer<WrappingProduct<Wrapped>>(UINT64);
         }
         if (op == PROD) return reducer<Product<S>>(FLOAT64);
         if (op == NORM) return reducer<EuclideanNorm<S>>(FLOAT64);

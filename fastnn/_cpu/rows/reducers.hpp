@@ -67,7 +67,8 @@ template <class S, bool ANY> struct Search : Exact<Search<S, ANY>, S, UInt<S>> {
     static INLINE State lift(const S* from) {
         Vec<T> bits;  // without the signs, since -0.0 is false
         if constexpr (sizeof(S) == 16)
-            bits = build<T>([&](int i) INLINED { return (reinterpret<T>(from[i].real) | reinterpret<T>(from[i].imag)) << 1; });
+            bits = build<T>([&](int i)
+                                INLINED { return (reinterpret<T>(from[i].real) | reinterpret<T>(from[i].imag)) << 1; });
         else
             bits = load((const T*)from) & T(is_complex<S> ? 0x7fffffff7fffffff : is_floating<S> ? T(-1) >> 1 : T(-1));
         return {ANY ? bits : (Vec<T>)(bits == 0)};
@@ -120,7 +121,9 @@ struct Float64Mean : Sums<double, 2> {
 template <class S> struct EuclideanNorm : Sums<S, 1> {
     using State = Fields<double, 2>;
     static INLINE State lift(const S* from) { return {load_as<double>(from) * load_as<double>(from)}; }
-    static INLINE void finish(double* to, State state, double) { store(to, square_root(EuclideanNorm::total(state, 0))); }
+    static INLINE void finish(double* to, State state, double) {
+        store(to, square_root(EuclideanNorm::total(state, 0)));
+    }
 };
 
 // Only float64 has squares that float64 cannot hold. Tiny and huge values are scaled and summed apart (Blue's method).
@@ -129,7 +132,8 @@ template <> struct EuclideanNorm<double> : Sums<double, 3> {
     static INLINE State lift(const double* from) {
         const Vec<double> v = load(from), zero{};
         const auto tiny = magnitude(v) < 0x1p-400, huge = magnitude(v) > 0x1p400;
-        const Vec<double> low = (tiny ? v : zero) * UP, middle = (tiny | huge) ? zero : v, high = (huge ? v : zero) * DOWN;
+        const Vec<double> low = (tiny ? v : zero) * UP, middle = (tiny | huge) ? zero : v,
+                          high = (huge ? v : zero) * DOWN;
         return {low * low, middle * middle, high * high};
     }
     static INLINE void finish(double* to, State state, double) {
@@ -153,11 +157,14 @@ template <class S> struct Product {
     static INLINE State identity() { return {splat(1.0)}; }
     static INLINE State lift(const S* from) {
         if constexpr (is_complex<S>)
-            return {build<double>([&](int i) INLINED { return from[i].real; }), build<double>([&](int i) INLINED { return from[i].imag; })};
+            return {build<double>([&](int i) INLINED { return from[i].real; }),
+                    build<double>([&](int i) INLINED { return from[i].imag; })};
         else
             return {load_as<double>(from)};
     }
-    static INLINE Vec<double> clamp(Vec<double> v, double limit) { return v > limit ? splat(limit) : v < -limit ? splat(-limit) : v; }
+    static INLINE Vec<double> clamp(Vec<double> v, double limit) {
+        return v > limit ? splat(limit) : v < -limit ? splat(-limit) : v;
+    }
     static INLINE State combine(State a, State b) {
         State product{a[0] * b[0]};
         Vec<double> size = magnitude(product[0]);
@@ -172,8 +179,9 @@ template <class S> struct Product {
     }
     static INLINE State merge(State a, State b) { return combine(a, b); }
     static INLINE void finish(Result* to, State state, double) {
-        const Vec<double> exponent = clamp(state[PARTS], 2040), half = (exponent / 2 + ROUNDER<double>) - ROUNDER<double>;
-        for (int i = 0; i < PARTS; i++) state[i] = state[i] * power_of_two<double>(half) * power_of_two<double>(exponent - half);
+        const Vec<double> exponent = clamp(state[PARTS], 2040), half = (exponent / 2 + ROUNDER<double>)-ROUNDER<double>;
+        for (int i = 0; i < PARTS; i++)
+            state[i] = state[i] * power_of_two<double>(half) * power_of_two<double>(exponent - half);
         if constexpr (is_complex<S>)
             for (int i = 0; i < lanes<double>; i++) to[i] = {state[0][i], state[1][i]};
         else

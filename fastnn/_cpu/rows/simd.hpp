@@ -80,12 +80,15 @@ template <class T, int N = lanes<T>> INLINE Vec<T, N> load(const T* from) {
 template <class T, class V> INLINE void store(T* to, V v) { std::memcpy(to, &v, sizeof v); }
 
 // Asks for the cache line `bytes` beyond an address. It need not exist.
-INLINE void prefetch(const void* address, int64_t bytes = 0) { __builtin_prefetch((const void*)(uintptr_t(address) + bytes)); }
+INLINE void prefetch(const void* address, int64_t bytes = 0) {
+    __builtin_prefetch((const void*)(uintptr_t(address) + bytes));
+}
 
 // Prefetches in address order, at the pace of a loop that reads in some other order or not at all.
 struct Lookahead {
     uintptr_t address, moving;
-    Lookahead(const void* start, int64_t bytes = 0, bool moves = true) : address(uintptr_t(start) + bytes), moving(-uintptr_t(moves)) {}
+    Lookahead(const void* start, int64_t bytes = 0, bool moves = true)
+        : address(uintptr_t(start) + bytes), moving(-uintptr_t(moves)) {}
     INLINE void advance(size_t bytes) {
         for (size_t line = 0; line < bytes; line += 64) prefetch((const void*)address, line);
         address += bytes & moving;
@@ -153,7 +156,8 @@ template <class T, class Body> INLINE void for_each_vector(int64_t count, Body b
 
 // The same for a long row that streams from `input` to `output`, after a head that aligns the stores.
 // The head is a multiple of STEP.
-template <class T, int STEP = 1, class Body> INLINE void stream_vectors(const T* output, const void* input, int64_t count, Body body) {
+template <class T, int STEP = 1, class Body>
+INLINE void stream_vectors(const T* output, const void* input, int64_t count, Body body) {
     constexpr int LINE = 64 / sizeof(T);
     int64_t i = std::min<int64_t>(-uintptr_t(output) % sizeof(Vec<T>) / sizeof(T) / STEP * STEP, count);
     if (i) body(part<T>(0, i));
@@ -183,9 +187,10 @@ template <class To, class V> INLINE Vec<To, width_of<V>> cast(V v) {
         if constexpr (same<From, float> && same<To, double>) return (Result)_mm256_cvtps_pd((__m128)narrow);
         if constexpr (same<From, int32_t> && same<To, double>) return (Result)_mm256_cvtepi32_pd(narrow);
         if constexpr (std::is_integral_v<From> && std::is_integral_v<To>) {
-#define WIDEN(prefix, bytes, from, to)                                                      \
+#define WIDEN(prefix, bytes, from, to)                                                         \
     if constexpr (sizeof(Result) == bytes && 8 * sizeof(From) == from && 8 * sizeof(To) == to) \
-        return (Result)(std::is_signed_v<From> ? prefix##_cvtepi##from##_epi##to(narrow) : prefix##_cvtepu##from##_epi##to(narrow));
+        return (Result)(std::is_signed_v<From> ? prefix##_cvtepi##from##_epi##to(narrow)       \
+                                               : prefix##_cvtepu##from##_epi##to(narrow));
             WIDEN(_mm256, 32, 8, 16) WIDEN(_mm256, 32, 8, 32) WIDEN(_mm256, 32, 8, 64) WIDEN(_mm256, 32, 16, 32)
             WIDEN(_mm256, 32, 16, 64) WIDEN(_mm256, 32, 32, 64) WIDEN(_mm, 16, 8, 32) WIDEN(_mm, 16, 16, 32)
 #undef WIDEN
@@ -193,13 +198,15 @@ template <class To, class V> INLINE Vec<To, width_of<V>> cast(V v) {
     }
 #elif defined(__SSE2__)
     if constexpr (same<From, float> && same<Result, Vec<double>>) return _mm_cvtps_pd(reinterpret<__m128>(v));
-    if constexpr (std::is_integral_v<From> && std::is_integral_v<To> && sizeof(From) < sizeof(To) && sizeof(Result) <= 16) {
+    if constexpr (std::is_integral_v<From> && std::is_integral_v<To> && sizeof(From) < sizeof(To) &&
+                  sizeof(Result) <= 16) {
         // Interleave with the sign until the lanes are wide enough.
         __m128i wide = reinterpret<__m128i>(v);
         const __m128i zero{};
         constexpr bool sign = std::is_signed_v<From>;
         if (sizeof(From) == 1) wide = _mm_unpacklo_epi8(wide, sign ? _mm_cmplt_epi8(wide, zero) : zero);
-        if (sizeof(From) <= 2 && sizeof(To) > 2) wide = _mm_unpacklo_epi16(wide, sign ? _mm_cmplt_epi16(wide, zero) : zero);
+        if (sizeof(From) <= 2 && sizeof(To) > 2)
+            wide = _mm_unpacklo_epi16(wide, sign ? _mm_cmplt_epi16(wide, zero) : zero);
         if (sizeof(To) > 4) wide = _mm_unpacklo_epi32(wide, sign ? _mm_cmplt_epi32(wide, zero) : zero);
         return reinterpret<Result>(wide);
     }

@@ -50,7 +50,8 @@ INLINE void for_each_sum(const Windows w, int64_t count, const void* input, cons
         if (__builtin_expect(w.length < WIDTH, 0)) {
             for (int64_t i = 0; i < w.length; i += lanes<T>) {
                 const int n = std::min<int64_t>(lanes<T>, w.length - i);
-                const Vec<T> sum = w.square ? sum_at<true>(part<T>(i, n), row, w.stride, w.taps) : sum_at<false>(part<T>(i, n), row, w.stride, w.taps);
+                const Vec<T> sum = w.square ? sum_at<true>(part<T>(i, n), row, w.stride, w.taps)
+                                            : sum_at<false>(part<T>(i, n), row, w.stride, w.taps);
                 use(part<T>(start + i, n), make(sum));
             }
             continue;
@@ -79,11 +80,14 @@ template <class T> void sum_taps(T* to, const T* from, int64_t count, int64_t st
         if (square)
             for (int64_t i = 0; i < whole; i += lanes<T>) store(to + i, sum_at<true>(Whole{i}, from, stride, constant));
         else
-            for (int64_t i = 0; i < whole; i += lanes<T>) store(to + i, sum_at<false>(Whole{i}, from, stride, constant));
+            for (int64_t i = 0; i < whole; i += lanes<T>)
+                store(to + i, sum_at<false>(Whole{i}, from, stride, constant));
     });
     if constexpr (lanes<T> > 1) {
         const Part rest{whole, int(count - whole)};
-        if (rest.count) store(to + whole, square ? sum_at<true>(rest, from, stride, taps) : sum_at<false>(rest, from, stride, taps));
+        if (rest.count)
+            store(to + whole,
+                  square ? sum_at<true>(rest, from, stride, taps) : sum_at<false>(rest, from, stride, taps));
     }
 }
 
@@ -120,7 +124,8 @@ void sum_slabs(T* to, int64_t count, const T* from, int64_t pitch, int64_t slabs
     }
     with_constant<MOST_TAPS>(taps, [&](auto constant) INLINED {
         for (; slabs--; to += count, from += pitch)
-            for (int64_t i = 0; i < count; i += lanes<T>) store(to + i, sum_at<false>(Whole{i}, from, stride, constant));
+            for (int64_t i = 0; i < count; i += lanes<T>)
+                store(to + i, sum_at<false>(Whole{i}, from, stride, constant));
     });
 }
 

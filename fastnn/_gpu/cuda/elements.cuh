@@ -137,7 +137,8 @@ template <class E> struct Array {
     template <class S, class T> static INLINE void assign(S& item, T value) { item = convert<S>(value); }
     template <class P> static INLINE P blank(P*) { return {}; }
 
-    template <int N, class Single, class Whole> INLINE void access(i64 offset, int first, int end, Single single, Whole whole) const {
+    template <int N, class Single, class Whole>
+    INLINE void access(i64 offset, int first, int end, Single single, Whole whole) const {
         const bool dense = !same<E, Any> || format.strides.rank == 0;
         Pack<i64, N> at;
         for_each_item<N>([&](int i) { at[i] = dense ? offset + i : format.strides.offset(offset + i); });

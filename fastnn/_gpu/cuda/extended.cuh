@@ -13,7 +13,9 @@ struct Extended {
         mantissa = value - value == 0 ? frexp(value, &own) : value;
         exponent = value == 0 ? -(1 << 24) : own + shift;  // so that zero never sets the scale of a sum
     }
-    INLINE double scaled_down(i64 by) const { return ldexp(mantissa, int(greater<i64>(lesser<i64>(exponent - by, 4000), -4000))); }
+    INLINE double scaled_down(i64 by) const {
+        return ldexp(mantissa, int(greater<i64>(lesser<i64>(exponent - by, 4000), -4000)));
+    }
     INLINE explicit operator double() const { return scaled_down(0); }
 };
 

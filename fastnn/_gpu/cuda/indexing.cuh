@@ -24,7 +24,9 @@ struct Divisor {
     i64 shift;
 
     INLINE i64 quotient(i64 n) const { return __umul64hi(u64(n) << 1, magic) >> shift; }
-    INLINE int quotient(int n) const { return __umulhi(unsigned(n) << 1, unsigned((magic + 0xffffffffu) >> 32)) >> shift; }
+    INLINE int quotient(int n) const {
+        return __umulhi(unsigned(n) << 1, unsigned((magic + 0xffffffffu) >> 32)) >> shift;
+    }
 
     // Takes the innermost coordinate off a flat index.
     template <class Index> INLINE Index peel(Index& n) const {

@@ -102,7 +102,8 @@ template <class Index> struct Tile {
             // A long window is made of aligned blocks of 8, 64, ... elements, so its time and error grow with the
             // logarithm of its size. The sum of the block of `size` from `start` stands at start + size / 8.
             const auto block = [&](Index line, Index start, Index size) -> T& {
-                return size == 1 ? values[line + start * stride] : blocks[line + (start + (size >> RADIX_BITS)) * stride];
+                return size == 1 ? values[line + start * stride]
+                                 : blocks[line + (start + (size >> RADIX_BITS)) * stride];
             };
             Index largest = 1;
             for (; taps > DIRECT_TAPS * largest; largest *= RADIX)
@@ -113,11 +114,13 @@ template <class Index> struct Tile {
                     block(line, position, largest * RADIX) = sum;
                 });
             for_each_element([&](Index line, Index position) {
-                Index low = greater<Index>(position - before, 0), high = lesser<Index>(position - before + taps, length), size = 1;
+                Index low = greater<Index>(position - before, 0),
+                      high = lesser<Index>(position - before + taps, length), size = 1;
                 T sum = 0;
                 for (; size < largest; size *= RADIX) {
                     for (; low < high && low & (size * RADIX - 1); low += size) sum = sum + block(line, low, size);
-                    for (; low < high && high & (size * RADIX - 1); high -= size) sum = sum + block(line, high - size, size);
+                    for (; low < high && high & (size * RADIX - 1); high -= size)
+                        sum = sum + block(line, high - size, size);
                 }
                 for (; low < high; low += size) sum = sum + block(line, low, size);
                 spare[line + position * stride] = sum;
@@ -134,7 +137,8 @@ struct Arrays {
 };
 
 // Returns whether this thread stored an inf or a NaN.
-template <class Index> INLINE bool compute_tile(const Arrays& a, const Tile<Index>& tile, const Norm& n, T* buffers, bool repairing) {
+template <class Index>
+INLINE bool compute_tile(const Arrays& a, const Tile<Index>& tile, const Norm& n, T* buffers, bool repairing) {
     T *values = buffers, *spare = values + tile.g.volume;
     T* const own = spare + tile.g.volume;
     T* const blocks = own + GRADIENT * tile.g.volume;  // only there if a window is long
@@ -154,7 +158,8 @@ template <class Index> INLINE bool compute_tile(const Arrays& a, const Tile<Inde
             for_each_item([&](int i) {
                 if (i >= end) return;
                 T norm = values[at + i];
-                const T scaled = T(same<ELEMENT, Any> ? rounded_to(a.out.format.type, grad[i]) : grad[i]) * factor(norm, n);
+                const T scaled =
+                    T(same<ELEMENT, Any> ? rounded_to(a.out.format.type, grad[i]) : grad[i]) * factor(norm, n);
                 own[at + i] = scaled;
                 values[at + i] = scaled * (T(x[i]) * (T(n.boost) / norm));
             });
@@ -180,7 +185,8 @@ template <class Index> INLINE bool compute_tile(const Arrays& a, const Tile<Inde
 }
 
 template <class Index>
-INLINE void compute_tiles(const Arrays& arrays, const Geometry& g, const Norm& n, T* buffers, u8* unsettled, bool repairing) {
+INLINE void compute_tiles(const Arrays& arrays, const Geometry& g, const Norm& n, T* buffers, u8* unsettled,
+                          bool repairing) {
     __shared__ Place places[MOST_AXES];
     // When repairing, a block looks at as many tiles' marks at once as it has threads, since nearly all are clear.
     const i64 batch = repairing ? blockDim.x : 1;
@@ -206,10 +212,12 @@ INLINE void compute_tiles(const Arrays& arrays, const Geometry& g, const Norm& n
 }
 
 // With `scratch_per_block`, the boxes are too large for shared memory, and lie in `scratch` instead.
-KERNEL lrn(INPUT(x), INPUT(grad), OUTPUT(out), BY_VALUE Geometry g, BY_VALUE Norm n, u8* unsettled, i64 repairing, T* scratch, i64 scratch_per_block) {
+KERNEL lrn(INPUT(x), INPUT(grad), OUTPUT(out), BY_VALUE Geometry g, BY_VALUE Norm n, u8* unsettled, i64 repairing,
+           T* scratch, i64 scratch_per_block) {
     const Arrays arrays{{x_data, x_format}, {grad_data, grad_format}, {out_data, out_format}};
     if constexpr (same<ELEMENT, Any>) {
-        if (scratch_per_block) return compute_tiles<i64>(arrays, g, n, scratch + blockIdx.x * scratch_per_block, unsettled, repairing);
+        if (scratch_per_block)
+            return compute_tiles<i64>(arrays, g, n, scratch + blockIdx.x * scratch_per_block, unsettled, repairing);
     }
     if constexpr (!same<T, Extended>) compute_tiles<int>(arrays, g, n, (T*)dynamic_shared_memory(), unsettled, false);
 }

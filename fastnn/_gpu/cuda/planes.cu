@@ -36,7 +36,9 @@ KERNEL plane_max(INPUT(x), const int* starts, i64* indices, OUTPUT(out), BY_VALU
     for (i64 element = thread_number(); element < g.size; element += thread_count()) {
         const Place at(g, starts, element);
         const i64 corner = at.flat(at.start(0, at.index[0]), at.start(1, at.index[1]), at.start(2, at.index[2]));
-        const auto value_at = [&](i64 index) { return x.get<WORK>((at.sample * at.flat(g.axis[0].length, 0, 0) + index) * g.lanes.value + at.lane); };
+        const auto value_at = [&](i64 index) {
+            return x.get<WORK>((at.sample * at.flat(g.axis[0].length, 0, 0) + index) * g.lanes.value + at.lane);
+        };
         i64 best_index = corner;
         WORK best = value_at(corner);
         for (int t = 0; t < g.axis[0].window; t++)
@@ -70,8 +72,12 @@ KERNEL plane_max_grad(INPUT(grad), const int* starts, const i64* indices, OUTPUT
         for (int t = first[0]; t < end[0]; t++)
             for (int h = first[1]; h < end[1]; h++)
                 for (int w = first[2]; w < end[2]; w++) {
-                    const i64 window = (((at.sample * g.axis[0].count + t) * g.axis[1].count + h) * g.axis[2].count + w) * g.lanes.value + at.lane;
-                    if (indices[window] == at.flat(at.index[0], at.index[1], at.index[2])) total += grad.get<WORK>(window);
+                    const i64 window =
+                        (((at.sample * g.axis[0].count + t) * g.axis[1].count + h) * g.axis[2].count + w) *
+                            g.lanes.value +
+                        at.lane;
+                    if (indices[window] == at.flat(at.index[0], at.index[1], at.index[2]))
+                        total += grad.get<WORK>(window);
                 }
         out.set(element, total);
     }

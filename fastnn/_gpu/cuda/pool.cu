@@ -46,7 +46,8 @@ struct Place {
                 if (axis.pooled == p) index[p] = i;
             });
             noted -= axis.noted_start * axis.noted_stride;
-            if (axis.pooled < 0) full += i * axis.full_stride, cell += i * axis.cell_stride, noted += i * axis.noted_stride;
+            if (axis.pooled < 0)
+                full += i * axis.full_stride, cell += i * axis.cell_stride, noted += i * axis.noted_stride;
         }
     }
 };
@@ -55,15 +56,20 @@ struct Regions {
     const Geometry& g;
     const int* tables;
     INLINE int start(int p, int cell) const { return tables[g.pooled[p].boundaries + cell]; }
-    INLINE int width(int p, int cell) const { return lesser<int>(start(p, cell + 1) + g.overlap, g.pooled[p].length) - start(p, cell); }
+    INLINE int width(int p, int cell) const {
+        return lesser<int>(start(p, cell + 1) + g.overlap, g.pooled[p].length) - start(p, cell);
+    }
     INLINE int last_cell(int p, int position) const { return tables[g.pooled[p].cell_of + position]; }
 };
 
 template <class State, class T> INLINE void take(State& state, T value, i64, i64) { state.merge(State::of(value)); }
-template <class T> INLINE void take(FirstMaximum<T>& state, T value, i64 rank, i64 offset) { state.add({value, rank, offset}); }
+template <class T> INLINE void take(FirstMaximum<T>& state, T value, i64 rank, i64 offset) {
+    state.add({value, rank, offset});
+}
 
 // Calls done(place, states, count of elements) for each pack of cells. A team of lanes shares a large cell.
-template <class State, class Done> INLINE void fold_cells(const Array<ELEMENT>& x, const Regions& regions, int team, Done done) {
+template <class State, class Done>
+INLINE void fold_cells(const Array<ELEMENT>& x, const Regions& regions, int team, Done done) {
     const Geometry& g = regions.g;
     const int member = threadIdx.x % team, seat = threadIdx.x % 32 / team, teams = 32 / team;
     for (i64 first = thread_number() / 32 * teams; first < g.packs; first += thread_count() / 32 * teams) {
@@ -83,7 +89,8 @@ template <class State, class Done> INLINE void fold_cells(const Array<ELEMENT>& 
         for (i64 rank = member; rank < volume; rank += team, c += team) {
             for (; c >= width[2]; c -= width[2])
                 if (++b == width[1]) b = 0, a++;
-            const i64 offset = place.full + a * g.pooled[0].full_stride + b * g.pooled[1].full_stride + c * g.pooled[2].full_stride;
+            const i64 offset =
+                place.full + a * g.pooled[0].full_stride + b * g.pooled[1].full_stride + c * g.pooled[2].full_stride;
             const auto values = x.template load<typename State::Input>(offset, place.count);
             for_each_item([&](int i) {
                 if (i < g.lanes) take(states[i], values[i], rank, offset + i);
@@ -96,9 +103,10 @@ template <class State, class Done> INLINE void fold_cells(const Array<ELEMENT>& 
     }
 }
 
-// For each pack of positions, adds up share(cell offset, noted offset, cell's count, place) over the cells that hold it,
-// in index order.
-template <class T, class Share> INLINE void gather_shares(const Array<ELEMENT>& dx, const Regions& regions, Share share) {
+// For each pack of positions, adds up share(cell offset, noted offset, cell's count, place) over the cells that hold
+// it, in index order.
+template <class T, class Share>
+INLINE void gather_shares(const Array<ELEMENT>& dx, const Regions& regions, Share share) {
     const Geometry& g = regions.g;
     for (i64 pack = thread_number(); pack < g.packs; pack += thread_count()) {
         Place place(g, pack);
@@ -113,10 +121,12 @@ template <class T, class Share> INLINE void gather_shares(const Array<ELEMENT>& 
         for (int a = first[0]; a <= last[0]; a++)
             for (int b = first[1]; b <= last[1]; b++)
                 for (int c = first[2]; c <= last[2]; c++) {
-                    const Pack<T> shares = share(
-                        place.cell + a * g.pooled[0].cell_stride + b * g.pooled[1].cell_stride + c * g.pooled[2].cell_stride,
-                        place.noted + a * g.pooled[0].noted_stride + b * g.pooled[1].noted_stride + c * g.pooled[2].noted_stride,
-                        i64(regions.width(0, a)) * regions.width(1, b) * regions.width(2, c), place);
+                    const Pack<T> shares =
+                        share(place.cell + a * g.pooled[0].cell_stride + b * g.pooled[1].cell_stride +
+                                  c * g.pooled[2].cell_stride,
+                              place.noted + a * g.pooled[0].noted_stride + b * g.pooled[1].noted_stride +
+                                  c * g.pooled[2].noted_stride,
+                              i64(regions.width(0, a)) * regions.width(1, b) * regions.width(2, c), place);
                     for_each_item([&](int i) { totals[i] += shares[i]; });
                 }
         dx.store(place.full, totals, place.count);
@@ -126,11 +136,12 @@ template <class T, class Share> INLINE void gather_shares(const Array<ELEMENT>& 
 #if defined(FOLD)
 KERNEL pool(INPUT(x), OUTPUT(out), BY_VALUE Geometry g, const int* tables, i64 team) {
     ARRAY(ELEMENT, out);
-    fold_cells<FOLD>({x_data, x_format}, {g, tables}, team, [&](const Place& place, const Pack<FOLD>& states, i64 count) {
-        Pack<decltype(states[0].result(1))> results;
-        for_each_item([&](int i) { results[i] = states[i].result(count); });
-        out.store(place.cell, results, place.count);
-    });
+    fold_cells<FOLD>({x_data, x_format}, {g, tables}, team,
+                     [&](const Place& place, const Pack<FOLD>& states, i64 count) {
+                         Pack<decltype(states[0].result(1))> results;
+                         for_each_item([&](int i) { results[i] = states[i].result(count); });
+                         out.store(place.cell, results, place.count);
+                     });
 }
 #elif defined(WORK)
 // Notes the offset of each cell's first maximum.

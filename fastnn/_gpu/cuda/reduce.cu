@@ -91,7 +91,8 @@ KERNEL merge_slices(const State* partials, OUTPUT(out), i64 outputs, i64 slices,
     for (i64 first = thread_number() / 32 * teams; first < outputs; first += thread_count() / 32 * teams) {
         const i64 output = first + seat;
         State total = State::identity();
-        for (i64 slice = member; output < outputs && slice < slices; slice += team) total.merge(partials[output * slices + slice]);
+        for (i64 slice = member; output < outputs && slice < slices; slice += team)
+            total.merge(partials[output * slices + slice]);
         join_team(total, team, 1);
         if (member == 0 && output < outputs) out.set(output, total.result(divisor));
     }
