@@ -1,0 +1,68 @@
+"""Kernels stay inside their arrays, however small or large those are."""
+
+import ctypes
+import functools
+import mmap
+
+import arrays as ar
+import numpy as np
+import pytest
+from arrays import assert_same, assert_same_bits, random
+from hypothesis import given
+from hypothesis import strategies as st
+from operations import OPERATIONS
+
+import fastnn
+
+
+def fenced(values, at_end):
+    """A copy that ends, or starts, at a page that cannot be touched."""
+    page, size = mmap.PAGESIZE, -(-values.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
+    for offset in (0, page + size):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + offset), ctypes.c_size_t(page), 0) == 0
+    start = page + (size - values.nbytes) * at_end
+    copy = memory[start : start + values.nbytes].view(values.dtype).reshape(values.shape)
+    copy[...] = values
+    return copy
+
+
+def check_fenced(call, arrays, at_end):
+    expected = np.asarray(call(*arrays))
+    out = fenced(np.zeros_like(expected, order="C"), at_end)
+    assert_same_bits(call(*(fenced(array, at_end) for array in arrays), out=out), expected)
+
+
+@given(st.data(), ar.shapes(max_rank=4), st.sampled_from(ar.FLOATS * 2 + ar.INTEGERS), st.booleans())
+def test_nothing_touches_the_pages_round_an_array(cpu, data, shape, dtype, at_end):
+    x, axis, regions = random(shape, dtype), data.draw(ar.axes(len(shape))), data.draw(ar.regions(shape))
+    grad, size = random(regions.output_shape(shape), dtype), data.draw(st.integers(1, 20))
+    calls = [
+        ("lrn", [x], {"axis": axis, "size": size}),
+        ("lrn_grad", [x, x], {"axis": axis, "size": size}),
+        ("bias_add", [x, random(shape[axis[0]], dtype)], {"axis": axis[0]}),
+        ("fractional_max_pool", [x], {"regions": regions}),
+        ("fractional_avg_pool", [x], {"regions": regions}),
+        ("fractional_max_pool_grad", [grad, x], {"regions": regions}),
+        ("fractional_avg_pool_grad", [grad], {"regions": regions}),
+        *((name, [x], {"axis": axis}) for name in OPERATIONS if name.startswith("reduce")),
+    ]
+    for name, arrays, options in calls:
+        check_fenced(functools.partial(getattr(fastnn, name), **options), arrays, at_end)
+
+
+@pytest.mark.slow
+def test_more_than_two_to_the_32_elements_are_right_at_the_far_end():
+    """Needs 14 GB."""
+    x = np.zeros(((1 << 26) + 2, 64), "u1")
+    x[-2:] = end = random((2, 64), "u1")
+    regions = fastnn.Regions([range(0, 65, 8)], axis=1)
+    for call in (
+        lambda a: fastnn.lrn(a, axis=1, dtype="f2"),
+        lambda a: fastnn.bias_add(a, end[0], axis=1),
+        lambda a: fastnn.fractional_max_pool_grad(fastnn.fractional_max_pool(a, regions), a, regions),
+        lambda a: fastnn.reduce_max(a, 1),
+    ):
+        assert_same(call(x)[-2:].copy(), call(end))
+    assert_same(fastnn.reduce_sum(x, 0), end.sum(0))
+    assert fastnn.reduce_sum(x) == end.sum()
