@@ -153,10 +153,11 @@ class LocalResponseNorm(nn.LocalResponseNorm):
 
 
 # TorchScript needs these two without a return type, which depends on `return_indices`.
+# mypy: allow-incomplete-defs, allow-untyped-defs
 class FractionalMaxPool2d(nn.FractionalMaxPool2d):
     """As `torch.nn.FractionalMaxPool2d`."""
 
-    def forward(self, input: Tensor):  # type: ignore[no-untyped-def]  # noqa: ANN201
+    def forward(self, input: Tensor):  # noqa: ANN201
         return fractional_max_pool2d(
             input,
             self.kernel_size,
@@ -170,7 +171,7 @@ class FractionalMaxPool2d(nn.FractionalMaxPool2d):
 class FractionalMaxPool3d(nn.FractionalMaxPool3d):
     """As `torch.nn.FractionalMaxPool3d`."""
 
-    def forward(self, input: Tensor):  # type: ignore[no-untyped-def]  # noqa: ANN201
+    def forward(self, input: Tensor):  # noqa: ANN201
         return fractional_max_pool3d(
             input,
             self.kernel_size,
