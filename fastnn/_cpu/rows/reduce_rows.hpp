@@ -85,14 +85,17 @@ template <class R> struct Folds {
     // The contiguous axis is kept: lanes are outputs. A band takes its rows from far apart, and the next band
     // takes the ones that follow them. Memory delivers several such streams faster than it does one.
     static void fold_columns(States states, const Block b, bool fresh) {
-        // An odd number of them keeps the streams from falling into one set of the cache.
-        const int64_t bands = (b.rows + STREAMS - 1) / STREAMS | 1, pitch = bands * b.pitch;
+        // Long rows are streams already, and there neighbours are quicker.
+        // An odd number of bands keeps the streams from falling into one set of the cache.
+        const bool spread = b.pitch * sizeof(S) <= AHEAD;
+        const int64_t bands = (b.rows + STREAMS - 1) / STREAMS | spread, pitch = (spread ? bands : 1) * b.pitch;
         const int64_t short_rows = b.rows / bands, long_bands = b.rows % bands;
-        const int64_t ahead = pitch * sizeof(S) > AHEAD ? AHEAD / 4 : STREAMS * AHEAD;
+        const int64_t ahead = !spread ? 0 : pitch * sizeof(S) > AHEAD ? AHEAD / 4 : STREAMS * AHEAD;
         const Mask<T> rest = first_lanes<T>(b.width % L);
         for (int64_t slab = 0; slab < b.count; slab++) {
             for (int64_t band = 0; band < bands; band++) {
-                const S* from = (const S*)b.data + slab * b.step + band * b.pitch;
+                const int64_t row = spread ? band : band * short_rows + std::min(band, long_bands);
+                const S* from = (const S*)b.data + slab * b.step + row * b.pitch;
                 const int64_t rows = short_rows + (band < long_bands), at = slab * b.width;
                 const bool first = fresh && band == 0;
                 int64_t i = 0;
@@ -160,7 +163,7 @@ template <class R> struct Folds {
                         sums[r] = has_rest ? lift_some(from[r] + whole, rest, b.end) : R::identity();
                     });
                     Lookahead next(from[0] + SIDE * start, std::max<int64_t>(SIDE * b.step * sizeof(S), 3 * AHEAD),
-                                   b.step * sizeof(S) <= 16 * AHEAD);
+                                   b.step * sizeof(S) <= 2 * AHEAD);
                     next.advance(SIDE * L * sizeof(S));
                     int64_t i = start;
                     for (; i + L < stop; i += 2 * L) {
