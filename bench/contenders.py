@@ -61,7 +61,7 @@ def torch_call(case: Case, device: str = "cpu") -> Timed:
         return partial(torch.add, x, torch.from_numpy(broadcast_bias(case)).to(device))
     if "max_pool" in case.operation:  # its windows are 2 x 2, which is less work than overlapping cells
         x = x if axis == (2, 3) else x.movedim(-1, 1)
-        forward = partial(torch.nn.functional.fractional_max_pool2d, x, 2, output_ratio=1 / case.options["ratio"])
+        forward = partial(torch.nn.functional.fractional_max_pool2d, x, 2, output_ratio=[1 / case.options["ratio"]] * 2)
     elif "lrn" in case.operation and isinstance(axis, int) and (case.dtype == "float32" or device != "cpu"):
         x = x.movedim(axis, 1)
         forward = partial(torch.nn.functional.local_response_norm, x, *lrn_options(case))
