@@ -4,6 +4,8 @@ BIN := .venv/bin
 # cython-lint looks for pycodestyle there.
 export PATH := $(PATH):$(CURDIR)/$(BIN)
 CYTHON := $(wildcard fastnn/_cpu/*.pyx fastnn/_cpu/*.pxd fastnn/_cpu/kernels/*.pyx)
+# These run with PyTorch imported first, as docs/drop-ins.md advises.
+TORCH_MODELS := test_training_step or test_fractional_pooling
 
 .PHONY: demo test test-gpu bench lint clean
 .SECONDARY:
@@ -19,8 +21,9 @@ test-gpu: .venv/built .venv/group-test
 
 bench: .venv/built .venv/group-bench
 	mkdir -p build
-	$(BIN)/python -m pytest bench -q --benchmark-json build/bench.json --benchmark-quiet
-	$(BIN)/python bench/report.py build/bench.json
+	$(BIN)/python -m pytest bench -q -k "not ($(TORCH_MODELS))" --benchmark-json build/bench.json --benchmark-quiet
+	$(BIN)/python -m pytest bench -q -k "$(TORCH_MODELS)" -p torch --benchmark-json build/torch.json --benchmark-quiet
+	$(BIN)/python bench/report.py build/bench.json build/torch.json
 	$(BIN)/python bench/errors.py
 	$(BIN)/python bench/guest.py
 	$(BIN)/python bench/sweep.py
