@@ -17,6 +17,8 @@ WIN, LOSS = "#2a6fb0", "#c8442c"
 
 
 def duration(seconds: float) -> str:
+    if seconds >= 0.9995:
+        return f"{seconds:.3g} s"
     return f"{seconds * 1e6:.3g} µs" if seconds < 1e-4 else f"{seconds * 1e3:.3g} ms"
 
 
