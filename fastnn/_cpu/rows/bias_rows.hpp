@@ -9,9 +9,9 @@ namespace fastnn {
 template <class Body> INLINE void with_addition(ElementType type, Body body) {
     with_type(type, [&](auto element) INLINED {
         using E = decltype(element);
-        if constexpr (is_complex<E>) body(element.real, std::integral_constant<int, 2>{});
-        else if constexpr (std::is_integral_v<E>) body(UInt<E>{}, std::integral_constant<int, 1>{});
-        else if constexpr (std::is_floating_point_v<E>) body(element, std::integral_constant<int, 1>{});
+        if constexpr (is_complex<E>) body(element.real, Constant<2>{});
+        else if constexpr (std::is_integral_v<E>) body(UInt<E>{}, Constant<1>{});
+        else if constexpr (std::is_floating_point_v<E>) body(element, Constant<1>{});
     });
 }
 
@@ -36,24 +36,35 @@ inline void repeat_biases(void* to, const void* biases, int64_t first, int64_t r
     });
 }
 
-inline void add_runs(void* to, const void* x, const void* biases, int64_t first, int64_t repeats, int64_t count,
-                     ElementType type) {
-    with_addition(type, [&](auto lane, auto parts) {
-        using T = decltype(lane);
-        for_each_run<T, parts>(
-            (const T*)biases, first, repeats, count, [&](int64_t start, int64_t length, Vec<T> bias) INLINED {
-                stream_vectors<T, parts>((T*)to + start, (const T*)x + start, length, [&](auto at) INLINED {
-                    at.put((T*)to + start, at((const T*)x + start) + bias);
-                });
-            });
+constexpr int STREAMS = 4;
+
+// Adds bias(at) to a row; and, unless `apart` is zero, to the other STREAMS rows that are so many lanes apart.
+// Memory delivers several streams about a fifth faster than it does one.
+template <int PARTS, class T, class Bias> INLINE void add_row(T* to, const T* x, int64_t count, int64_t apart, Bias bias) {
+    if (!apart) return stream_vectors<T, PARTS>(to, x, count, [=](auto at) INLINED { at.put(to, at(x) + bias(at)); });
+    stream_vectors<T, PARTS>(to, x, count, [=](auto at) INLINED {
+        Vec<T> sums[STREAMS];
+        unrolled(STREAMS, [&](int s) INLINED { sums[s] = at(x + s * apart) + bias(at); });
+        unrolled(STREAMS, [&](int s) INLINED { at.put(to + s * apart, sums[s]); });
     });
 }
 
-inline void add_rows(void* to, const void* x, const void* biases, int64_t count, ElementType type) {
+inline void add_runs(void* to, const void* x, const void* biases, int64_t first, int64_t repeats, int64_t count,
+                     int64_t apart, ElementType type) {
     with_addition(type, [&](auto lane, auto parts) {
         using T = decltype(lane);
-        stream_vectors((T*)to, x, count * parts,
-                       [&](auto at) INLINED { at.put((T*)to, at((const T*)x) + at((const T*)biases)); });
+        const auto add_run = [&](int64_t start, int64_t length, Vec<T> bias) INLINED {
+            add_row<parts>((T*)to + start, (const T*)x + start, length, apart * parts, [=](auto) INLINED { return bias; });
+        };
+        for_each_run<T, parts>((const T*)biases, first, repeats, count, add_run);
+    });
+}
+
+inline void add_rows(void* to, const void* x, const void* biases, int64_t count, int64_t apart, ElementType type) {
+    with_addition(type, [&](auto lane, auto parts) {
+        using T = decltype(lane);
+        add_row<1>((T*)to, (const T*)x, count * parts, apart * parts,
+                   [=](auto at) INLINED { return at((const T*)biases); });
     });
 }
 

@@ -42,6 +42,8 @@ template <class R> struct Folds {
                                 : L * sizeof(S) < 16 ? 8
                                                      : 4;   // independent chains, to hide their latency
     static constexpr int DEPTH = 64;                        // vectors of a run between merges, combined in pairs
+    static constexpr int SHORT_RUN = 20;                    // vectors
+    static constexpr int SIDE = std::min(L, 4);             // runs that are read at a time
     static constexpr int STREAMS = 8;
     static constexpr int64_t AHEAD = 2048;                  // bytes between a prefetch and its use, at least
 
@@ -56,7 +58,7 @@ template <class R> struct Folds {
         return State::of([&](int f) INLINED { return mask ? a[f] : b[f]; });
     }
 
-    static __attribute__((noinline, cold)) void copy_end(S* to, const S* from, const void* end) {
+    static NOT_INLINED __attribute__((cold)) void copy_end(S* to, const S* from, const void* end) {
         std::memset((void*)to, 0, L * sizeof(S));
         std::copy(from, (const S*)end, to);
     }
@@ -126,25 +128,39 @@ template <class R> struct Folds {
         }
     }
 
+    // fold_runs without its bookkeeping, for short runs that are clear of the array's end. Returns how many it folded.
+    template <class Count> static NOT_INLINED int64_t fold_short_runs(States states, const Block b, Count whole, bool fresh) {
+        const int64_t clear = std::min(b.count, ((const S*)b.end - (const S*)b.data - whole - L) / b.step);
+        const Mask<T> rest = first_lanes<T>(b.rows % L);
+        int64_t slab = 0;
+        for (const S* from = (const S*)b.data; slab + L <= clear; slab += L) {
+            State runs[L];
+#pragma GCC unroll 2
+            for (int group = 0; group < L; group += SIDE, from += SIDE * b.step) {
+                State sums[SIDE];
+                Lookahead next(from, AHEAD);
+                next.advance(SIDE * L * sizeof(S));
+                unrolled(SIDE, [&](int r) INLINED {
+                    sums[r] = blend(rest, R::lift(from + r * b.step + whole), R::identity());
+                });
+                for (int64_t i = 0; i < whole; i += L) {
+                    next.advance(SIDE * L * sizeof(S));
+                    unrolled(SIDE, [&](int r) INLINED { sums[r] = R::combine(sums[r], R::lift(from + r * b.step + i)); });
+                }
+                unrolled(SIDE, [&](int r) INLINED { runs[group + r] = sums[r]; });
+            }
+            write(states, slab, fold_lanes<L>(runs), fresh);
+        }
+        return slab;
+    }
+
     // The contiguous axis is reduced: L runs fold side by side to a vector each, and those to one vector of outputs.
     static void fold_runs(States states, const Block b, bool fresh) {
-        constexpr int SIDE = std::min(L, 4);
         const int64_t whole = b.rows - b.rows % L;
         const Mask<T> rest = first_lanes<T>(b.rows % L);
         int64_t slab = 0;
-        if (whole <= L) {  // runs shorter than two vectors, as far as they are clear of the array's end
-            const int64_t clear = std::min(b.count, ((const S*)b.end - (const S*)b.data - 2 * L) / b.step);
-            for (const S* from = (const S*)b.data; slab + L <= clear; slab += L, from += L * b.step) {
-                State runs[L];
-                prefetch(from, AHEAD), prefetch(from, AHEAD + 64);
-#pragma GCC unroll 4
-                for (int r = 0; r < L; r++) {
-                    runs[r] = blend(rest, R::lift(from + r * b.step + whole), R::identity());
-                    if (whole) runs[r] = R::combine(runs[r], R::lift(from + r * b.step));
-                }
-                write(states, slab, fold_lanes<L>(runs), fresh);
-            }
-        }
+        if (whole == 0) slab = fold_short_runs(states, b, Constant<0>{}, fresh);
+        else if (whole < SHORT_RUN * L) slab = fold_short_runs(states, b, whole, fresh);
         for (; slab < b.count; slab += L) {
             for (int64_t start = 0; start < b.rows; start += DEPTH * L) {
                 const int64_t stop = std::min(start + DEPTH * L, whole);
@@ -223,8 +239,8 @@ template <class R> Reducer reducer(ElementType result) {
 // Numbered as in fastnn/_plans.py.
 enum Operator { SUM, MEAN, PROD, NORM, MIN, MAX, ALL, ANY };
 
-// Complex sums, means and norms arrive as real ones. `wrapping` asks for integer arithmetic.
-template <class S> Reducer reducer_of(Operator op, ElementType source, bool wrapping) {
+// Complex sums, means and norms arrive as real ones.
+template <class S> Reducer reducer_of(Operator op, ElementType source, ElementType result) {
     using Truth = std::conditional_t<is_whole<S>, UInt<S>, std::conditional_t<is_half<S>, Half, S>>;
     if (op == ANY || (op == MAX && same<S, Bool>)) return reducer<Search<Truth, true>>(BOOL);
     if (op == ALL || (op == MIN && same<S, Bool>)) return reducer<Search<Truth, false>>(BOOL);
@@ -237,18 +253,19 @@ template <class S> Reducer reducer_of(Operator op, ElementType source, bool wrap
         }
         if constexpr (is_whole<S>) {
             using Wrapped = std::conditional_t<sizeof(S) == 8, uint64_t, S>;
-            if (wrapping)
+            if (result <= UINT64)
                 return op == SUM ? reducer<WrappingSum<Wrapped>>(UINT64) : reducer<WrappingProduct<Wrapped>>(UINT64);
         }
         if (op == PROD) return reducer<Product<S>>(FLOAT64);
         if (op == NORM) return reducer<EuclideanNorm<S>>(FLOAT64);
+        if (same<S, Half> && result == FLOAT16) return reducer<Float16Sum>(FLOAT64);
         return op == MEAN && same<S, double> ? reducer<Float64Mean>(FLOAT64) : reducer<Sum<S>>(FLOAT64);
     }
 }
 
 inline Reducer find_reducer(Operator op, ElementType source, ElementType result) {
     Reducer found{};
-    with_type(source, [&](auto element) { found = reducer_of<decltype(element)>(op, source, result <= UINT64); });
+    with_type(source, [&](auto element) { found = reducer_of<decltype(element)>(op, source, result); });
     return found;
 }
 

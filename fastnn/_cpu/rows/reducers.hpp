@@ -107,6 +107,25 @@ template <class S> struct Sum : Sums<S, 1> {
     }
 };
 
+// For a float16 result, float32 has digits and range to spare, and takes one conversion for a vector instead of four.
+struct Float16Sum {
+    using Source = Half;
+    using Lane = float;
+    using Result = double;
+    using State = Fields<float, 2>;  // a sum, and the rounding error of its last merge
+    static INLINE State identity() { return {}; }
+    static INLINE State lift(const Half* from) { return {load_as<float>(from)}; }
+    static INLINE State combine(State a, State b) { return {add_elsewhere(a[0], b[0]), a[1] + b[1]}; }
+    // Kahan's step. Errors that were only collected would lose digits themselves, after millions of merges.
+    static INLINE State merge(State a, State b) {
+        const Vec<float> term = b[0] + (a[1] + b[1]), sum = a[0] + term, error = term - (sum - a[0]);
+        return {sum, is_finite(error) ? error : Vec<float>{}};
+    }
+    static INLINE void finish(double* to, State state, double count) {
+        for (int i = 0; i < lanes<float>; i++) to[i] = (double(state[0][i]) + state[1][i]) / count;
+    }
+};
+
 // The sum of float64 values can overflow where their mean does not, so huge ones are scaled and summed apart.
 struct Float64Mean : Sums<double, 2> {
     static INLINE State lift(const double* from) {

@@ -16,6 +16,7 @@
 
 #define INLINE inline __attribute__((always_inline))
 #define INLINED __attribute__((always_inline))  // the same, for a lambda
+#define NOT_INLINED __attribute__((noinline))
 
 namespace fastnn {
 
@@ -72,12 +73,14 @@ template <class T> INLINE Vec<T> lane_numbers() {
 }
 template <class T> INLINE Mask<T> first_lanes(int count) { return lane_numbers<Int<T>>() < Int<T>(count); }
 
+// Not by memcpy, after which GCC takes a vector for a wide integer, and moves it through the stack.
+template <class V> struct __attribute__((packed, may_alias)) Unaligned {
+    V value;
+};
 template <class T, int N = lanes<T>> INLINE Vec<T, N> load(const T* from) {
-    Vec<T, N> v;
-    std::memcpy(&v, from, sizeof v);
-    return v;
+    return ((const Unaligned<Vec<T, N>>*)from)->value;
 }
-template <class T, class V> INLINE void store(T* to, V v) { std::memcpy(to, &v, sizeof v); }
+template <class T, class V> INLINE void store(T* to, V v) { ((Unaligned<V>*)to)->value = v; }
 
 // Asks for the cache line `bytes` beyond an address. It need not exist.
 INLINE void prefetch(const void* address, int64_t bytes = 0) {
@@ -170,10 +173,12 @@ INLINE void stream_vectors(const T* output, const void* input, int64_t count, Bo
     if (i < count) body(part<T>(i, count - i));
 }
 
-// Calls body with `value`, from 1 to MOST, as a compile-time constant.
+template <int N> using Constant = std::integral_constant<int, N>;
+
+// Calls body with `value`, from N to MOST, as a compile-time constant.
 template <int MOST, int N = 1, class Body> INLINE void with_constant(int64_t value, Body body) {
-    if constexpr (N == MOST) body(std::integral_constant<int, N>{});
-    else if (value == N) body(std::integral_constant<int, N>{});
+    if constexpr (N == MOST) body(Constant<N>{});
+    else if (value == N) body(Constant<N>{});
     else with_constant<MOST, N + 1>(value, body);
 }
 
@@ -227,9 +232,10 @@ template <class V> INLINE V mul_add(V a, V b, V c) {
 }
 
 // a + b, to the bit, on the multiply-add units: on AMD's CPUs, conversions keep the adders busy.
-INLINE Vec<double> add_elsewhere(Vec<double> a, Vec<double> b) {
+template <class V> INLINE V add_elsewhere(V a, V b) {
 #ifdef __AVX2__
-    asm("vfmadd231pd %2, %1, %0" : "+x"(a) : "x"(b), "x"(splat(1.0)));
+    if constexpr (same<V, Vec<float>>) asm("vfmadd231ps %2, %1, %0" : "+x"(a) : "x"(b), "x"(splat(1.f)));
+    else asm("vfmadd231pd %2, %1, %0" : "+x"(a) : "x"(b), "x"(splat(1.0)));
     return a;
 #else
     return a + b;
@@ -262,6 +268,27 @@ INLINE Vec<float> estimate_inverse_root(Vec<float> v) {
     return (Vec<float>)(rough * vrsqrtsq_f32((float32x4_t)v * rough, rough));
 #else
     return 1 / square_root(v);
+#endif
+}
+
+// Within each four lanes: those of `low` from lane SHIFT on, and then the first of `high`.
+template <int SHIFT> INLINE Vec<float> shift_fours(Vec<float> low, Vec<float> high) {
+#ifdef __AVX2__
+    return (Vec<float>)_mm256_alignr_epi8((__m256i)high, (__m256i)low, 4 * SHIFT);
+#else
+    return build<float>([&](int i) INLINED { return i + SHIFT < 4 ? low[i + SHIFT] : high[i + SHIFT - 4]; });
+#endif
+}
+
+// Whether the top bit of any lane is set.
+template <class T> INLINE bool any(Mask<T> mask) {
+#ifdef __AVX2__
+    return sizeof(T) == 4 ? _mm256_movemask_ps((__m256)mask) : _mm256_movemask_pd((__m256d)mask);
+#elif defined(__SSE2__)
+    return sizeof(T) == 4 ? _mm_movemask_ps((__m128)mask) : _mm_movemask_pd((__m128d)mask);
+#else
+    const auto halves = (Vec<uint64_t>)(mask < 0);
+    return halves[0] | halves[1];
 #endif
 }
 
