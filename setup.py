@@ -20,7 +20,7 @@ CHECKED = bool(os.environ.get("FASTNN_BOUNDS_CHECKS"))
 # Contraction is off so that a result's bits do not depend on which copy of a loop computed it.
 FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing"]
 FLAGS += ["-fvisibility=hidden"]
-# Has GCC interleave the long chains of neighbouring vectors, which takes a quarter off LRN's time.
+# Has GCC interleave the long chains of neighbouring vectors, which LRN's powers gain from.
 INTERLEAVING = ["-fschedule-insns", "-fsched-pressure"]
 INSTRUCTION_SETS = {"baseline": []}
 if sysconfig.get_platform().endswith("x86_64"):

@@ -98,17 +98,23 @@ cdef inline bint next_run(Run* run, const Box* box, const Box* around, int64_t m
     return True
 
 
+cdef inline const void* read_box(
+    Operand array, const Box* whole, const Box* box, void* buffer, ElementType type
+) noexcept nogil:
+    """Packs a box of an array into `buffer`, as `type`."""
+    cdef Run run = Run(0, 0, 0)
+    while next_run(&run, box, whole, volume(box)):
+        array.read(run.offset, run.count, <uint8_t*>buffer + run.packed * size_of(type), type)
+    return buffer
+
+
 cdef inline const void* fetch_box(
     Operand array, const Box* whole, const Box* box, void* buffer, ElementType type
 ) noexcept nogil:
-    """A box of an array, packed, as `type`: in place if possible, else in `buffer`."""
-    cdef Run run = Run(0, 0, 0)
-    cdef int64_t length = run_length(box, whole)
-    if length == volume(box):
-        return array.fetch(locate(box, 0, whole), length, buffer, type)
-    while next_run(&run, box, whole, length):
-        array.read(run.offset, run.count, <uint8_t*>buffer + run.packed * size_of(type), type)
-    return buffer
+    """The same, but in place if possible."""
+    if array.holds(type) and run_length(box, whole) == volume(box):
+        return array.address(locate(box, 0, whole))
+    return read_box(array, whole, box, buffer, type)
 
 
 cdef inline void write_box(

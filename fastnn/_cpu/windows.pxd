@@ -2,7 +2,7 @@
 
 from libc.stdint cimport int64_t
 
-from fastnn._cpu.team cimport ceil_div, round_up
+from fastnn._cpu.team cimport ceil_div
 
 ctypedef long double extended
 
@@ -12,118 +12,86 @@ ctypedef fused real:
     extended
 
 
-cdef extern from "window_rows.hpp" namespace "fastnn" nogil:
-    const int MOST_TAPS, GROUP, VECTOR_BYTES
+cdef extern from "long_window_rows.hpp" namespace "fastnn" nogil:
+    const int MOST_TAPS
+    const int64_t ENDLESS
     cdef struct Windows:
-        const void* first
-        int64_t stride, length, pitch
-        int taps
+        const void* centre
+        int64_t stride
+        int before, after
         bint square
-    void sum_taps[T](T* to, const T* values, int64_t count, int64_t stride, int taps, bint square)
+        int64_t period, place
+    void store_sums[T](T* to, const Windows& w, int64_t count, const void* next)
     void pad_slabs[T](T* to, int64_t pitch, int64_t lead, const T* values, int64_t count, int64_t slabs, bint square)
     void sum_slabs[T](
         T* to, int64_t count, const T* values, int64_t pitch, int64_t slabs, int64_t stride, int taps, bint add
     )
 
 cdef enum:
-    LONG_ROW = 32  # elements that make a call for each row worth its while
-    LAZY_ROW = 256  # and a visit from whatever uses the sums
+    WIDE_ROW = 256  # elements that make a call for each row at an edge worth its while
     PADDED_BATCH = 2048  # elements of short slabs that are padded together
     RADIX = 8
 
-# A block is `slabs` of `rows` rows, `pitch` apart, of `width` elements. Each slab gives `kept` rows:
-# row i sums its rows from first + i - before to first + i + after, as far as they exist.
+# A block is `slabs` of `rows` rows, `pitch` apart, of `width` elements. Each slab gives `kept` rows of sums,
+# numbered in C order: row i sums the rows from first + i - before to first + i + after, as far as they exist.
 cdef struct Slide:
+    const void* values
     int64_t slabs, rows, pitch, width
     int64_t first, kept, before, after
     bint square  # the values before they are summed
 
-# The sums of a block, numbered in C order, which may have yet to be made.
-cdef struct Pending:
-    Slide s
-    bint across  # so each row has its own taps, and `windows` only says where the values start
-    Windows windows
+
+cdef inline bint is_short(int64_t halo) noexcept nogil:
+    return halo < MOST_TAPS
 
 
-cdef inline bint sums_in_place(int64_t width, int64_t taps) noexcept nogil:
-    """Whether rows are read where they lie. If not, their pitch must be their width."""
-    return width >= LONG_ROW and taps <= MOST_TAPS
+cdef inline int64_t margin_for(int64_t width) noexcept nogil:
+    """Elements on either side of a block that must exist, unless its rows are wide or lie apart."""
+    return MOST_TAPS * min(width, <int64_t>WIDE_ROW)
 
 
-cdef inline void slide(real* to, const real* values, const Slide* s, real* padded) noexcept nogil:
-    """`padded` has room for PADDED_BATCH elements or one slab of kept + before + after rows, whichever is more."""
-    if sums_in_place(s.width, s.before + s.after + 1):
-        slide_across(to, values, s)
-    else:
-        slide_along(to, values, s, padded)
+cdef inline int64_t take(Windows* w, const Slide* s, int64_t index, int64_t count, int size) noexcept nogil:
+    """Describes those of `count` sums of a short window, from `index` on, that are alike, and counts them.
 
-
-cdef inline void postpone(Pending* sums, real* to, const real* values, const Slide* s, real* padded) noexcept nogil:
-    """Like `slide`, but where it is quicker, leaves the additions to whatever uses the sums.
-
-    `padded` has room for twice the sums as well.
+    `size` is an element's.
     """
-    cdef int64_t kept = s.kept * s.width, taps = s.before + s.after + 1, pitch = kept + (taps - 1) * s.width
-    cdef int64_t lanes = VECTOR_BYTES // sizeof(real), group = GROUP * lanes, lead = (s.before - s.first) * s.width
-    cdef bint is_thrifty = kept >= group and 3 * round_up(kept, group) <= 4 * kept and pitch + 2 * lanes <= 2 * kept
-    sums.s, sums.across = s[0], s.width >= LAZY_ROW and taps <= MOST_TAPS
-    if sums.across:
-        sums.windows.first = values
-    elif s.width < LONG_ROW and taps <= MOST_TAPS and is_thrifty:
-        pitch = round_up(pitch, lanes)
-        padded += round_up(lead, lanes) - lead  # so that the values are stored aligned
-        pad_slabs(padded, pitch, lead, values, s.rows * s.width, s.slabs, s.square)
-        sums.windows = Windows(padded, s.width, kept, pitch, taps, False)
-    else:
-        slide(to, values, s, padded)
-        sums.windows = Windows(to, 0, s.slabs * kept, 0, 1, False)
+    cdef int64_t kept = s.kept * s.width, slab = index // kept, place = index % kept + s.first * s.width
+    cdef const char* values = <const char*>s.values + slab * s.rows * s.pitch * size
+    if s.width < WIDE_ROW and s.pitch == s.width:
+        w[0] = Windows(values + place * size, s.width, s.before, s.after, s.square, s.rows * s.width, place)
+        if s.kept == s.rows and place == 0 and count > kept:
+            return count - count % kept
+        return min(count, kept - index % kept)
 
-
-cdef inline int64_t take(Windows* w, const Pending* sums, int64_t index, int64_t count, int size) noexcept nogil:
-    """Describes those of `count` sums from `index` on that are alike, and counts them. `size` is an element's."""
-    cdef int64_t row, column
-    if sums.across:
-        row, column = index // sums.s.width, index % sums.s.width
-        describe_rows(w, sums.windows.first, &sums.s, row // sums.s.kept, row % sums.s.kept, size)
-        w.length -= column
-        w.first = <const char*>w.first + column * size
-    else:
-        w[0] = sums.windows
-        row, column = index // w.length, index % w.length
-        w.first = <const char*>w.first + (row * w.pitch + column) * size
-        if column == 0 and count >= w.length:
-            return count - count % w.length
-        w.length -= column
-    w.length = min(w.length, count)
-    return w.length
-
-
-cdef inline void describe_rows(
-    Windows* w, const void* values, const Slide* s, int64_t slab, int64_t kept_row, int size,
-) noexcept nogil:
-    """Long rows: one at an edge just has fewer taps, and all those between the edges are a single run."""
-    cdef int64_t row = s.first + kept_row, alike = 1
-    cdef int64_t top = max(row - s.before, 0), bottom = min(row + s.after, s.rows - 1)
-    if s.pitch == s.width and bottom - top == s.before + s.after:
+    # A wide row at an edge just has fewer taps, and all those between the edges are a single run.
+    cdef int64_t row = place // s.width, column = place % s.width, alike = 1
+    values += (row * s.pitch + column) * size
+    w[0] = Windows(values, s.pitch, min(s.before, row), min(s.after, s.rows - 1 - row), s.square, ENDLESS, ENDLESS // 2)
+    if s.pitch == s.width and w.before + w.after == s.before + s.after:
         alike = min(s.first + s.kept, s.rows - s.after) - row
-    values = <const char*>values + (slab * s.rows + top) * s.pitch * size
-    w[0] = Windows(values, s.pitch, alike * s.width, 0, bottom - top + 1, s.square)
+    return min(count, alike * s.width - column)
 
 
-cdef inline void slide_across(real* to, const real* values, const Slide* s) noexcept nogil:
+cdef inline void slide(real* to, Slide* s, real* padded) noexcept nogil:
+    """Makes the sums, and leaves `s` a window of one element over them."""
     cdef Windows w
-    cdef int64_t slab, row
-    for slab in range(s.slabs):
-        row = 0
-        while row < s.kept:
-            describe_rows(&w, values, s, slab, row, sizeof(real))
-            sum_taps(to, <const real*>w.first, w.length, w.stride, w.taps, w.square)
-            to += w.length
-            row += w.length // s.width
+    cdef int64_t done = 0, total = s.slabs * s.kept * s.width, count
+    if is_short(s.before + s.after):
+        while done < total:
+            count = take(&w, s, done, total - done, sizeof(real))
+            store_sums(to + done, w, count, w.centre)
+            done += count
+    else:
+        slide_far(to, s, padded)
+    s[0] = Slide(to, 1, 1, total, total, 0, 1, 0, 0, False)
 
 
-cdef inline void slide_along(real* to, const real* values, const Slide* s, real* padded) noexcept nogil:
-    """Short rows or long windows: with zeros round each slab, every element has the same taps."""
+cdef inline void slide_far(real* to, const Slide* s, real* padded) noexcept nogil:
+    """With zeros round each slab, every element has the same taps.
+
+    `padded` has room for PADDED_BATCH elements or one slab of kept + before + after rows, whichever is more.
+    """
+    cdef const real* values = <const real*>s.values
     cdef int64_t pitch = (s.kept + s.before + s.after) * s.width, kept = s.kept * s.width
     cdef int64_t batch = max(PADDED_BATCH // pitch, 1), first, slabs, taps, stride, valid, odd, step
     cdef bint started
@@ -144,7 +112,7 @@ cdef inline void slide_along(real* to, const real* values, const Slide* s, real*
                 sum_slabs(to + first * kept, kept, padded + (taps - odd) * stride, pitch, slabs, stride, odd, started)
                 started = True
             valid -= (RADIX - 1) * stride
-            sum_taps(padded, padded, valid, stride, RADIX, False)
+            sum_slabs(padded, valid, <const real*>padded, 0, 1, stride, RADIX, False)
             taps //= RADIX
             stride *= RADIX
         sum_slabs(to + first * kept, kept, padded, pitch, slabs, stride, taps, started)

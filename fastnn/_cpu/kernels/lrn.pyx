@@ -9,31 +9,36 @@ cimport cython
 from libc.stdint cimport int64_t, uint8_t
 
 from fastnn._cpu.boxes cimport (
-    Box, Run, copy_box, count_tiles, even_extent, fetch_box, find_tile, locate, next_run, stride_of, volume,
+    Box, Run, copy_box, count_tiles, even_extent, fetch_box, find_tile, locate, next_run, read_box, stride_of, volume,
     volume_between,
 )
 from fastnn._cpu.operand cimport FLOAT32, FLOAT64, MAX_RANK, ElementType, Operand, size_of
 from fastnn._cpu.team cimport Job, padded_bytes
 from fastnn._cpu.windows cimport (
-    PADDED_BATCH, Pending, Slide, Windows, extended, postpone, real, slide, sums_in_place, take,
+    PADDED_BATCH, WIDE_ROW, Slide, Windows, extended, is_short, margin_for, real, slide, store_sums, take,
 )
 
 
 cdef extern from "lrn_rows.hpp" namespace "fastnn" nogil:
+    cdef cppclass Series:
+        Series(double scale, double bias, double beta)
     cdef struct Norm:
         double scale, bias, beta, limit, boost
+        Series series
     const int AHEAD
     bint normalise[T](T* y, const T* x, const Windows& squares, int64_t count, const Norm& n, const void* next)
-    void split_gradient[T](
+    bint split_gradient[T](
         T* own, T* shared, const T* grad, const T* x, const Windows& squares, int64_t count, const Norm& n,
         const void* next)
     bint join_gradient[T](
         T* dx, const T* own, const Windows& shared, const T* x, int64_t count, const Norm& n, const void* next)
+    bint screen[T](T* results, const T* x, const T* sums, int64_t count, const Norm& n)
     void keep_finite[T](T* second, const T* first, int64_t count)
 
 cdef enum:
     TILE = 1 << 12  # elements of a tile whose halo asks for no more
     ROOMY_TILE = 1 << 16  # and of one with its halo, if the window allows
+    WORTH_A_CALL = 32  # elements
     RUN = 1 << 12  # elements that are converted at a time
 
 # A thread's scratch.
@@ -61,8 +66,8 @@ cdef class Lrn(Job):
     cdef int64_t before[MAX_RANK]
     cdef int64_t after[MAX_RANK]
     cdef int first_axis, axes  # the first with a window, and how many have one
-    cdef bint x_in_place  # the one window axis has long rows, which need no packing
-    cdef int64_t lookahead  # in elements
+    cdef bint x_in_place  # the one window axis has wide rows, which need no packing
+    cdef int64_t lookahead, margin  # in elements
     cdef Norm norm
     cdef ElementType precision
     cdef bint repairing
@@ -72,6 +77,7 @@ cdef class Lrn(Job):
     def __cinit__(self, plan, Operand x, Operand grad, Operand out):
         self.x, self.grad, self.out = x, grad, out
         self.norm.scale, self.norm.bias, self.norm.beta = plan.scale, plan.bias, plan.beta
+        self.norm.series = Series(self.norm.scale, self.norm.bias, self.norm.beta)
         cdef int axis = 0
         for self.whole.extent[axis], self.before[axis], self.after[axis] in plan.axes:
             if self.halo(axis):
@@ -103,10 +109,10 @@ cdef class Lrn(Job):
         cdef Box haloed
         cdef int axis, last = self.whole.rank - 1
         cdef int64_t room, halos, least
-        cdef bint long_rows = self.axes == 1 and self.first_axis == last - 1 and sums_in_place(
-            self.whole.extent[last], self.halo(self.first_axis) + 1)
+        cdef int64_t width = stride_of(&self.whole, self.first_axis)
+        cdef bint one_pass = self.axes == 1 and is_short(self.halo(self.first_axis))
         # Reading a row again costs nothing extra, but converting or normalising it again does.
-        cdef bint halo_is_free = long_rows and self.grad is None and self.x.type == FLOAT32
+        cdef bint halo_is_free = one_pass and self.grad is None and self.x.type == FLOAT32
         for halos in (8, 4, 2, 1):
             for axis in range(last + 1):
                 least = 1 if halo_is_free else halos * self.halo(axis)
@@ -121,12 +127,13 @@ cdef class Lrn(Job):
             if volume(&haloed) <= ROOMY_TILE:
                 break
         # The narrowest tile is the last of a row.
-        self.x_in_place = long_rows and sums_in_place((self.whole.extent[last] - 1) % shape.extent[last] + 1, 1)
+        self.x_in_place = one_pass and width >= WIDE_ROW and (width - 1) % shape.extent[last] + 1 >= WORTH_A_CALL
+        self.margin = 0 if self.x_in_place else margin_for(width)
 
         # While a tile is computed, what the next one will read first is prefetched.
         self.lookahead = volume(shape)
         if halo_is_free:
-            self.lookahead = self.after[self.first_axis] * self.whole.extent[last] + AHEAD // sizeof(float)
+            self.lookahead = self.after[self.first_axis] * width + AHEAD // sizeof(float)
 
     cdef void widen_tile(self, int axis, int64_t extent) noexcept:
         self.shape.extent[axis] = max(self.shape.extent[axis], even_extent(self.whole.extent[axis], extent))
@@ -147,16 +154,18 @@ cdef class Lrn(Job):
         sizes[SPARE] = volume(&values) if self.axes > 1 else 0
         sizes[OWN] = sizes[SHARED] = 0 if self.grad is None else volume(&sums)
         sizes[IN_RUN] = sizes[OUT_RUN] = min(<int64_t>RUN, self.x.size)
-        sizes[PADDED] = 0 if self.x_in_place else max(<int64_t>PADDED_BATCH, 2 * volume(&sums))
+        sizes[PADDED] = 0
         cdef int axis, buffer
+        cdef int64_t slab
         for axis in range(values.rank):
-            if self.slides_along(axis) and not self.x_in_place:
-                sizes[PADDED] = max(sizes[PADDED], (sums.extent[axis] + self.halo(axis)) * stride_of(&values, axis))
-        cdef int64_t total = 0
+            if not is_short(self.halo(axis)):
+                slab = (sums.extent[axis] + self.halo(axis)) * stride_of(&values, axis)
+                sizes[PADDED] = max(sizes[PADDED], slab, <int64_t>PADDED_BATCH)
+        cdef int64_t margin = padded_bytes(self.margin * size_of(self.precision)), total = margin
         for buffer in range(BUFFERS):
             self.buffer_start[buffer] = total
             total += padded_bytes(sizes[buffer] * size_of(self.precision))
-        return total
+        return total + margin
 
     cdef inline bint slides_along(self, int axis) noexcept nogil:
         return self.halo(axis) or axis == self.first_axis
@@ -199,12 +208,15 @@ cdef bint compute_tile(Lrn job, const Box* tile, real** buffers) noexcept nogil:
         normalised = &members
     job.grow(&reach, normalised, False)
     cdef Held x = Held(NULL, &job.whole)
+    cdef int64_t start = locate(&reach, 0, &job.whole)
     if job.x_in_place and job.x.holds(job.precision):
         x.values = job.x.address(0)
+    elif start < job.margin or start + volume(&reach) + job.margin > job.x.size:
+        x = Held(read_box(job.x, &job.whole, &reach, buffers[X], job.precision), &reach)
     else:
         x = Held(fetch_box(job.x, &job.whole, &reach, buffers[X], job.precision), &reach)
 
-    cdef Pending sums
+    cdef Slide sums
     sum_windows(job, &sums, normalised, x, &reach, False, buffers)
     if job.grad is not None:
         split_terms(job, &members, x, &sums, buffers)
@@ -220,7 +232,9 @@ cdef bint compute_tile(Lrn job, const Box* tile, real** buffers) noexcept nogil:
         xs = <const real*>x.values + (run.offset if x.box == &job.whole else locate(tile, run.packed, x.box))
         result = <real*>job.out.target(run.offset, buffers[OUT_RUN], job.precision)
         if job.grad is None:
-            trusted &= normalise(result, xs, windows, run.count, job.norm, job.x.hint(run.offset + job.lookahead))
+            if not normalise(result, xs, windows, run.count, job.norm, job.x.hint(run.offset + job.lookahead)):
+                store_sums(buffers[IN_RUN], windows, run.count, xs)
+                trusted &= screen(result, xs, <const real*>buffers[IN_RUN], run.count, job.norm)
         else:
             trusted &= join_gradient(
                 result, buffers[OWN] + locate(tile, run.packed, &members), windows, xs, run.count, job.norm,
@@ -232,33 +246,38 @@ cdef bint compute_tile(Lrn job, const Box* tile, real** buffers) noexcept nogil:
     return trusted
 
 
-cdef void split_terms(Lrn job, const Box* box, Held x, const Pending* squares, real** buffers) noexcept nogil:
+cdef void split_terms(Lrn job, const Box* box, Held x, const Slide* squares, real** buffers) noexcept nogil:
     """Puts each element's own term of the gradient in OWN, and the term that it shares in SHARED."""
     cdef Run run = Run(0, 0, 0)
     cdef Windows windows
+    cdef const real* xs
+    cdef const real* grad
+    cdef real* own
+    cdef real* shared
     while next_run(&run, box, &job.whole, RUN):
         run.count = take(&windows, squares, run.packed, run.count, sizeof(real))
-        split_gradient(
-            buffers[OWN] + run.packed, buffers[SHARED] + run.packed,
-            <const real*>job.grad.fetch_via(job.out.type, run.offset, run.count, buffers[IN_RUN], job.precision),
-            <const real*>x.values + locate(box, run.packed, x.box),
-            windows, run.count, job.norm, job.x.hint(run.offset + job.lookahead))
+        xs = <const real*>x.values + (run.offset if x.box == &job.whole else locate(box, run.packed, x.box))
+        grad = <const real*>job.grad.fetch_via(job.out.type, run.offset, run.count, buffers[IN_RUN], job.precision)
+        own, shared = buffers[OWN] + run.packed, buffers[SHARED] + run.packed
+        if not split_gradient(
+            own, shared, grad, xs, windows, run.count, job.norm, job.x.hint(run.offset + job.lookahead)
+        ):
+            store_sums(buffers[IN_RUN], windows, run.count, xs)
+            screen(own, xs, <const real*>buffers[IN_RUN], run.count, job.norm)
+            screen(shared, xs, <const real*>buffers[IN_RUN], run.count, job.norm)
 
 
 cdef void sum_windows(
-    Lrn job, Pending* sums, const Box* box, Held held, const Box* reach, bint mirrored, real** buffers,
+    Lrn job, Slide* s, const Box* box, Held held, const Box* reach, bint mirrored, real** buffers,
 ) noexcept nogil:
     """The sums of the squares of held values over each window of `box`; or of the values over its mirrored windows.
 
-    The windows cover `reach`. So do the values, unless the one window axis has long rows.
+    The windows cover `reach`. So do the values, unless the one window axis has wide rows.
     """
-    cdef const real* values = <const real*>held.values + locate(reach, 0, held.box)
+    s.values, s.square = <const real*>held.values + locate(reach, 0, held.box), not mirrored
     cdef Box current
     copy_box(&current, reach)
-    cdef Slide s
-    s.square = not mirrored
     cdef int axis, passes_left = job.axes
-    cdef real* to
     for axis in range(box.rank):
         if not job.slides_along(axis):
             continue
@@ -267,10 +286,7 @@ cdef void sum_windows(
         s.first, s.kept = box.start[axis] - reach.start[axis], box.extent[axis]
         s.before = job.after[axis] if mirrored else job.before[axis]
         s.after = job.halo(axis) - s.before
+        current.extent[axis] = s.kept
         passes_left -= 1
-        to = buffers[SPARE if passes_left % 2 else SUMS]
-        if passes_left:
-            slide(to, values, &s, buffers[PADDED])
-        else:
-            postpone(sums, to, values, &s, buffers[PADDED])
-        values, current.extent[axis], s.square = to, s.kept, False
+        if passes_left or not is_short(job.halo(axis)):  # else the additions are left to whatever uses the sums
+            slide(buffers[SPARE if passes_left % 2 else SUMS], s, buffers[PADDED])

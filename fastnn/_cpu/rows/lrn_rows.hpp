@@ -1,5 +1,5 @@
 // The pointwise steps of LRN and its gradient, fused with the last pass of the windows' sums.
-// Each gives NaN where its precision cannot be trusted, and the caller repeats those in a wider one.
+// Screening puts NaN where a precision cannot be trusted, and the caller repeats those in a wider one.
 #pragma once
 
 #include "power.hpp"
@@ -11,38 +11,72 @@ struct Norm {
     double scale, bias, beta;  // norm = bias + scale * sum
     double limit;              // a norm between 1 / limit and limit is trusted
     double boost;              // a power of two that keeps the gradient's shared terms from underflowing
+    Series series;
 };
 
-// The least and the greatest norm seen, by their top 16 bits, which every CPU compares in one cheap instruction.
-template <class T> struct NormRange {
-    Vec<int16_t> low = splat<int16_t>(INT16_MAX), high{};
-    INLINE void see(Vec<T> norm) {
-        low = extreme<false>(low, (Vec<int16_t>)norm), high = extreme<true>(high, (Vec<int16_t>)norm);
+// norm ** -beta from the sums, by the quickest way that serves. A lane's result never depends on its neighbours.
+template <class T> struct Powers {
+    // Numbers that are not negative order as their top 16 bits do, which are the cheapest to compare.
+    using Tops = Vec<uint16_t>;
+
+    enum Way { HALF, WHOLE, THREE_QUARTERS, ANY } way;  // the first two are about as quick as the series
+    bool may_underflow;
+    Vec<T> scale, bias;
+    AnyPower<T> any_power;
+    SeriesPower<T> series;
+    Tops lowest = splat<uint16_t>(UINT16_MAX), highest{};  // of the sums that the series has not served
+
+    explicit INLINE Powers(const Norm& n)
+        : way(n.beta == 0.75 ? THREE_QUARTERS : n.beta == 0.5 ? HALF : n.beta == 1 ? WHOLE : ANY),
+          may_underflow(n.bias * n.limit < 2), scale(splat<T>(n.scale)), bias(splat<T>(n.bias)), any_power(n.beta),
+          series(n.series) {}
+
+    INLINE Vec<T> norm(Vec<T> sum) const { return mul_add(sum, scale, bias); }
+
+    template <int N> INLINE void operator()(Vec<T> (&powers)[N], const Vec<T> (&sums)[N]) {
+        const auto each = [&](auto power) INLINED { unrolled(N, [&](int v) INLINED { powers[v] = power(v); }); };
+        Tops top = (Tops)sums[0];
+        unrolled(N - 1, [&](int v) INLINED { top = extreme<true>(top, (Tops)sums[v + 1]); });
+        if (way >= THREE_QUARTERS && !any<T>((Mask<T>)(top >= (Tops)series.end)))
+            return each([&](int v) INLINED { return series(sums[v]); });
+
+        highest = extreme<true>(highest, top);
+        if (may_underflow) unrolled(N, [&](int v) INLINED { lowest = extreme<false>(lowest, (Tops)sums[v]); });
+        each([&](int v) INLINED { return norm(sums[v]); });
+        if (way == HALF) return each([&](int v) INLINED { return InverseRoot{}(powers[v]); });
+        if (way == WHOLE) return each([&](int v) INLINED { return 1 / powers[v]; });
+        if (way == ANY) each([&](int v) INLINED { return any_power(powers[v]); });
+        else each([&](int v) INLINED { return InverseRoot{}(powers[v] * square_root(powers[v])); });
+        each([&](int v) INLINED { return sums[v] < series.end ? series(sums[v]) : powers[v]; });
     }
-    INLINE bool is_within(T limit) const {
-        constexpr int STEP = sizeof(T) / 2, TOP = __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ ? STEP - 1 : 0;
-        const auto outside = (low <= (Vec<int16_t>)splat(1 / limit)) | (high >= (Vec<int16_t>)splat(limit));
-        int any = 0;
-        for (int i = TOP; i < lanes<int16_t>; i += STEP) any |= outside[i];
-        return !any;
+
+    // Whatever their lower bits hold, `lowest` and `highest` are bounds.
+    INLINE bool were_within(T limit) const {
+        const Mask<T> too_low = may_underflow ? norm((Vec<T>)lowest) < 1 / limit : Mask<T>{};
+        return !any<T>(too_low | ~(norm((Vec<T>)highest) < limit));
     }
-};
-template <> struct NormRange<long double> {
-    bool has_zero = false;
-    INLINE void see(long double norm) { has_zero |= norm == 0; }
-    INLINE bool is_within(long double) const { return !has_zero; }
 };
 
-template <class T> INLINE auto norm_of(const Norm& n) {
-    return [scale = splat<T>(n.scale), bias = splat<T>(n.bias)](Vec<T> sum)
-               INLINED { return mul_add(sum, scale, bias); };
-}
+// The last resort takes any norm, 0 and inf included.
+template <> struct Powers<long double> {
+    long double scale, bias, beta;
+    bool saw_zero = false;
+
+    explicit Powers(const Norm& n) : scale(n.scale), bias(n.bias), beta(n.beta) {}
+    long double norm(long double sum) const { return sum * scale + bias; }
+    template <int N> void operator()(long double (&powers)[N], const long double (&sums)[N]) {
+        for (int v = 0; v < N; v++) powers[v] = std::pow(norm(sums[v]), -beta), saw_zero |= norm(sums[v]) == 0;
+    }
+    bool were_within(long double) const { return !saw_zero; }
+};
 
 // Puts 0 where a window is black, and NaN where its norm cannot be trusted. Returns whether it put no NaN.
-template <class T> bool screen(T* results, const T* x, const Windows& squares, int64_t count, const Norm& n) {
+template <class T> bool screen(T* results, const T* x, const T* sums, int64_t count, const Norm& n) {
     const T low = 1 / n.limit, high = n.limit;
+    const Powers<T> powers(n);
     FiniteCheck<T> check;
-    for_each_sum<T>(squares, count, x, results, norm_of<T>(n), [&](auto at, Vec<T> norm) INLINED {
+    for_each_vector<T>(count, [&](auto at) INLINED {
+        const Vec<T> norm = powers.norm(at(sums));
         Vec<T> result = (norm >= low) & (norm <= high) ? at(results) : splat(std::numeric_limits<T>::quiet_NaN());
         if constexpr (!same<T, float>)  // in float32, a zero norm may be an underflow
             result = (norm == 0) & (at(x) == 0) ? Vec<T>{} : result;
@@ -56,41 +90,32 @@ template <class T> bool screen(T* results, const T* x, const Windows& squares, i
 template <class T, class Use>
 INLINE bool for_each_power(const Windows& squares, int64_t count, const Norm& n, const void* input, const T* output,
                            Use use) {
-    return with_power<T>(n.beta, [&](auto power) INLINED {
-        struct Made {
-            Vec<T> norm, power;
-        };
-        NormRange<T> range;
-        const auto make = [&, norm_of = norm_of<T>(n)](Vec<T> sum) INLINED {
-            const Vec<T> norm = norm_of(sum);
-            range.see(norm);
-            return Made{norm, power(norm)};
-        };
-        for_each_sum<T>(squares, count, input, output, make,
-                        [&](auto at, Made made) INLINED { use(at, made.norm, made.power); });
-        return range.is_within(n.limit);
+    Powers<T> find(n);
+    for_each_sum<T>(squares, count, input, output, [&find, use](auto& sums, auto at) INLINED {
+        std::remove_reference_t<decltype(sums)> powers;
+        find(powers, sums);
+        unrolled(std::size(sums), [&](int v) INLINED { use(at(v), find.norm(sums[v]), powers[v]); });
     });
+    return find.were_within(n.limit);
 }
 
-// `next` is input that will be wanted soon. Returns whether every result can be trusted.
+// `next` is input that will be wanted soon. Returns whether the results need no screening.
 template <class T>
 bool normalise(T* y, const T* x, const Windows& squares, int64_t count, const Norm& n, const void* next) {
     const auto use = [=](auto at, Vec<T>, Vec<T> power) INLINED { at.put(y, at(x) * power); };
-    return for_each_power<T>(squares, count, n, next, y, use) || screen(y, x, squares, count, n);
+    return for_each_power<T>(squares, count, n, next, y, use);
 }
 
 // What the window of each element gives to that element's gradient, and to that of all its members.
 template <class T>
-void split_gradient(T* own, T* shared, const T* grad, const T* x, const Windows& squares, int64_t count, const Norm& n,
+bool split_gradient(T* own, T* shared, const T* grad, const T* x, const Windows& squares, int64_t count, const Norm& n,
                     const void* next) {
     const auto use = [=, boost = T(n.boost)](auto at, Vec<T> norm, Vec<T> power) INLINED {
         const Vec<T> scaled = at(grad) * power;
         at.put(shared, scaled * (at(x) * (boost / norm)));
         at.put(own, scaled);
     };
-    if (for_each_power<T>(squares, count, n, next, grad, use)) return;
-    screen(own, x, squares, count, n);
-    screen(shared, x, squares, count, n);
+    return for_each_power<T>(squares, count, n, next, grad, use);
 }
 
 // Returns whether every result is finite.
@@ -99,11 +124,11 @@ bool join_gradient(T* dx, const T* own, const Windows& shared, const T* x, int64
                    const void* next) {
     const Vec<T> weight = splat(T(-2) * T(n.beta) * T(n.scale) / T(n.boost));
     FiniteCheck<T> check;
-    for_each_sum<T>(shared, count, next, dx, [](Vec<T> sum) INLINED { return sum; }, [&](auto at, Vec<T> sum) INLINED {
+    for_each_sum<false>(shared, count, next, dx, by_vector([=, &check](auto at, Vec<T> sum) INLINED {
         const Vec<T> result = mul_add(at(x) * sum, weight, at(own));
         check.see(result);
         at.put(dx, result);
-    });
+    }));
     return check.passed();
 }
 

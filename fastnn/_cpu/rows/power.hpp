@@ -7,10 +7,6 @@
 
 namespace fastnn {
 
-struct Reciprocal {
-    template <class V> INLINE V operator()(V norm) const { return 1 / norm; }
-};
-
 // In float32, a Newton step on the CPU's estimate, which leaves an error of 2e-7 and the divider free.
 struct InverseRoot {
     INLINE Vec<double> operator()(Vec<double> norm) const { return 1 / square_root(norm); }
@@ -19,10 +15,6 @@ struct InverseRoot {
         const auto half_root = (Vec<float>)((Bits<float>)root - (1 << MANTISSA_BITS<float>));  // spares a multiplier
         return half_root * mul_add(-(norm * root), root, splat(3.f));
     }
-};
-
-struct InverseThreeQuarters {
-    template <class V> INLINE V operator()(V norm) const { return InverseRoot{}(norm * square_root(norm)); }
 };
 
 // 2 ** (-beta * log2(norm)). With norm = m * 2**k, the large part of the exponent, beta * k, is formed
@@ -77,21 +69,36 @@ template <class T> struct AnyPower {
     }
 };
 
-// The last resort takes any norm, 0 and inf included.
-template <> struct AnyPower<long double> {
-    long double beta;
-    explicit AnyPower(double beta) : beta(beta) {}
-    long double operator()(long double norm) const { return std::pow(norm, -beta); }
+// Where the sum adds little to the bias, as it mostly does with the usual alpha, a few terms of the binomial series
+// in the sum give the power. With t = scale * sum / bias below 2**-6, each term is worth six more bits.
+struct Series {
+    static constexpr int MOST_TERMS = 9;
+    double coefficients[MOST_TERMS];
+    double end;  // of the sums that it serves: a power of two, or zero if a coefficient might leave float32's range
+
+    Series() = default;
+    Series(double scale, double bias, double beta) {
+        const auto is_moderate = [](double value) { return value >= 0x1p-24 && value <= 0x1p24; };
+        coefficients[0] = std::pow(bias, -beta);
+        for (int n = 1; n < MOST_TERMS; n++) coefficients[n] = coefficients[n - 1] * (1 - n - beta) / n * (scale / bias);
+        end = 0;
+        if (is_moderate(bias) && is_moderate(scale / bias) && is_moderate(coefficients[0]) && is_moderate(std::abs(beta)))
+            end = std::ldexp(1, std::ilogb(bias / scale / std::max(std::abs(beta), 1.0)) - 6);
+    }
 };
 
-// Calls body with the quickest of the above that computes norm ** -beta.
-template <class T, class Body> INLINE auto with_power(double beta, Body body) {
-    if constexpr (lanes<T> > 1) {
-        if (beta == 0.75) return body(InverseThreeQuarters{});
-        if (beta == 0.5) return body(InverseRoot{});
-        if (beta == 1) return body(Reciprocal{});
+template <class T> struct SeriesPower {
+    static constexpr int TERMS = same<T, float> ? 4 : Series::MOST_TERMS;
+    Vec<T> coefficients[TERMS], end;
+
+    explicit INLINE SeriesPower(const Series& series) : end(splat<T>(series.end)) {
+        unrolled(TERMS, [&](int n) INLINED { coefficients[n] = splat<T>(series.end ? series.coefficients[n] : 0); });
     }
-    return body(AnyPower<T>(beta));
-}
+    INLINE Vec<T> operator()(Vec<T> sum) const {
+        Vec<T> power = coefficients[TERMS - 1];
+        unrolled(TERMS - 1, [&](int n) INLINED { power = mul_add(power, sum, coefficients[TERMS - 2 - n]); });
+        return power;
+    }
+};
 
 }  // namespace fastnn
