@@ -21,7 +21,7 @@ CHECKED = bool(os.environ.get("FASTNN_BOUNDS_CHECKS"))
 FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing"]
 FLAGS += ["-fvisibility=hidden"]
 # Has GCC interleave the long chains of neighbouring vectors, which LRN's powers gain from.
-INTERLEAVING = ["-fschedule-insns", "-fsched-pressure"]
+INTERLEAVING = ["-fschedule-insns", "-fsched-pressure", "-fno-sched-interblock"]
 INSTRUCTION_SETS = {"baseline": []}
 if sysconfig.get_platform().endswith("x86_64"):
     INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]

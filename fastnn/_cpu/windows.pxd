@@ -21,7 +21,7 @@ cdef extern from "long_window_rows.hpp" namespace "fastnn" nogil:
         int before, after
         bint square
         int64_t period, place
-    void store_sums[T](T* to, const Windows& w, int64_t count, const void* next)
+    void store_sums[T](T* to, const Windows& w, int64_t count)
     void pad_slabs[T](T* to, int64_t pitch, int64_t lead, const T* values, int64_t count, int64_t slabs, bint square)
     void sum_slabs[T](
         T* to, int64_t count, const T* values, int64_t pitch, int64_t slabs, int64_t stride, int taps, bint add
@@ -79,7 +79,7 @@ cdef inline void slide(real* to, Slide* s, real* padded) noexcept nogil:
     if is_short(s.before + s.after):
         while done < total:
             count = take(&w, s, done, total - done, sizeof(real))
-            store_sums(to + done, w, count, w.centre)
+            store_sums(to + done, w, count)
             done += count
     else:
         slide_far(to, s, padded)

@@ -25,21 +25,24 @@ cdef extern from "lrn_rows.hpp" namespace "fastnn" nogil:
     cdef struct Norm:
         double scale, bias, beta, limit, boost
         Series series
-    const int AHEAD
-    bint normalise[T](T* y, const T* x, const Windows& squares, int64_t count, const Norm& n, const void* next)
+    cdef struct Next:
+        const void* first
+        const void* second
+    bint normalise[T](T* y, const T* x, const Windows& squares, int64_t count, const Norm& n, Next next)
     bint split_gradient[T](
         T* own, T* shared, const T* grad, const T* x, const Windows& squares, int64_t count, const Norm& n,
-        const void* next)
+        Next next)
     bint join_gradient[T](
-        T* dx, const T* own, const Windows& shared, const T* x, int64_t count, const Norm& n, const void* next)
+        T* dx, const T* own, const Windows& shared, const T* x, int64_t count, const Norm& n, Next next)
     bint screen[T](T* results, const T* x, const T* sums, int64_t count, const Norm& n)
     void keep_finite[T](T* second, const T* first, int64_t count)
 
 cdef enum:
-    TILE = 1 << 12  # elements of a tile whose halo asks for no more
+    TILE = 1 << 13  # elements of a tile whose halo asks for no more
     ROOMY_TILE = 1 << 16  # and of one with its halo, if the window allows
+    AHEAD = 1 << 10  # elements between a prefetch and its use
     WORTH_A_CALL = 32  # elements
-    RUN = 1 << 12  # elements that are converted at a time
+    RUN = 1 << 15  # elements that are converted at a time
 
 # A thread's scratch.
 cdef enum:
@@ -117,7 +120,7 @@ cdef class Lrn(Job):
             for axis in range(last + 1):
                 least = 1 if halo_is_free else halos * self.halo(axis)
                 shape.extent[axis] = even_extent(self.whole.extent[axis], least)
-            room = 2 * RUN if halo_is_free else halos * halos * 16  # the shortest run that is worth a seek
+            room = TILE if halo_is_free else halos * halos * 16  # the shortest run that is worth a seek
             for axis in reversed(range(last + 1)):
                 self.widen_tile(axis, room)
                 room = room // shape.extent[axis] if shape.extent[axis] == self.whole.extent[axis] else 1
@@ -133,7 +136,7 @@ cdef class Lrn(Job):
         # While a tile is computed, what the next one will read first is prefetched.
         self.lookahead = volume(shape)
         if halo_is_free:
-            self.lookahead = self.after[self.first_axis] * width + AHEAD // sizeof(float)
+            self.lookahead = self.after[self.first_axis] * width + AHEAD
 
     cdef void widen_tile(self, int axis, int64_t extent) noexcept:
         self.shape.extent[axis] = max(self.shape.extent[axis], even_extent(self.whole.extent[axis], extent))
@@ -166,6 +169,9 @@ cdef class Lrn(Job):
             self.buffer_start[buffer] = total
             total += padded_bytes(sizes[buffer] * size_of(self.precision))
         return total + margin
+
+    cdef inline Next after_run(self, const Run* run, Operand for_next_tile, Operand streamed) noexcept nogil:
+        return Next(for_next_tile.hint(run.offset + self.lookahead), streamed.hint(run.offset + AHEAD))
 
     cdef inline bint slides_along(self, int axis) noexcept nogil:
         return self.halo(axis) or axis == self.first_axis
@@ -232,13 +238,13 @@ cdef bint compute_tile(Lrn job, const Box* tile, real** buffers) noexcept nogil:
         xs = <const real*>x.values + (run.offset if x.box == &job.whole else locate(tile, run.packed, x.box))
         result = <real*>job.out.target(run.offset, buffers[OUT_RUN], job.precision)
         if job.grad is None:
-            if not normalise(result, xs, windows, run.count, job.norm, job.x.hint(run.offset + job.lookahead)):
-                store_sums(buffers[IN_RUN], windows, run.count, xs)
+            if not normalise(result, xs, windows, run.count, job.norm, job.after_run(&run, job.x, job.out)):
+                store_sums(buffers[IN_RUN], windows, run.count)
                 trusted &= screen(result, xs, <const real*>buffers[IN_RUN], run.count, job.norm)
         else:
             trusted &= join_gradient(
                 result, buffers[OWN] + locate(tile, run.packed, &members), windows, xs, run.count, job.norm,
-                job.grad.hint(run.offset + job.lookahead))
+                job.after_run(&run, job.grad, job.out))
         if job.repairing:
             xs = <const real*>job.out.fetch(run.offset, run.count, buffers[IN_RUN], job.precision)
             keep_finite(result, xs, run.count)
@@ -260,9 +266,9 @@ cdef void split_terms(Lrn job, const Box* box, Held x, const Slide* squares, rea
         grad = <const real*>job.grad.fetch_via(job.out.type, run.offset, run.count, buffers[IN_RUN], job.precision)
         own, shared = buffers[OWN] + run.packed, buffers[SHARED] + run.packed
         if not split_gradient(
-            own, shared, grad, xs, windows, run.count, job.norm, job.x.hint(run.offset + job.lookahead)
+            own, shared, grad, xs, windows, run.count, job.norm, job.after_run(&run, job.x, job.grad)
         ):
-            store_sums(buffers[IN_RUN], windows, run.count, xs)
+            store_sums(buffers[IN_RUN], windows, run.count)
             screen(own, xs, <const real*>buffers[IN_RUN], run.count, job.norm)
             screen(shared, xs, <const real*>buffers[IN_RUN], run.count, job.norm)
 

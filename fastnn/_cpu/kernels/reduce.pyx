@@ -121,7 +121,7 @@ cdef class Reduction(Job):
         cdef int64_t lanes = self.reducer.lanes, state_bytes = self.reducer.fields * self.reducer.lane_bytes
         cdef int64_t outputs = TILE_BYTES // state_bytes, slab_bytes = self.rows * self.width * self.x.itemsize
         self.tile_width = min(round_up(even_extent(self.width, outputs), 4 * lanes), self.width)
-        cdef int64_t task_bytes = max(<int64_t>TASK_BYTES, self.x.size * self.x.itemsize // (4 * ENOUGH_TASKS))
+        cdef int64_t task_bytes = max(<int64_t>TASK_BYTES, self.x.size * self.x.itemsize // (2 * ENOUGH_TASKS))
         self.tile_slabs = max(task_bytes // (slab_bytes * self.reduced.size), STREAM_BYTES // slab_bytes, 1)
         if self.width == 1:
             self.tile_slabs = round_up(self.tile_slabs, lanes)

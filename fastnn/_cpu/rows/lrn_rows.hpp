@@ -88,10 +88,10 @@ template <class T> bool screen(T* results, const T* x, const T* sums, int64_t co
 
 // Calls use(at, norm, norm ** -beta) for `count` windows. Returns whether all norms are surely trusted.
 template <class T, class Use>
-INLINE bool for_each_power(const Windows& squares, int64_t count, const Norm& n, const void* input, const T* output,
+INLINE bool for_each_power(const Windows& squares, int64_t count, const Norm& n, Next next, const T* output,
                            Use use) {
     Powers<T> find(n);
-    for_each_sum<T>(squares, count, input, output, [&find, use](auto& sums, auto at) INLINED {
+    for_each_sum<T>(squares, count, next, output, [&find, use](auto& sums, auto at) INLINED {
         std::remove_reference_t<decltype(sums)> powers;
         find(powers, sums);
         unrolled(std::size(sums), [&](int v) INLINED { use(at(v), find.norm(sums[v]), powers[v]); });
@@ -99,9 +99,9 @@ INLINE bool for_each_power(const Windows& squares, int64_t count, const Norm& n,
     return find.were_within(n.limit);
 }
 
-// `next` is input that will be wanted soon. Returns whether the results need no screening.
+// Returns whether the results need no screening.
 template <class T>
-bool normalise(T* y, const T* x, const Windows& squares, int64_t count, const Norm& n, const void* next) {
+bool normalise(T* y, const T* x, const Windows& squares, int64_t count, const Norm& n, Next next) {
     const auto use = [=](auto at, Vec<T>, Vec<T> power) INLINED { at.put(y, at(x) * power); };
     return for_each_power<T>(squares, count, n, next, y, use);
 }
@@ -109,19 +109,19 @@ bool normalise(T* y, const T* x, const Windows& squares, int64_t count, const No
 // What the window of each element gives to that element's gradient, and to that of all its members.
 template <class T>
 bool split_gradient(T* own, T* shared, const T* grad, const T* x, const Windows& squares, int64_t count, const Norm& n,
-                    const void* next) {
+                    Next next) {
     const auto use = [=, boost = T(n.boost)](auto at, Vec<T> norm, Vec<T> power) INLINED {
         const Vec<T> scaled = at(grad) * power;
         at.put(shared, scaled * (at(x) * (boost / norm)));
         at.put(own, scaled);
     };
-    return for_each_power<T>(squares, count, n, next, grad, use);
+    return for_each_power<T>(squares, count, n, next, own, use);
 }
 
 // Returns whether every result is finite.
 template <class T>
 bool join_gradient(T* dx, const T* own, const Windows& shared, const T* x, int64_t count, const Norm& n,
-                   const void* next) {
+                   Next next) {
     const Vec<T> weight = splat(T(-2) * T(n.beta) * T(n.scale) / T(n.boost));
     FiniteCheck<T> check;
     for_each_sum<false>(shared, count, next, dx, by_vector([=, &check](auto at, Vec<T> sum) INLINED {

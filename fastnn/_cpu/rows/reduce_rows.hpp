@@ -154,46 +154,55 @@ template <class R> struct Folds {
         return slab;
     }
 
-    // The contiguous axis is reduced: L runs fold side by side to a vector each, and those to one vector of outputs.
-    static void fold_runs(States states, const Block b, bool fresh) {
+    // Folds SIDE runs side by side, to a vector each.
+    static INLINE void fold_side(State* totals, const S* const* from, const Block& b, Lookahead next) {
         const int64_t whole = b.rows - b.rows % L;
         const Mask<T> rest = first_lanes<T>(b.rows % L);
-        int64_t slab = 0;
-        if (whole == 0) slab = fold_short_runs(states, b, Constant<0>{}, fresh);
-        else if (whole < SHORT_RUN * L) slab = fold_short_runs(states, b, whole, fresh);
-        for (; slab < b.count; slab += L) {
-            for (int64_t start = 0; start < b.rows; start += DEPTH * L) {
-                const int64_t stop = std::min(start + DEPTH * L, whole);
-                const bool has_rest = whole < std::min(start + DEPTH * L, b.rows);
-                State runs[L];
-#pragma GCC unroll 1
-                for (int group = 0; group < L; group += SIDE) {
-                    if (L > SIDE && slab + group >= b.count) {
-                        std::fill(runs + group, runs + L, R::identity());
-                        break;
-                    }
-                    const S* from[SIDE];  // beyond the block's last run, that run again
-                    State sums[SIDE];
-                    unrolled(SIDE, [&](int r) INLINED {
-                        from[r] = (const S*)b.data + std::min(slab + group + r, b.count - 1) * b.step;
-                        sums[r] = has_rest ? lift_some(from[r] + whole, rest, b.end) : R::identity();
-                    });
-                    Lookahead next(from[0] + SIDE * start, std::max<int64_t>(SIDE * b.step * sizeof(S), 3 * AHEAD),
-                                   b.step * sizeof(S) <= 2 * AHEAD);
-                    next.advance(SIDE * L * sizeof(S));
-                    int64_t i = start;
-                    for (; i + L < stop; i += 2 * L) {
-                        next.advance(2 * SIDE * L * sizeof(S));
-                        unrolled(SIDE, [&](int r) INLINED {
-                            sums[r] = R::combine(sums[r], R::combine(R::lift(from[r] + i), R::lift(from[r] + i + L)));
-                        });
-                    }
-                    if (i < stop)
-                        unrolled(SIDE, [&](int r) INLINED { sums[r] = R::combine(sums[r], R::lift(from[r] + i)); });
-                    unrolled(SIDE, [&](int r) INLINED { runs[group + r] = sums[r]; });
-                }
-                write(states, slab, fold_lanes<L>(runs), fresh && start == 0);
+        for (int64_t i = 0; i < whole;) {
+            const int64_t start = i, stop = std::min(start + DEPTH * L, whole);
+            State sums[SIDE];
+            unrolled(SIDE, [&](int r) INLINED {
+                sums[r] = stop == whole && whole < b.rows ? lift_some(from[r] + whole, rest, b.end) : R::identity();
+            });
+            next.advance(SIDE * L * sizeof(S));
+            for (; i + L < stop; i += 2 * L) {
+                next.advance(2 * SIDE * L * sizeof(S));
+                unrolled(SIDE, [&](int r) INLINED {
+                    sums[r] = R::combine(sums[r], R::combine(R::lift(from[r] + i), R::lift(from[r] + i + L)));
+                });
             }
+            unrolled(SIDE, [&](int r) INLINED {
+                if (i < stop) sums[r] = R::combine(sums[r], R::lift(from[r] + i));
+                totals[r] = start ? R::merge(totals[r], sums[r]) : sums[r];
+            });
+            i = stop;
+        }
+        if (!whole) unrolled(SIDE, [&](int r) INLINED { totals[r] = lift_some(from[r], rest, b.end); });
+    }
+
+    // The contiguous axis is reduced: each run folds to a vector, and L of those to one vector of outputs.
+    static void fold_runs(States states, const Block b, bool fresh) {
+        constexpr int BATCH = 32;
+        int64_t slab = 0;
+        if (b.rows < L) slab = fold_short_runs(states, b, Constant<0>{}, fresh);
+        else if (b.rows < SHORT_RUN * L) slab = fold_short_runs(states, b, b.rows - b.rows % L, fresh);
+
+        // Long runs are taken from far apart, so that each of the streams goes on with the next.
+        const bool spread = b.step * sizeof(S) > 2 * AHEAD;
+        for (; slab < b.count; slab += BATCH) {
+            const int count = std::min<int64_t>(BATCH, b.count - slab), turns = (count + SIDE - 1) / SIDE;
+            State runs[BATCH];
+            for (int turn = 0; turn < turns; turn++) {
+                const auto number = [&](int r) INLINED { return spread ? r * turns + turn : turn * SIDE + r; };
+                const S* from[SIDE];  // beyond the block's last run, that run again
+                State totals[SIDE];
+                for (int r = 0; r < SIDE; r++) from[r] = (const S*)b.data + (slab + std::min(number(r), count - 1)) * b.step;
+                const int64_t ahead = spread ? 0 : std::max<int64_t>(SIDE * b.step * sizeof(S), 3 * AHEAD);
+                fold_side(totals, from, b, Lookahead(from[0], ahead, !spread));
+                unrolled(SIDE, [&](int r) INLINED { runs[number(r)] = totals[r]; });
+            }
+            for (int r = turns * SIDE; r % L; r++) runs[r] = R::identity();
+            for (int r = 0; r < count; r += L) write(states, slab + r, fold_lanes<L>(runs + r), fresh);
         }
     }
 

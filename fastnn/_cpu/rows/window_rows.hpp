@@ -9,7 +9,6 @@
 namespace fastnn {
 
 constexpr int MOST_TAPS = 16;
-constexpr int AHEAD = 1024;  // bytes between a prefetch and its use
 constexpr int GROUP = 4;     // vectors that are worked on together, to overlap their long chains
 constexpr int64_t ENDLESS = int64_t(1) << 62;  // the period of windows that meet no edge
 
@@ -22,6 +21,11 @@ struct Windows {
     int before, after;
     bool square;
     int64_t period, place;
+};
+
+// Two places in memory that will be wanted soon. As much is prefetched from each as is summed.
+struct Next {
+    const void *first, *second;
 };
 
 // Where the lanes of N adjacent vectors stand in their slabs. A lane wider than 32 bits has its place more than once.
@@ -116,19 +120,21 @@ INLINE void sum_group(Vec<T> (&sums)[N], const Windows& w, const Places<T, N>& p
 
 // The sums come in rows of `length`, which no group leaves.
 template <bool SQUARE, int REACH, int EDGES, class T, class Use>
-NOT_INLINED void for_each_group(Windows w, int64_t count, int64_t length, const void* input, const T* output, Use use) {
+NOT_INLINED void for_each_group(Windows w, int64_t count, int64_t length, Next next, const T* output, Use use) {
     constexpr int WIDTH = GROUP * lanes<T>;
     if (EDGES == OUTER_VECTORS && REACH) w.stride = 1;  // as it is, but now the compiler knows
     const Places<T, GROUP> places(EDGES == ANY_LANES ? w.period : std::max<int64_t>(w.period, WIDTH));
     const int64_t step = WIDTH % w.period, last_place = (w.place + length - WIDTH) % w.period;
     for (int64_t row = 0; row < count; row += length) {
         const int64_t last = row + length - WIDTH;
-        // The second group of a long row starts early, to align the stores. So does the last, to end with the row.
-        int64_t early = EDGES == NO_LANES && length >= 16 * WIDTH ? uintptr_t(output) % VECTOR_BYTES / sizeof(T) : 0;
+        // The second group of a long row starts early, to align all the loads or else the stores.
+        // So does the last, to end with the row.
+        const auto aligned = uintptr_t(w.stride % lanes<T> ? output : w.centre);
+        int64_t early = EDGES == NO_LANES && length >= 16 * WIDTH ? aligned % VECTOR_BYTES / sizeof(T) : 0;
         for (int64_t i = row, place = w.place;;) {
             for (size_t line = 0; line < WIDTH * sizeof(T); line += 64) {
-                prefetch(input, i * sizeof(T) + line);
-                prefetch(output + i, AHEAD + line);
+                prefetch(next.first, i * sizeof(T) + line);
+                prefetch(next.second, i * sizeof(T) + line);
             }
             Vec<T> sums[GROUP];
             sum_group<SQUARE, REACH, EDGES>(sums, w, places, place, [&](int v, int64_t offset) INLINED {
@@ -144,9 +150,9 @@ NOT_INLINED void for_each_group(Windows w, int64_t count, int64_t length, const 
 }
 
 // Calls use(sums, at) for `count` sums, a group of vectors at a time; at(v) says where vector v belongs. Groups may
-// overlap, so `use` must not write what the windows read. Prefetches as much of `input` and, a little ahead, of `output`.
+// overlap, so `use` must not write what the windows read. `output` is where it writes.
 template <bool SQUARE, class T, class Use>
-INLINE void for_each_sum(const Windows& w, int64_t count, const void* input, const T* output, Use use) {
+INLINE void for_each_sum(const Windows& w, int64_t count, Next next, const T* output, Use use) {
     constexpr int L = lanes<T>, WIDTH = GROUP * L;
     if (count < WIDTH) {
         const Places<T, 1> places(w.period);
@@ -164,7 +170,7 @@ INLINE void for_each_sum(const Windows& w, int64_t count, const void* input, con
     const auto run = [&](auto edges, auto most, int64_t length, bool may_know) INLINED {
         const int reach = may_know && w.before == w.after && w.before <= most ? w.before : 0;
         with_constant<same<T, float> ? most : 0, 0>(reach, [&](auto known) INLINED {
-            for_each_group<SQUARE, known, edges>(w, count, length, input, output, use);
+            for_each_group<SQUARE, known, edges>(w, count, length, next, output, use);
         });
     };
     const Constant<MOST_DIRECT_REACH> direct;
@@ -181,9 +187,9 @@ INLINE void for_each_sum(const Windows& w, int64_t count, const void* input, con
 
 // The same for values that are squared if the windows say so.
 template <class T, class Use>
-INLINE void for_each_sum(const Windows& w, int64_t count, const void* input, const T* output, Use use) {
-    if (w.square) for_each_sum<true>(w, count, input, output, use);
-    else for_each_sum<false>(w, count, input, output, use);
+INLINE void for_each_sum(const Windows& w, int64_t count, Next next, const T* output, Use use) {
+    if (w.square) for_each_sum<true>(w, count, next, output, use);
+    else for_each_sum<false>(w, count, next, output, use);
 }
 
 // Makes a `use` of one that takes a vector at a time: use(at, sum).
@@ -191,8 +197,8 @@ template <class Use> INLINE auto by_vector(Use use) {
     return [use](auto& sums, auto at) INLINED { unrolled(std::size(sums), [&](int v) INLINED { use(at(v), sums[v]); }); };
 }
 
-template <class T> void store_sums(T* to, const Windows& w, int64_t count, const void* next) {
-    for_each_sum(w, count, next, to, by_vector([=](auto at, Vec<T> sum) INLINED { at.put(to, sum); }));
+template <class T> void store_sums(T* to, const Windows& w, int64_t count) {
+    for_each_sum(w, count, Next{(const T*)w.centre + w.after * w.stride + 256, to + 256}, to, by_vector([=](auto at, Vec<T> sum) INLINED { at.put(to, sum); }));
 }
 
 }  // namespace fastnn
