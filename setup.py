@@ -74,8 +74,8 @@ class BuildKernels(build_ext):
             if self.builds(OPENMP_PROGRAM, compiling, linking):
                 team.extra_compile_args += compiling
                 self.runtime = self.copy_libgomp()
-                private = [str(self.runtime), "-Wl,-rpath,$ORIGIN", "-pthread"]
-                team.extra_link_args, team.libraries = private if self.runtime else linking, ["dl"]
+                team.define_macros += [("OWN_LIBGOMP", None)] if self.runtime else []
+                team.extra_link_args, team.libraries = [] if self.runtime else linking, ["dl"]
                 break
         else:
             print("warning: this compiler has no OpenMP, so fastnn will run on one thread", file=sys.stderr)

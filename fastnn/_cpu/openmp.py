@@ -2,7 +2,7 @@
 
 By default, libgomp's idle workers spin for milliseconds, on cores that ONNX Runtime or BLAS may want next. It reads how
 long to spin once, as it loads, so the variable is set for that moment. The build gives fastnn a copy of libgomp under
-another name, so no other library sees the setting. If PyTorch came first, its runtime is used instead, as it is.
+another name, so no other library sees the setting.
 """
 
 import os
@@ -18,13 +18,14 @@ if find_spec("fastnn._cpu.team") is None:
         "`pip install -e .` in it. To use a copy made by `pip install .`, start Python in another directory."
     )
 
-_is_ours_to_set = os.path.exists(f"{_package}/libgomp-f.so") and not {"GOMP_SPINCOUNT", "OMP_WAIT_POLICY"} & {
-    *os.environ
-}
+from fastnn._cpu import team  # noqa: E402
+
+_is_ours_to_set = not {"GOMP_SPINCOUNT", "OMP_WAIT_POLICY"} & {*os.environ}
 if _is_ours_to_set:
     os.putenv("GOMP_SPINCOUNT", _SPINS)
 try:
-    from fastnn._cpu import team
+    team.load_own_runtime(f"{_package}/libgomp-f.so")
 finally:
     if _is_ours_to_set:
         os.unsetenv("GOMP_SPINCOUNT")
+os.register_at_fork(before=team.before_fork, after_in_child=team.after_fork_in_child)

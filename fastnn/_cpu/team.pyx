@@ -21,6 +21,10 @@ cdef extern from "platform.h" nogil:
     bint claim(uint8_t* taken)
     int* works_alone()
     bint cpu_runs_avx2()
+
+cdef extern from "openmp.h" nogil:
+    bint load_runtime(const char* path)
+    bint use_host_runtime(bint wanted)
     const char* openmp_library()
     bint dismiss_workers()
     int omp_get_max_threads()
@@ -44,6 +48,20 @@ cdef bint workers_are_lost = False
 
 def runs_avx2():
     return cpu_runs_avx2()
+
+
+def load_own_runtime(path):
+    """Comes before any other call. Does nothing in a build that is linked to its runtime."""
+    if not load_runtime(os.fsencode(path)):
+        raise ImportError(f"cannot load {path}, fastnn's OpenMP runtime; install fastnn again")
+
+
+def borrow_threads(bint wanted):
+    """Has the calling thread use the workers of the process's global runtime, which is PyTorch's, if there is one.
+
+    Returns the setting that it replaces.
+    """
+    return use_host_runtime(wanted)
 
 
 def openmp_runtime():
@@ -85,9 +103,6 @@ def before_fork():
 def after_fork_in_child():
     global workers_are_lost
     workers_are_lost |= workers_outlive_fork
-
-
-os.register_at_fork(before=before_fork, after_in_child=after_fork_in_child)
 
 
 cdef class Job:

@@ -10,6 +10,7 @@ from torch import Tensor
 import fastnn
 from fastnn import _planes
 from fastnn._backend import Array
+from fastnn._cpu.openmp import team
 from fastnn._dispatch import adopt
 
 _DEVICES = ("cpu", "cuda")
@@ -17,7 +18,7 @@ _DEVICES = ("cpu", "cuda")
 
 @contextlib.contextmanager
 def _viewed(*tensors: Tensor) -> Iterator[list[Array]]:
-    """The tensors as arrays, for work on PyTorch's current stream."""
+    """The tensors as arrays, for work on PyTorch's threads or its current stream."""
     device = tensors[0].device
     stream: Any = contextlib.nullcontext()
     if any(tensor.device != device for tensor in tensors):
@@ -26,8 +27,12 @@ def _viewed(*tensors: Tensor) -> Iterator[list[Array]]:
         from fastnn._gpu.cupy_driver import on_stream
 
         stream = on_stream(device.index, torch.cuda.current_stream(device).cuda_stream)
-    with stream:
-        yield [adopt("input", tensor.detach())[1] for tensor in tensors]
+    was_borrowing = team.borrow_threads(True)
+    try:
+        with stream:
+            yield [adopt("input", tensor.detach())[1] for tensor in tensors]
+    finally:
+        team.borrow_threads(was_borrowing)
 
 
 @torch.library.custom_op("fastnn::lrn", mutates_args=(), device_types=_DEVICES)

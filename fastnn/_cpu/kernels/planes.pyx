@@ -4,24 +4,25 @@ An array is (samples, depth, height, width, lanes), and each sample and lane is 
 """
 
 cimport cython
-from libc.stdint cimport int16_t, int32_t, int64_t, uint8_t
+from libc.stdint cimport int32_t, int64_t, uint8_t
 from libc.string cimport memset
 
-from fastnn._cpu.operand cimport BFLOAT16, FLOAT32, FLOAT64, ElementType, Operand
+from fastnn._cpu.operand cimport FLOAT32, FLOAT64, ElementType, Operand
 from fastnn._cpu.team cimport Job, padded_bytes
 
 
 cdef extern from "plane_rows.hpp" namespace "fastnn" nogil:
     cdef struct Window:
         int64_t depth, height, width, layer, row, lanes
-    void find_window_maxima[B](
-        B* values, int64_t* indices, const B* x, const int64_t* corners, const int64_t* planes, int64_t count,
-        Window window, B infinity)
-
-ctypedef fused bits:
-    int16_t
-    int32_t
-    int64_t
+    cdef struct PlaneRows:
+        void (*gather)(
+            void* values, int64_t* indices, const void* x, const int32_t* corners, int64_t count, Window w
+        ) noexcept nogil
+        void (*pick)(
+            void* values, int64_t* indices, const void* x, int64_t corner, const int32_t* columns, int64_t count,
+            int64_t places, Window w, void* scratch
+        ) noexcept nogil
+    PlaneRows plane_rows(ElementType type)
 
 ctypedef fused real:
     float
@@ -29,7 +30,7 @@ ctypedef fused real:
 
 cdef enum:
     RUN = 1 << 10  # shares that are converted at a time
-    SLACK = 8
+    SLACK = 8  # the most lanes of a vector
 
 
 def plane_max(plan, Operand x, Operand starts, Operand indices, Operand out):
@@ -47,7 +48,10 @@ cdef class Planes(Job):
     cdef int64_t counts[3]
     cdef int64_t window[3]
     cdef int64_t lanes, positions, outputs  # the last two in a plane
-    cdef bint routing
+    cdef int64_t places  # where a window can start in a row
+    cdef PlaneRows rows
+    cdef Window shape
+    cdef bint routing, picking
 
     def __cinit__(self, plan, Operand source, Operand starts, Operand indices, Operand out):
         self.source, self.starts, self.indices, self.out = source, starts, indices, out
@@ -59,7 +63,12 @@ cdef class Planes(Job):
         """A task is one row of output."""
         cdef int64_t taps = self.window[0] * self.window[1] * self.window[2]
         cdef int64_t row = self.counts[2] * self.lanes
-        return self.run(self.out.size // row, 16 * taps * self.out.size, 16 * (row + SLACK), 0)
+        self.rows, self.places = plane_rows(self.out.type), self.lengths[2] - self.window[2] + 1
+        self.shape = Window(
+            self.window[0], self.window[1], self.window[2], self.lengths[1] * self.lengths[2], self.lengths[2], self.lanes)
+        self.picking = self.lanes == 1 and SLACK <= self.places <= 4 * row
+        cdef int64_t scratch = padded_bytes(4 * (row + SLACK)) + 16 * self.places * self.picking
+        return self.run(self.out.size // row, 16 * taps * self.out.size, scratch, 0)
 
     cdef int route(self) except -1:
         """A task is one sample."""
@@ -75,45 +84,59 @@ cdef class Planes(Job):
 
     cdef void work(self, int64_t first, int64_t last, uint8_t* scratch) noexcept nogil:
         cdef int64_t task
+        if self.picking:
+            self.pick_rows(first, last, scratch)
+            return
         for task in range(first, last):
-            if self.routing and self.out.type == FLOAT64:
-                route_sample[double](self, task, <double*>scratch)
-            elif self.routing:
-                route_sample[float](self, task, <float*>scratch)
+            if not self.routing:
+                self.gather_row(task, <int32_t*>scratch)
             elif self.out.type == FLOAT64:
-                pool_row[int64_t](self, task, 0x7ff0000000000000, <int64_t*>scratch)
-            elif self.out.type == FLOAT32:
-                pool_row[int32_t](self, task, 0x7f800000, <int64_t*>scratch)
+                route_sample[double](self, task, <double*>scratch)
             else:
-                pool_row[int16_t](self, task, 0x7f80 if self.out.type == BFLOAT16 else 0x7c00, <int64_t*>scratch)
+                route_sample[float](self, task, <float*>scratch)
 
+    cdef inline const int32_t* starts_of(self, int64_t plane) noexcept nogil:
+        return <const int32_t*>self.starts.address(plane * (self.counts[0] + self.counts[1] + self.counts[2]))
 
-cdef void pool_row(Planes job, int64_t row, bits infinity, int64_t* corners) noexcept nogil:
-    cdef int64_t lanes = job.lanes, columns = job.counts[2], count = columns * lanes
-    cdef int64_t sample = row // (job.counts[0] * job.counts[1])
-    cdef int64_t layer = row // job.counts[1] % job.counts[0], line = row % job.counts[1]
-    cdef int64_t per_plane = job.counts[0] + job.counts[1] + columns, farthest = job.lengths[2] - job.window[2]
-    cdef const int32_t* starts = <const int32_t*>job.starts.address(sample * lanes * per_plane)
-    cdef int64_t* planes = corners + count + SLACK
-    cdef int64_t lane, column, row_start
-    for lane in range(lanes):
-        row_start = (job.start(starts, 0, layer) * job.lengths[1] + job.start(starts, 1, line)) * job.lengths[2]
-        starts += per_plane
-        for column in range(columns):
-            corners[column * lanes + lane] = row_start + max(min(<int64_t>starts[column - columns], farthest), 0)
-            planes[column * lanes + lane] = lane
-    memset(corners + count, 0, SLACK * sizeof(int64_t))
-    memset(planes + count, 0, SLACK * sizeof(int64_t))
-    find_window_maxima(
-        <bits*>job.out.address(row * count), <int64_t*>job.indices.address(row * count),
-        <const bits*>job.source.address(sample * job.positions * lanes), corners, planes, count,
-        Window(job.window[0], job.window[1], job.window[2], job.lengths[1] * job.lengths[2], job.lengths[2], lanes),
-        infinity)
+    cdef inline int64_t row_corner(self, const int32_t* starts, int64_t layer, int64_t line) noexcept nogil:
+        return self.start(starts, 0, layer) * self.shape.layer + self.start(starts, 1, line) * self.shape.row
+
+    cdef void pick_rows(self, int64_t first, int64_t last, uint8_t* scratch) noexcept nogil:
+        cdef int64_t count = self.counts[2], per_plane = self.counts[0] * self.counts[1], row, plane, line, i
+        cdef int32_t* columns = <int32_t*>scratch
+        cdef const int32_t* starts = NULL
+        for row in range(first, last):
+            plane, line = row // per_plane, row % per_plane
+            if row == first or line == 0:
+                starts = self.starts_of(plane)
+                for i in range(count):
+                    columns[i] = self.start(starts, 2, i)
+            self.rows.pick(
+                self.out.address(row * count), <int64_t*>self.indices.address(row * count),
+                self.source.address(plane * self.positions),
+                self.row_corner(starts, line // self.counts[1], line % self.counts[1]), columns, count, self.places,
+                self.shape, scratch + padded_bytes(4 * (count + SLACK)))
+
+    cdef void gather_row(self, int64_t row, int32_t* corners) noexcept nogil:
+        cdef int64_t lanes = self.lanes, columns = self.counts[2], count = columns * lanes, lane, column, corner
+        cdef int64_t sample = row // (self.counts[0] * self.counts[1]), farthest = self.places - 1
+        cdef int64_t layer = row // self.counts[1] % self.counts[0], line = row % self.counts[1]
+        cdef const int32_t* starts
+        for lane in range(lanes):
+            starts = self.starts_of(sample * lanes + lane)
+            corner = self.row_corner(starts, layer, line)
+            starts += self.counts[0] + self.counts[1]
+            for column in range(columns):
+                corners[column * lanes + lane] = corner + max(min(<int64_t>starts[column], farthest), 0)
+        memset(corners + count, 0, SLACK * sizeof(int32_t))
+        self.rows.gather(
+            self.out.address(row * count), <int64_t*>self.indices.address(row * count),
+            self.source.address(sample * self.positions * lanes), corners, count, self.shape)
 
 
 cdef void route_sample(Planes job, int64_t sample, real* scratch) noexcept nogil:
     cdef int64_t lanes = job.lanes, size = job.positions * lanes, shares = job.outputs * lanes, done = 0, count, i
-    cdef int64_t lane = 0, positions = job.positions
+    cdef int64_t lane = 0, index, positions = job.positions
     cdef ElementType precision = FLOAT64 if real is double else FLOAT32
     cdef real* totals = <real*>job.out.target(sample * size, <uint8_t*>scratch + padded_bytes(RUN * 8), precision)
     cdef const int64_t* indices = <const int64_t*>job.indices.address(sample * shares)
@@ -123,8 +146,9 @@ cdef void route_sample(Planes job, int64_t sample, real* scratch) noexcept nogil
         count = min(<int64_t>RUN, shares - done)
         grad = <const real*>job.source.fetch(sample * shares + done, count, scratch, precision)
         for i in range(count):
-            if 0 <= indices[done + i] < positions:
-                totals[indices[done + i] * lanes + lane] += grad[i]
+            index = indices[done + i]
+            if 0 <= index < positions:
+                totals[index * lanes + lane] += grad[i]
             lane = lane + 1 if lane + 1 < lanes else 0
         done += count
     job.out.write(sample * size, size, totals, precision)

@@ -1,4 +1,4 @@
-/* What the CPU and the OpenMP runtime offer, with or without OpenMP in the build. */
+/* What the CPU offers, and the state of a thread. */
 #pragma once
 
 #if defined(__x86_64__)
@@ -43,30 +43,3 @@ static inline int* works_alone(void) {
 static inline int claim(unsigned char* taken) {
     return !__atomic_load_n(taken, __ATOMIC_RELAXED) && !__atomic_exchange_n(taken, 1, __ATOMIC_RELAXED);
 }
-
-#ifdef _OPENMP
-#include <dlfcn.h>
-#include <omp.h>
-
-/* The file of the runtime that this module is bound to, which may be one that PyTorch loaded. */
-static inline const char* openmp_library(void) {
-    Dl_info info;
-    return dladdr((void*)omp_get_max_threads, &info) ? info.dli_fname : "";
-}
-
-/* Ends the calling thread's idle workers; returns whether it could. The function is looked up
-   because a runtime older than OpenMP 5 may have been loaded before ours. */
-static inline int dismiss_workers(void) {
-    typedef int (*Pause)(int);
-    static const Pause pause =
-        (Pause)dlsym(dlopen(openmp_library(), RTLD_LAZY | RTLD_NOLOAD), "omp_pause_resource_all");
-    const int soft = 1;
-    return pause && pause(soft) == 0;
-}
-#else
-static inline const char* openmp_library(void) { return 0; }
-static inline int dismiss_workers(void) { return 1; }
-static inline int omp_get_max_threads(void) { return 1; }
-static inline int omp_get_num_procs(void) { return 1; }
-static inline int omp_get_thread_limit(void) { return 1; }
-#endif
