@@ -1,13 +1,12 @@
 # Each target sets up what it needs in .venv.
 PYTHON ?= python3
 BIN := .venv/bin
-# cython-lint looks for pycodestyle there.
+# cython-lint looks for pycodestyle there, and auditwheel for patchelf.
 export PATH := $(PATH):$(CURDIR)/$(BIN)
 CYTHON := $(wildcard fastnn/_cpu/*.pyx fastnn/_cpu/*.pxd fastnn/_cpu/kernels/*.pyx)
-# These run with PyTorch imported first, as docs/drop-ins.md advises.
-TORCH_MODELS := test_training_step or test_fractional_pooling
+CPU_TESTS := -k "not (gpu or emulated or cuda)"
 
-.PHONY: demo test test-gpu bench lint clean
+.PHONY: demo test test-gpu sanitize wheel bench lint clean
 .SECONDARY:
 
 demo: .venv/built .venv/group-demo
@@ -19,11 +18,24 @@ test: .venv/built .venv/group-test
 test-gpu: .venv/built .venv/group-test
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 -k "gpu or emulated or cuda"
 
+# Python is not built with the sanitizers, so their runtime is preloaded, and what it never frees is no leak.
+sanitize: .venv/group-test .venv/group-build
+	FASTNN_SANITIZE=1 $(BIN)/python setup.py --quiet build --build-base build/sanitize --build-lib build/sanitize/lib
+	PYTHONPATH=$(CURDIR)/build/sanitize/lib PYTHONSAFEPATH=1 FASTNN_SANITIZE=1 \
+	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 \
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --capture=sys $(CPU_TESTS)
+
+wheel: .venv/group-build
+	rm -rf dist build/unrepaired
+	$(BIN)/python -m build --outdir build/unrepaired
+	$(BIN)/auditwheel repair --strip --wheel-dir dist build/unrepaired/*.whl
+	cp build/unrepaired/*.tar.gz dist
+
 bench: .venv/built .venv/group-bench
 	mkdir -p build
-	$(BIN)/python -m pytest bench -q -k "not ($(TORCH_MODELS))" --benchmark-json build/bench.json --benchmark-quiet
-	$(BIN)/python -m pytest bench -q -k "$(TORCH_MODELS)" -p torch --benchmark-json build/torch.json --benchmark-quiet
-	$(BIN)/python bench/report.py build/bench.json build/torch.json
+	$(BIN)/python -m pytest bench -q --benchmark-json build/bench.json --benchmark-quiet
+	$(BIN)/python bench/report.py build/bench.json
 	$(BIN)/python bench/errors.py
 	$(BIN)/python bench/guest.py
 	$(BIN)/python bench/sweep.py

@@ -15,11 +15,13 @@ from setuptools.errors import CompileError, LinkError
 
 CPU = Path("fastnn/_cpu")
 HEADERS = sorted(map(str, (CPU / "rows").iterdir()))
-CHECKED = bool(os.environ.get("FASTNN_BOUNDS_CHECKS"))
+CHECKED = bool(os.environ.get("FASTNN_SANITIZE"))  # see `make sanitize`
 
 # Contraction is off so that a result's bits do not depend on which copy of a loop computed it.
 FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing"]
 FLAGS += ["-fvisibility=hidden"]
+SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"] * CHECKED
+FLAGS += [*SANITIZERS, "-O1", "-g1", "-fno-wrapv"] * CHECKED
 # Has GCC interleave the long chains of neighbouring vectors, which LRN's powers gain from.
 INTERLEAVING = ["-fschedule-insns", "-fsched-pressure", "-fno-sched-interblock"]
 INSTRUCTION_SETS = {"baseline": []}
@@ -41,6 +43,7 @@ def modules(package: str, sources: list[Path], flags: list[str]) -> list[Extensi
             include_dirs=[str(CPU / "rows")],
             depends=HEADERS,
             extra_compile_args=FLAGS + flags,
+            extra_link_args=[*SANITIZERS],
         )
         for source in sources
     ]
@@ -75,11 +78,12 @@ class BuildKernels(build_ext):
                 team.extra_compile_args += compiling
                 self.runtime = self.copy_libgomp()
                 team.define_macros += [("OWN_LIBGOMP", None)] if self.runtime else []
-                team.extra_link_args, team.libraries = [] if self.runtime else linking, ["dl"]
+                team.extra_link_args += ["-pthread"] if self.runtime else linking
+                team.libraries = ["dl"]
                 break
         else:
             print("warning: this compiler has no OpenMP, so fastnn will run on one thread", file=sys.stderr)
-        if self.builds("int main() {}\n", ["-Werror", *INTERLEAVING], []):
+        if not CHECKED and self.builds("int main() {}\n", ["-Werror", *INTERLEAVING], []):
             for extension in self.extensions:
                 extension.extra_compile_args += INTERLEAVING * extension.name.endswith(".lrn")
         super().build_extensions()

@@ -15,12 +15,14 @@ Shape = tuple[int, ...]
 Integers = SupportsIndex | Sequence[SupportsIndex]
 
 
+class _Brief(reprlib.Repr):
+    def repr_int(self, x: int, level: int) -> str:
+        return super().repr_int(x, level) if x.bit_length() < 1000 else "a huge integer"  # which Python may not print
+
+
 def shown(value: Any) -> str:
     """A value for an error message, cut short if it is huge."""
-    try:
-        return reprlib.repr(value)
-    except ValueError:  # an integer with more digits than Python will print
-        return "a huge integer"
+    return _Brief().repr(value)
 
 
 def is_sequence(value: Any) -> bool:
@@ -85,7 +87,7 @@ def axes_of(axis: int | tuple[int, ...], rank: int) -> tuple[int, ...]:
             raise AxisError(one if abs(one) < 2**63 else 2**63, rank, "axis")
     axes = tuple(one % rank for one in as_tuple(axis))
     if len(set(axes)) < len(axes):
-        raise ValueError(f"axis={axis} names an axis twice, for an array of dimension {rank}")
+        raise ValueError(f"axis={shown(axis)} names an axis twice, for an array of dimension {rank}")
     return axes
 
 

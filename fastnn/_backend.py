@@ -36,6 +36,10 @@ class Call(ABC):
             self.plans[order] = self.plan(order or tuple(range(len(self.input_shape))))
         return self.plans[order]
 
+    def run(self, backend: "Backend", order: Order | None, inputs: tuple[Array, ...], out: Array) -> None:
+        """The arrays have their axes in that order."""
+        backend.launch(self.plans.get(order) or self.plan_for(order), inputs, out)
+
     def result_order(self, order: Order) -> Order:
         return order
 
@@ -58,6 +62,7 @@ class Backend(Executor):
     """Arrays of one library. Subclasses allocate and launch; they never validate."""
 
     array_type: type[Any]
+    extended: DType | None = None  # a dtype of its arrays with more digits and range than float64
 
     @abstractmethod
     def empty(self, shape: Shape, dtype: DType) -> Array: ...
@@ -92,7 +97,7 @@ class Backend(Executor):
             return self.execute_reordered(call, inputs, out)
         if out is None:
             out = self.empty(call.shape, call.dtype)
-        self.launch(call.plans.get(None) or call.plan_for(None), inputs, out)
+        call.run(self, None, inputs, out)
         return out
 
     def execute_reordered(self, call: Call, inputs: tuple[Array, ...], out: Array | None) -> Array:
@@ -105,7 +110,7 @@ class Backend(Executor):
             out = self.empty(tuple(call.shape[axis] for axis in result_order), call.dtype)
             out = out.transpose(inverse(result_order))
         first = first if self.is_dense(first) else self.densify(first)
-        self.launch(call.plan_for(order), (first, *others), out.transpose(result_order))
+        call.run(self, order, (first, *others), out.transpose(result_order))
         return out
 
     def densify(self, array: Array) -> Array:

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from fastnn._arguments import shown
+
 DType = np.dtype[Any]
 
 
@@ -92,8 +94,8 @@ def floating(dtype: DType) -> DType:
 def requested(dtype: Any) -> DType | None:
     try:
         return None if dtype is None else np.dtype(dtype)
-    except (TypeError, ValueError, SyntaxError, OverflowError):
-        raise TypeError(f"dtype={dtype!r} does not name a dtype") from None
+    except (TypeError, ValueError, SyntaxError, OverflowError, RecursionError):
+        raise TypeError(f"dtype={shown(dtype)} does not name a dtype") from None
 
 
 def result_dtype(dtype: DType | None, default: DType, lowest: Kind, highest: Kind = Kind.COMPLEX) -> DType:

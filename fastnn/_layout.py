@@ -35,6 +35,12 @@ def merge_axes(axes: Iterable[tuple[int, Role]], mergeable: Callable[[Role], boo
     return merged
 
 
+def byte_bounds(address: int, shape: Shape, strides: tuple[int, ...], itemsize: int) -> tuple[int, int]:
+    """Where an array's lowest element starts, and where its highest ends."""
+    reaches = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
+    return address + sum(min(r, 0) for r in reaches), address + sum(max(r, 0) for r in reaches) + itemsize
+
+
 def overlaps_itself(shape: Shape, strides: tuple[int, ...], itemsize: int) -> bool:
     if 0 in shape:
         return False

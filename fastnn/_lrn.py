@@ -1,20 +1,25 @@
 """Local response normalisation and its gradient."""
 
+import dataclasses
 import math
 from collections.abc import Iterator
 from fractions import Fraction
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from fastnn import _dtypes
 from fastnn._arguments import Integers, Shape, axes_of, flag, for_each_axis, integers, real, shown
-from fastnn._backend import Array, Call
+from fastnn._backend import Array, Backend, Call
 from fastnn._dispatch import adopt, adopt_pair
 from fastnn._dtypes import REALS_AND_BOOL, DType, Element, Kind, element_of
 from fastnn._layout import Order, merge_axes
-from fastnn._plans import Attempt, LrnPlan
+from fastnn._plans import Attempt, LrnPlan, NoRoom
+from fastnn._wide_lrn import WideLrn
+
+_SCRATCH_BYTES = 15 << 20  # plus 5% of the input
 
 
 def lrn(
@@ -138,13 +143,31 @@ class LrnCall(Call):
             bias=self.bias,
             beta=self.beta,
             attempts=tuple(self.attempts()),
+            scratch_limit=_SCRATCH_BYTES + math.prod(self.shape) * self.types[0].size / 20,
         )
+
+    def run(self, backend: Backend, order: Order | None, inputs: tuple[Array, ...], out: Array) -> None:
+        plan: Any = self.plan_for(order)
+        try:
+            backend.launch(plan, inputs, out)
+        except NoRoom:
+            reach = [self.reach[axis] for axis in order] if order else self.reach
+            work = np.dtype(np.float64) if self.is_narrow() and _is_moderate(self.bias, 100) else backend.extended
+            wide = None if work is None else WideLrn(backend, plan, reach, work, (*inputs, out))
+            if wide is not None and wide.is_feasible:
+                wide.run()
+            else:
+                backend.launch(dataclasses.replace(plan, scratch_limit=math.inf), inputs, out)
+
+    def is_narrow(self) -> bool:
+        """Whether the dtypes fit float32, and the parameters keep every step far inside the range of float64."""
+        fits = _dtypes.working_float(self.types[0], self.types[-1]) == Element.FLOAT32
+        return fits and abs(self.beta) <= 2 and _is_moderate(self.scale, 80)
 
     def attempts(self) -> Iterator[Attempt]:
         """From the narrowest precision that the dtypes and the parameters allow."""
         beta, window = abs(self.beta), math.prod(before + after + 1 for before, after in self.reach)
-        narrow = _dtypes.working_float(self.types[0], self.types[-1]) == Element.FLOAT32
-        if narrow and beta <= 2 and window <= 4096 and _is_moderate(self.scale, 30) and _is_moderate(beta, 20):
+        if self.is_narrow() and window <= 4096 and _is_moderate(self.scale, 30) and _is_moderate(beta, 20):
             yield Attempt(Element.FLOAT32, 2.0**40, 2.0**64)
         if _is_moderate(self.scale, 180) and _is_moderate(beta, 180):
             yield Attempt(Element.FLOAT64, 2.0 ** (600 / max(beta, 2)), 2.0**256)

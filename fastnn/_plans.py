@@ -19,6 +19,10 @@ class Plan:
     types: tuple[Element, ...]
 
 
+class NoRoom(Exception):
+    """A kernel would need more scratch than its plan allows, and has done nothing."""
+
+
 class Attempt(NamedTuple):
     """A precision for LRN, with what keeps its steps from over- or underflowing unnoticed."""
 
@@ -34,6 +38,7 @@ class LrnPlan(Plan):
     bias: float
     beta: float
     attempts: tuple[Attempt, ...]  # each computes again what the one before left inf or NaN; the last trusts any norm
+    scratch_limit: float  # in bytes
 
 
 @dataclass(frozen=True, slots=True, eq=False)

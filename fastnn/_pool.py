@@ -3,7 +3,7 @@
 from numpy.typing import DTypeLike
 
 from fastnn import _dtypes
-from fastnn._arguments import Shape
+from fastnn._arguments import Shape, flag
 from fastnn._backend import Array, Call
 from fastnn._dispatch import adopt, adopt_pair
 from fastnn._dtypes import REALS, REALS_AND_BOOL, DType, Element, Kind, element_of, working_float
@@ -95,7 +95,8 @@ class PoolCall(Call):
         else:
             self.full_shape, self.pooled_shape = shape, resized("x", shape, self.boundaries, pooling=True)
         super().__init__(shape, self.full_shape if kernel.endswith("_grad") else self.pooled_shape, dtype)
-        self.kernel, self.overlapping, self.uploads = kernel, regions._overlapping, regions._uploads
+        self.kernel, self.uploads = kernel, regions._uploads
+        self.overlapping = flag("overlapping", regions._overlapping)
         self.types = (*sources, element_of("the result", dtype))
 
     def plan(self, order: Order) -> PoolPlan:

@@ -102,6 +102,8 @@ class Regions:
         return constructor, ([one.tolist() for one in self.boundaries],)
 
     def __repr__(self) -> str:
+        if not hasattr(self, "_uploads"):
+            return object.__repr__(self)
         lists = (np.array2string(one, 10**6, separator=", ", formatter={"int": str}) for one in self.boundaries)
         return f"Regions([{', '.join(lists)}], axis={self._axis}, overlapping={self._overlapping})"
 
@@ -114,9 +116,9 @@ def checked(regions: Any) -> Regions:
 
 def by_axis(regions: Regions, rank: int) -> dict[int, Boundaries]:
     """The boundaries of each pooled axis of an array of this rank."""
-    # Kernels index by these, so they come from the checked fields, whatever a subclass overrides.
-    boundaries = (np.frombuffer(one, np.int64) for one in regions._bytes)
-    return dict(zip(axes_of(regions._axis, rank), boundaries, strict=True))
+    # Kernels index by these, so they are checked again, whatever a subclass overrides or anyone has put in the fields.
+    boundaries = (_checked_boundaries(np.frombuffer(one, np.int64)) for one in regions._bytes)
+    return dict(zip(axes_of(_pooled_axes(regions._axis), rank), boundaries, strict=True))
 
 
 def resized(name: str, shape: Shape, boundaries: dict[int, Boundaries], pooling: bool) -> Shape:
@@ -127,7 +129,8 @@ def resized(name: str, shape: Shape, boundaries: dict[int, Boundaries], pooling:
         needed, result[axis] = (length, cells) if pooling else (cells, length)
         if shape[axis] != needed:
             raise ValueError(
-                f"{name} has length {shape[axis]} on axis {axis} of {shape}, but the regions need {needed}"
+                f"{name} has length {shown(shape[axis])} on axis {axis} of {shown(shape)}, "
+                f"but the regions need {needed}"
             )
     return tuple(result)
 
@@ -237,7 +240,7 @@ def _checked_boundaries(given: Any) -> Boundaries:
     if values.size and values.dtype.kind not in "iu":
         huge = values.dtype == object and all(type(one) is int for one in values.flat)
         raise (ValueError if huge else TypeError)(f"boundaries {shown(given)} must be integers, and {rule}")
-    if values.ndim != 1 or len(values) < 2 or values[0] != 0 or int(values[-1]) > LONGEST_AXIS:
+    if values.ndim != 1 or values.size < 2 or values[0] != 0 or not values.size - 1 <= int(values[-1]) <= LONGEST_AXIS:
         raise ValueError(f"boundaries {shown(given)} {rule}")
     if not (values[1:] > values[:-1]).all():
         raise ValueError(f"boundaries {shown(given)} {rule}")

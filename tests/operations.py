@@ -1,5 +1,7 @@
 """One call of every operation, for tests of the rules that they all keep."""
 
+import hashlib
+
 import numpy as np
 from arrays import random
 
@@ -36,3 +38,9 @@ def bind(name, x, put=lambda array: array):
     arguments, keywords = OPERATIONS[name](x)
     arguments = [put(a) if isinstance(a, np.ndarray) and a is not x else a for a in arguments]
     return lambda **more: getattr(fastnn, name)(*arguments, **keywords, **more)
+
+
+def digest(shape=(6, 50, 41, 67)):
+    """Of the bits of every operation's result, for comparing processes."""
+    x = random(shape)
+    return hashlib.sha256(b"".join(bind(name, x)().tobytes() for name in OPERATIONS)).hexdigest()

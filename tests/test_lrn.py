@@ -1,3 +1,5 @@
+import contextlib
+
 import arrays as ar
 import numpy as np
 import pytest
@@ -5,6 +7,8 @@ from arrays import assert_same_bits, assert_within, exact, random
 from hypothesis import given
 from hypothesis import strategies as st
 
+import fastnn
+from fastnn import _lrn, _wide_lrn
 from fastnn import _reference as reference
 
 PLAIN = {"size": 3, "axis": -1, "alpha": 1, "beta": 1, "bias": 1, "norm_by_size": False}
@@ -94,6 +98,53 @@ def test_is_accurate_over_the_whole_range(nn, dtype, decades, bias, beta):
     check_gradient(nn, grad, x, **settings)
 
 
+@pytest.mark.parametrize("beta", [0.75, 0.6, 0.999, 0.01])
+@pytest.mark.parametrize("bias", [1.0, 2.0, 3e-7, 1e7, 1e-30])
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_is_accurate_where_the_sum_adds_little_to_the_bias(nn, dtype, bias, beta):
+    x = np.sqrt(bias * 2 ** np.linspace(-14, 0, 4000)).astype(dtype)
+    x = np.concatenate([x, np.random.default_rng(0).permutation(x)])
+    check_forward(nn, x, **PLAIN | {"beta": beta, "bias": bias, "size": 1})
+    check_gradient(nn, x, x, **PLAIN | {"beta": beta, "bias": bias})
+
+
+@pytest.mark.parametrize("size", range(1, 18))
+def test_rows_of_every_length(cpu, size):
+    for length in [*range(1, 72), 96, 100, 128, 255]:
+        x = random((9, length), seed=length)
+        check_forward(fastnn, x, size=size, axis=1, alpha=1.0)
+        check_gradient(fastnn, x[::-1], x, size=size, axis=1, alpha=1.0)
+
+
+@contextlib.contextmanager
+def without_room(tile_bytes, table_bytes):
+    """Makes small arrays take the way of windows that are too large for scratch."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_lrn, "_SCRATCH_BYTES", -np.inf)
+        patch.setattr(_lrn, "_checked", _lrn.LrnCall)
+        patch.setattr(_wide_lrn, "_TILES_BYTES", tile_bytes)
+        patch.setattr(_wide_lrn, "_TABLES_BYTES", table_bytes)
+        patch.setattr(_wide_lrn, "_MOST_COST", 40)
+        yield
+
+
+@given(st.data(), ar.shapes(max_rank=3, size=400), st.sampled_from([0, 300, 10**6]))
+def test_windows_too_large_for_scratch(nn, data, shape, table_bytes):
+    x, settings = data.draw(ar.arrays(shape, SOURCES)), data.draw(options(len(shape)))
+    with without_room(20_000, table_bytes):
+        check_forward(nn, x, **settings)
+        check_gradient(nn, random(shape), x, **settings)
+
+
+@pytest.mark.parametrize(("dtype", "scale"), [("f4", 1e-30), ("f4", 1e30), ("f8", 1e150)])
+def test_a_window_too_large_for_scratch_keeps_the_range_and_confines_a_nan(nn, dtype, scale):
+    x = (random(900, "f8") * scale).astype(dtype)
+    x[:300], x[-1] = 0, np.nan
+    with without_room(10_000, 10**6):
+        check_forward(nn, x, **PLAIN | {"size": 201, "bias": 0})
+        check_gradient(nn, random(900, dtype), x, **PLAIN | {"size": 201, "bias": 0, "beta": 0.5})
+
+
 @pytest.mark.parametrize("alpha", [0.0, 1e-60, 1e60, 1e-250, 1e250])
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
 def test_extreme_alpha(nn, alpha, dtype):
@@ -151,11 +202,11 @@ def test_black_windows_add_nothing_to_the_gradient(nn, dtype):
     check_gradient(nn, np.ones(7, dtype), np.array([0, 0, 0, 0, 3, 4, 0], dtype), **PLAIN | {"bias": 0, "beta": 0.5})
 
 
-@pytest.mark.parametrize("value", [np.nan, np.inf, 1e30])
+@pytest.mark.parametrize("value", [np.nan, -np.nan, np.inf, 1e30, 1e3])
 @pytest.mark.parametrize(("axis", "size"), [(0, 3), (1, 5), (1, 35), ((0, 1), 3)])
-@pytest.mark.parametrize("dtype", ["f4", "f8"])
-def test_a_wild_value_touches_only_its_windows(nn, value, axis, size, dtype):
-    clean, settings = random((20, 150), dtype), {"size": size, "axis": axis, "alpha": 1.0}
+@pytest.mark.parametrize(("dtype", "alpha"), [("f4", 1.0), ("f4", 1e-4), ("f8", 1e-2)])
+def test_a_wild_value_touches_only_its_windows(nn, value, axis, size, dtype, alpha):
+    clean, settings = random((20, 150), dtype), {"size": size, "axis": axis, "alpha": alpha}
     x, spot = clean.copy(), np.zeros(clean.shape)
     x[9, 70], spot[9, 70] = value, 1
     held = reference.window_sums(spot, size, axis, 0)
@@ -167,7 +218,7 @@ def test_a_wild_value_touches_only_its_windows(nn, value, axis, size, dtype):
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
 def test_a_window_as_long_as_a_long_axis(nn, dtype):
-    n = 300_000
+    n = 600_000
     x = np.full(n, 0.1, dtype)
     expected = exact(x) / (1 + n * exact(x) ** 2)
     assert_within(nn.lrn(x, **PLAIN | {"size": 2 * n}), expected, tolerance(x.dtype) * expected)

@@ -93,6 +93,15 @@ def test_subnormals_are_kept(device, name):
     assert device.get(bind(name, device.put(np.full(SHAPE, 1e-40, "f4")), lambda a: device.put(a * 1e-40))()).any()
 
 
+@every_operation
+def test_a_remembered_call_does_not_hide_another_layout(cpu, name):
+    arguments, keywords = OPERATIONS[name](random(SHAPE))
+    expected = getattr(fastnn, name)(*arguments, **keywords)
+    for layout in ("swapped", "misaligned", "fortran"):
+        others = [ar.laid_out(a, layout) if isinstance(a, np.ndarray) else a for a in arguments]
+        np.testing.assert_allclose(getattr(fastnn, name)(*others, **keywords), expected, rtol=1e-5, atol=1e-6)
+
+
 X = np.ones((4, 6), "f4")
 REGIONS = fastnn.Regions([[0, 2, 6]], axis=1)
 

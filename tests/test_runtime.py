@@ -1,11 +1,7 @@
-"""Threads, forks, instruction sets and the command line."""
+"""Threads, instruction sets and the command line."""
 
 import concurrent.futures
-import os
 import shutil
-import subprocess
-import sys
-import textwrap
 import threading
 import time
 from pathlib import Path
@@ -14,26 +10,11 @@ import numpy as np
 import pytest
 import threadpoolctl
 from arrays import assert_same_bits, random
+from interpreters import needs_linux, needs_openmp, needs_own_runtime, output, python
 from operations import OPERATIONS, bind
 
 import fastnn
-from fastnn._cpu import team
 from fastnn._cpu.quota import cpu_quota
-
-needs_openmp = pytest.mark.skipif(team.openmp_runtime() is None, reason="this build has no OpenMP")
-
-
-def python(code, cwd=None, **variables):
-    """Runs code in a new interpreter that has only the given OpenMP settings."""
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("OMP_")} | variables
-    command = [sys.executable, "-c", textwrap.dedent(code)]
-    return subprocess.run(command, env=environment, cwd=cwd, capture_output=True, text=True, timeout=300)
-
-
-def output(code, **variables):
-    done = python(code, **variables)
-    assert done.returncode == 0, done.stderr
-    return done.stdout.strip()
 
 
 @pytest.mark.parametrize("name", OPERATIONS)
@@ -68,6 +49,7 @@ def test_bad_caps(n, error):
         fastnn.set_num_threads(n)
 
 
+@needs_linux
 @needs_openmp
 def test_the_count_follows_the_environment():
     count = "import fastnn; print(fastnn.get_num_threads())"
@@ -104,16 +86,11 @@ def test_cgroup_quotas(tmp_path, groups, files, cpus):
     assert cpu_quota(str(tmp_path)) == cpus
 
 
-def test_a_forked_child_computes_the_same():
-    code = """
-        import multiprocessing, fastnn, numpy as np
-        x = np.random.default_rng(0).random((64, 50000), "f4")
-        def job(_): return fastnn.lrn(x, axis=0).tobytes(), fastnn.get_num_threads()
-        before = job(0)
-        with multiprocessing.get_context("fork").Pool(2) as pool:
-            print(pool.map_async(job, range(2)).get(60) == [before] * 2, job(0) == before)
-    """
-    assert output(code, OMP_NUM_THREADS="3") == "True True"
+def test_same_bits_on_64_threads_and_on_fewer_than_were_asked_for():
+    code = "import operations; print(operations.digest((8, 100, 40, 67)))"
+    expected = output(code, OMP_NUM_THREADS="1")
+    for more in ({}, {"OMP_DYNAMIC": "true"}, {"OMP_THREAD_LIMIT": "3"}, {"OMP_MAX_ACTIVE_LEVELS": "0"}):
+        assert output(code, OMP_NUM_THREADS="64", **more) == expected
 
 
 def test_many_python_threads_at_once():
@@ -122,20 +99,6 @@ def test_many_python_threads_at_once():
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
         for call, result in zip(calls, list(pool.map(lambda call: call(), calls)), strict=True):
             assert_same_bits(result, call())
-
-
-def test_a_large_results_pages_are_reused_only_once_it_is_gone():
-    x = np.ones((9, 1 << 20), "f4")
-    first = fastnn.bias_add(x, np.arange(9), axis=0)
-    address, view = first.ctypes.data, first[3].reshape(2, -1).T
-    del first
-    second = fastnn.bias_add(x, np.zeros(9), axis=0)
-    assert (view == 4).all()
-    del view
-    third = fastnn.bias_add(x, np.ones(9), axis=0)
-    assert (second == 1).all()
-    assert (third == 2).all()
-    assert third.ctypes.data == address or sys.platform != "linux"
 
 
 def test_the_gil_is_released():
@@ -158,10 +121,12 @@ def test_the_gil_is_released():
     assert any(start + margin < moment < end - margin for moment in ticks)
 
 
-@pytest.mark.skipif(not Path(team.__file__).with_name("libgomp-f.so").exists(), reason="not built by GCC on Linux")
-def test_idle_workers_go_to_sleep_and_other_runtimes_are_left_alone():
-    code = """
-        import os, time, numpy as np, fastnn
+@needs_own_runtime
+@pytest.mark.parametrize("first", ["os", "torch"])
+def test_idle_workers_go_to_sleep_and_other_runtimes_are_left_alone(first):
+    pytest.importorskip(first)
+    code = f"""
+        import {first}, os, time, numpy as np, fastnn
         x, spent = np.ones((64, 50000), "f4"), []
         for _ in range(9):
             fastnn.lrn(x, axis=0)
@@ -171,7 +136,7 @@ def test_idle_workers_go_to_sleep_and_other_runtimes_are_left_alone():
         libraries = open("/proc/self/maps").read()
         print(min(spent) < 1e-3, "libgomp.so" in libraries, os.system("test -z $GOMP_SPINCOUNT"))
     """
-    assert output(code) == "True False 0"
+    assert output(code) == f"True {first == 'torch'} 0"
 
 
 def test_the_instruction_set_can_be_capped():
@@ -192,7 +157,7 @@ def test_import_needs_only_numpy():
 
 def test_an_unbuilt_checkout_says_what_to_do(tmp_path):
     shutil.copytree(Path(fastnn.__file__).parent, tmp_path / "fastnn", ignore=shutil.ignore_patterns("*.so"))
-    assert "pip install -e ." in python("import fastnn", cwd=tmp_path).stderr
+    assert "pip install -e ." in python("import fastnn", tmp_path).stderr
 
 
 def test_the_self_check_covers_every_operation():

@@ -37,6 +37,7 @@ def runnable_instruction_sets() -> tuple[str, ...]:
 class CpuBackend(Backend):
     array_type = np.ndarray
     name = "NumPy"
+    extended = np.dtype(np.longdouble) if np.finfo(np.longdouble).maxexp > 1024 else None
     empty = staticmethod(results.empty)
     may_overlap = staticmethod(np.may_share_memory)  # type: ignore[assignment]
 

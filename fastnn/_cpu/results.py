@@ -6,9 +6,11 @@ marked as free, and the system takes them back whenever it runs short.
 """
 
 import contextlib
+import ctypes
 import math
 import mmap
 from collections import deque
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -53,6 +55,18 @@ def empty(shape: Shape, dtype: DType) -> NDArray[Any]:
     if pages is None:
         return np.empty(shape, dtype)
     return np.asarray(_Lease(pages, size)).view(dtype).reshape(shape)
+
+
+def prefer_huge_pages(address: int, size: int) -> None:
+    """For a result that another library has allocated, and not touched yet. NumPy does the same for its own."""
+    if _CAN_RECYCLE and size >= 2 * _HUGE_PAGE:
+        head = -address % mmap.PAGESIZE
+        _libc().madvise(ctypes.c_void_p(address + head), ctypes.c_size_t(size - head), mmap.MADV_HUGEPAGE)
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
 
 
 def _new_pages(size: int, unfit: mmap.mmap | None) -> mmap.mmap | None:

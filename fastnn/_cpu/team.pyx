@@ -20,9 +20,11 @@ cdef extern from "platform.h" nogil:
     void set_float_mode(FloatMode mode)
     bint claim(uint8_t* taken)
     int* works_alone()
+    int count_startable(int wanted)
     bint cpu_runs_avx2()
 
 cdef extern from "openmp.h" nogil:
+    int workers
     bint load_runtime(const char* path)
     bint use_host_runtime(bint wanted)
     const char* openmp_library()
@@ -96,8 +98,8 @@ cpdef int available_threads() noexcept:
 
 def before_fork():
     # In the child, libgomp would wait for ever for workers that were not copied.
-    global workers_outlive_fork
-    workers_outlive_fork = not dismiss_workers()
+    global workers, workers_outlive_fork
+    workers, workers_outlive_fork = 0, not dismiss_workers()
 
 
 def after_fork_in_child():
@@ -115,7 +117,8 @@ cdef class Job:
         """Does all tasks, giving each thread `scratch_bytes` of its own."""
         cdef int64_t pitch = padded_bytes(scratch_bytes)
         cdef int64_t threads = min(tasks, cost // COST_PER_THREAD, (SCRATCH_BUDGET + input_bytes // 20) // pitch)
-        threads = min(threads, available_threads()) if threads > 1 else 1
+        cdef int team = available_threads() if threads > 1 else 1
+        threads = max(min(threads, team), 1)
 
         cdef void* memory = PyMem_RawMalloc(threads * (pitch + SHARDS_PER_THREAD) + 64)
         if memory == NULL:
@@ -128,17 +131,25 @@ cdef class Job:
                 if threads == 1:
                     self.work(0, tasks, scratch)
                 else:
-                    share_out(self, tasks, threads, scratch, pitch)
+                    share_out(self, tasks, threads, muster(team), scratch, pitch)
         PyMem_RawFree(memory)
         return 0
 
 
-cdef void share_out(Job job, int64_t tasks, int threads, uint8_t* scratch, int64_t pitch) noexcept nogil:
+cdef int muster(int team) noexcept nogil:
+    """As much of a team as can be started."""
+    global workers
+    workers = team - 1 if team - 1 <= workers else workers + count_startable(team - 1 - workers)
+    return workers + 1
+
+
+cdef void share_out(Job job, int64_t tasks, int threads, int team, uint8_t* scratch, int64_t pitch) noexcept nogil:
+    """The whole team comes, even if fewer threads have work: libgomp would end the others, and start them again."""
     cdef uint8_t* taken = scratch + threads * pitch
     cdef FloatMode mode = get_float_mode()
     cdef int member
     memset(taken, 0, threads * SHARDS_PER_THREAD)
-    for member in prange(threads, num_threads=threads, schedule="static"):
+    for member in prange(threads, num_threads=team, schedule="static", chunksize=1):
         take_shards(job, tasks, member, threads, taken, scratch + member * pitch, mode)
 
 

@@ -16,6 +16,7 @@ from fastnn._dtypes import DType
 from fastnn._gpu import variants
 from fastnn._gpu.driver import Driver
 from fastnn._gpu.variants import Variant
+from fastnn._layout import byte_bounds
 
 
 def run_nvrtc(source: str, name: str, options: list[str]) -> tuple[bytes, str]:
@@ -84,9 +85,7 @@ class CupyDriver(Driver):
         return a_low < b_high and b_low < a_high
 
     def bounds(self, array: Array) -> tuple[int, int]:
-        reaches = [(length - 1) * stride for length, stride in zip(array.shape, array.strides, strict=True)]
-        start = self.address(array)
-        return start + sum(min(r, 0) for r in reaches), start + sum(max(r, 0) for r in reaches) + array.itemsize
+        return byte_bounds(self.address(array), array.shape, array.strides, array.itemsize)
 
     def device_of(self, array: Array) -> int:
         return int(array.device.id)

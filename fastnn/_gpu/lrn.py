@@ -10,7 +10,7 @@ from fastnn._dtypes import Element
 from fastnn._gpu.arguments import Operand, Struct, common_element, divisor, struct, table
 from fastnn._gpu.driver import THREADS, Driver, blocks_for, ceil_div
 from fastnn._gpu.variants import WORK_TYPES, pack_of, variant
-from fastnn._plans import Attempt, LrnPlan
+from fastnn._plans import Attempt, LrnPlan, NoRoom
 
 _MOST_AXES, _DIRECT_TAPS = 36, 16  # as in the kernel
 _SHARED_BYTES = 47 << 10  # of the 48 KiB that every GPU grants a block; the kernel's own table has the rest
@@ -31,6 +31,8 @@ def lrn(driver: Driver, plan: LrnPlan, x: Operand, out: Operand) -> None:
 
 def lrn_grad(driver: Driver, plan: LrnPlan, x: Operand, grad: Operand, out: Operand) -> None:
     tiling = _tiling(plan)
+    if tiling.buffered * plan.attempts[-1].work.size > plan.scratch_limit:
+        raise NoRoom
     unsettled = driver.scratch(tiling.tiles)
 
     def launch(attempt: Attempt, repairing: bool) -> None:

@@ -8,13 +8,16 @@ import numpy as np
 import onnx
 
 import fastnn
+from fastnn._arguments import integer, shown
 from fastnn._backend import Array
+from fastnn._dispatch import adopt
+from fastnn._dtypes import REALS_AND_BOOL, element_of, native
 from fastnn.compat import _onnx_stages
 from fastnn.compat._extras import needing_extra
 
 
 def lrn(x: Array, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Array:
-    return fastnn.lrn(x, size, axis=1, alpha=alpha, beta=beta, bias=bias, origin=size % 2 - 1)
+    return fastnn.lrn(x, size, axis=1, alpha=alpha, beta=beta, bias=bias, origin=integer("size", size) % 2 - 1)
 
 
 class InferenceSession:
@@ -31,6 +34,8 @@ class InferenceSession:
             source = source.SerializeToString() if isinstance(source, onnx.ModelProto) else source
             return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
 
+        if not isinstance(sess_options, onnxruntime.SessionOptions | None):
+            raise TypeError(f"sess_options is a {type(sess_options).__name__}, but must be SessionOptions or None")
         whole = _load(model)
         self._stages: list[tuple[_onnx_stages.Stage, Any]] = []
         if not any(map(_onnx_stages.is_lrn, whole.graph.node)):
@@ -79,13 +84,17 @@ class InferenceSession:
     ) -> list[Any]:
         if not self._stages:
             return list(self._outer.run(output_names, input_feed, run_options))
+        if not isinstance(input_feed, Mapping):
+            raise TypeError(f"input_feed is a {type(input_feed).__name__}, but must map names to arrays")
+        if not isinstance(output_names, list | tuple | None):
+            raise TypeError(f"output_names is a {type(output_names).__name__}, but must be a list or None")
         names = list(output_names or self._outputs)
         if not self._required <= set(input_feed) <= self._fed:
             raise ValueError(
                 f"input_feed has {sorted(input_feed)}, but the model's inputs are {sorted(self._required)}"
             )
         if not set(names) <= set(self._outputs):
-            raise ValueError(f"output_names has {names}, but the model's outputs are {self._outputs}")
+            raise ValueError(f"output_names has {shown(names)}, but the model's outputs are {self._outputs}")
         values = self._defaults | dict(input_feed)
         for stage, part in self._stages:
             if part is not None:
@@ -112,8 +121,8 @@ class InferenceSession:
             return values[name]
         declared, x = self._types[name].tensor_type, values[name]
         dtype = onnx.helper.tensor_dtype_to_np_dtype(declared.elem_type)
-        x = x if isinstance(x, np.ndarray) else np.asarray(x, dtype)
-        if x.dtype != dtype:
+        x = x if isinstance(x, np.ndarray) else _converted(name, x, dtype)
+        if native(x.dtype) != dtype:
             raise TypeError(f"input {name!r} has dtype {x.dtype}, but the model takes {dtype}")
         lengths = [dim.dim_value or None for dim in declared.shape.dim]
         if lengths and (
@@ -132,6 +141,12 @@ class InferenceSession:
         inputs = {value.name: value for value in (*graph.input, *outputs)}
         empty = onnx.helper.make_graph([], graph.name, list(inputs.values()), outputs)
         return onnx.helper.make_model(empty, opset_imports=whole.opset_import, ir_version=whole.ir_version)
+
+
+def _converted(name: str, values: Any, dtype: Any) -> Array:
+    array = adopt(f"input {name!r}", values)[1]
+    element_of(f"input {name!r}", array.dtype, REALS_AND_BOOL)
+    return array.astype(dtype)
 
 
 def _attributes(node: onnx.NodeProto) -> dict[str, Any]:

@@ -33,8 +33,8 @@ def draw(
 ) -> list[Boundaries]:
     """For the rows, and then for the columns."""
     drawn, first = [], 0
-    for length, ratio in zip(lengths, ratios, strict=True):
-        cells = cell_count(length, ratio)
+    counts = [cell_count(length, ratio) for length, ratio in zip(lengths, ratios, strict=True)]
+    for length, cells in zip(lengths, counts, strict=True):
         blocks = 1 if pseudo_random else -(-cells // 4)
         drawn.append((_spread if pseudo_random else _shuffled)(length, cells, philox(seeds, first, blocks).tolist()))
         first += blocks

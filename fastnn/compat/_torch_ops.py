@@ -11,6 +11,7 @@ import fastnn
 from fastnn import _planes
 from fastnn._backend import Array
 from fastnn._cpu.openmp import team
+from fastnn._cpu.results import prefer_huge_pages
 from fastnn._dispatch import adopt
 
 _DEVICES = ("cpu", "cuda")
@@ -35,9 +36,16 @@ def _viewed(*tensors: Tensor) -> Iterator[list[Array]]:
         team.borrow_threads(was_borrowing)
 
 
+def _fresh(result: Tensor) -> Tensor:
+    """Faulting in small pages takes as long as the kernels do."""
+    if result.is_cpu:
+        prefer_huge_pages(result.data_ptr(), result.nbytes)
+    return result
+
+
 @torch.library.custom_op("fastnn::lrn", mutates_args=(), device_types=_DEVICES)
 def lrn(x: Tensor, size: int, alpha: float, beta: float, k: float) -> Tensor:
-    y = torch.empty_like(x)
+    y = _fresh(torch.empty_like(x))
     with _viewed(x, y) as (source, out):
         fastnn.lrn(source, size, axis=1, alpha=alpha, beta=beta, bias=k, out=out)
     return y
@@ -45,7 +53,7 @@ def lrn(x: Tensor, size: int, alpha: float, beta: float, k: float) -> Tensor:
 
 @torch.library.custom_op("fastnn::lrn_grad", mutates_args=(), device_types=_DEVICES)
 def lrn_grad(x: Tensor, grad: Tensor, size: int, alpha: float, beta: float, k: float) -> Tensor:
-    dx = torch.empty_like(x)
+    dx = _fresh(torch.empty_like(x))
     with _viewed(grad, x, dx) as (*sources, out):
         fastnn.lrn_grad(sources[0], sources[1], size, axis=1, alpha=alpha, beta=beta, bias=k, out=out)
     return dx
@@ -112,7 +120,7 @@ def _pooled_pair(x: Tensor, starts: Tensor, window: list[int], counts: list[int]
 
 @torch.library.custom_op("fastnn::plane_max", mutates_args=(), device_types=_DEVICES)
 def plane_max(x: Tensor, starts: Tensor, window: list[int], counts: list[int]) -> tuple[Tensor, Tensor]:
-    y, indices = _pooled_pair(x, starts, window, counts)
+    y, indices = map(_fresh, _pooled_pair(x, starts, window, counts))
     with _viewed(x.contiguous(memory_format=_format_of(x)), starts.contiguous(), indices, y) as arrays:
         _planes.plane_max(arrays[0], arrays[1], window, arrays[2], arrays[3])
     return y, indices
@@ -120,7 +128,7 @@ def plane_max(x: Tensor, starts: Tensor, window: list[int], counts: list[int]) -
 
 @torch.library.custom_op("fastnn::plane_max_grad", mutates_args=(), device_types=_DEVICES)
 def plane_max_grad(grad: Tensor, starts: Tensor, indices: Tensor, window: list[int], lengths: list[int]) -> Tensor:
-    dx = _with_planes(indices, lengths, grad.dtype)
+    dx = _fresh(_with_planes(indices, lengths, grad.dtype))
     grad, indices = (tensor.contiguous(memory_format=_format_of(indices)) for tensor in (grad, indices))
     with _viewed(grad, starts.contiguous(), indices, dx) as arrays:
         _planes.plane_max_grad(arrays[0], arrays[1], window, arrays[2], arrays[3])

@@ -30,7 +30,7 @@ def test_results(device, norm_region, norm_by_size, local_size):
 
 
 def test_operation_count():
-    """Worked by hand from OpenCV's rule, since its Python binding of getFLOPS takes no shapes."""
+    """Worked out from OpenCV's rule, since its Python binding of getFLOPS takes no shapes."""
     shapes = [(2, 10, 3, 4), (1, 2, 1, 5)]
     assert LRNLayer().flops(shapes) == (24 * 44 + 12 * 15) + 5 * 12
     assert LRNLayer(norm_region="WITHIN_CHANNEL", local_size=3).flops(shapes) == 20 * (240 + 10)

@@ -16,6 +16,7 @@ import numpy as np
 
 from fastnn._gpu import variants
 from fastnn._gpu.driver import THREADS, Driver
+from fastnn._layout import byte_bounds
 
 HEADER = Path(__file__).with_name("emulator.hpp")
 CACHE = Path(__file__).parents[2] / "build/emulator"
@@ -38,9 +39,7 @@ class DeviceArray(np.ndarray):
 
 
 def bounds(array):
-    reaches = (np.array(array.shape, "i8") - 1) * np.array(array.strides, "i8")
-    start = array.ctypes.data
-    return start + int(reaches[reaches < 0].sum()), start + int(reaches[reaches > 0].sum()) + array.itemsize
+    return byte_bounds(array.ctypes.data, array.shape, array.strides, array.itemsize)
 
 
 def memory_at(low, high):

@@ -33,9 +33,10 @@ def call_kernel(kernel, plan, tuple inputs, out):
 
 
 def call_if_dense(kernel, plan, x, out):
-    """The same for one input, unless that turns out not to be dense. Returns whether it was."""
+    """The same for one input, if that is dense and of native byte order. Returns whether it is."""
     cdef tuple types = plan.types
     cdef Operand source = operand(x, types[0])
-    if source.dense:
-        kernel(plan, source, operand(out, types[1]))
-    return source.dense
+    if not (source.dense and x.dtype.isnative):
+        return False
+    kernel(plan, source, operand(out, types[1]))
+    return True

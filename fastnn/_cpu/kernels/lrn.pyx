@@ -18,6 +18,8 @@ from fastnn._cpu.windows cimport (
     PADDED_BATCH, WIDE_ROW, Slide, Windows, extended, is_short, margin_for, real, slide, store_sums, take,
 )
 
+from fastnn._plans import NoRoom
+
 
 cdef extern from "lrn_rows.hpp" namespace "fastnn" nogil:
     cdef cppclass Series:
@@ -55,11 +57,11 @@ cdef struct Held:
 
 
 def lrn(plan, Operand x, Operand out):
-    Lrn(plan, x, None, out).compute(plan.attempts)
+    Lrn(plan, x, None, out).compute(plan.attempts, plan.scratch_limit)
 
 
 def lrn_grad(plan, Operand x, Operand grad, Operand out):
-    Lrn(plan, x, grad, out).compute(plan.attempts)
+    Lrn(plan, x, grad, out).compute(plan.attempts, plan.scratch_limit)
 
 
 @cython.final
@@ -94,8 +96,11 @@ cdef class Lrn(Job):
     cdef inline int64_t halo(self, int axis) noexcept nogil:
         return self.before[axis] + self.after[axis]
 
-    cdef int compute(self, tuple attempts) except -1:
+    cdef int compute(self, tuple attempts, double scratch_limit) except -1:
         self.choose_tiles()
+        self.precision = attempts[len(attempts) - 1].work
+        if self.lay_out_scratch() > scratch_limit:
+            raise NoRoom
         cdef int64_t tiles = count_tiles(&self.whole, &self.shape)
         cdef bytearray flags = bytearray(b"\1") * tiles
         self.unsettled = flags

@@ -64,8 +64,8 @@ cdef class Planes(Job):
         cdef int64_t taps = self.window[0] * self.window[1] * self.window[2]
         cdef int64_t row = self.counts[2] * self.lanes
         self.rows, self.places = plane_rows(self.out.type), self.lengths[2] - self.window[2] + 1
-        self.shape = Window(
-            self.window[0], self.window[1], self.window[2], self.lengths[1] * self.lengths[2], self.lengths[2], self.lanes)
+        cdef int64_t layer = self.lengths[1] * self.lengths[2]
+        self.shape = Window(self.window[0], self.window[1], self.window[2], layer, self.lengths[2], self.lanes)
         self.picking = self.lanes == 1 and SLACK <= self.places <= 4 * row
         cdef int64_t scratch = padded_bytes(4 * (row + SLACK)) + 16 * self.places * self.picking
         return self.run(self.out.size // row, 16 * taps * self.out.size, scratch, 0)

@@ -40,7 +40,8 @@ constexpr int STREAMS = 4;
 
 // Adds bias(at) to a row; and, unless `apart` is zero, to the other STREAMS rows that are so many lanes apart.
 // Memory delivers several streams about a fifth faster than it does one.
-template <int PARTS, class T, class Bias> INLINE void add_row(T* to, const T* x, int64_t count, int64_t apart, Bias bias) {
+template <int PARTS, class T, class Bias>
+INLINE void add_row(T* to, const T* x, int64_t count, int64_t apart, Bias bias) {
     if (!apart) return stream_vectors<T, PARTS>(to, x, count, [=](auto at) INLINED { at.put(to, at(x) + bias(at)); });
     stream_vectors<T, PARTS>(to, x, count, [=](auto at) INLINED {
         Vec<T> sums[STREAMS];
@@ -54,7 +55,8 @@ inline void add_runs(void* to, const void* x, const void* biases, int64_t first,
     with_addition(type, [&](auto lane, auto parts) {
         using T = decltype(lane);
         const auto add_run = [&](int64_t start, int64_t length, Vec<T> bias) INLINED {
-            add_row<parts>((T*)to + start, (const T*)x + start, length, apart * parts, [=](auto) INLINED { return bias; });
+            add_row<parts>((T*)to + start, (const T*)x + start, length, apart * parts,
+                           [=](auto) INLINED { return bias; });
         };
         for_each_run<T, parts>((const T*)biases, first, repeats, count, add_run);
     });

@@ -27,8 +27,14 @@ template <class T> struct Powers {
     Tops lowest = splat<uint16_t>(UINT16_MAX), highest{};  // of the sums that the series has not served
 
     explicit INLINE Powers(const Norm& n)
-        : way(n.beta == 0.75 ? THREE_QUARTERS : n.beta == 0.5 ? HALF : n.beta == 1 ? WHOLE : ANY),
-          may_underflow(n.bias * n.limit < 2), scale(splat<T>(n.scale)), bias(splat<T>(n.bias)), any_power(n.beta),
+        : way(n.beta == 0.75  ? THREE_QUARTERS
+              : n.beta == 0.5 ? HALF
+              : n.beta == 1   ? WHOLE
+                              : ANY),
+          may_underflow(n.bias * n.limit < 2),
+          scale(splat<T>(n.scale)),
+          bias(splat<T>(n.bias)),
+          any_power(n.beta),
           series(n.series) {}
 
     INLINE Vec<T> norm(Vec<T> sum) const { return mul_add(sum, scale, bias); }
@@ -88,8 +94,7 @@ template <class T> bool screen(T* results, const T* x, const T* sums, int64_t co
 
 // Calls use(at, norm, norm ** -beta) for `count` windows. Returns whether all norms are surely trusted.
 template <class T, class Use>
-INLINE bool for_each_power(const Windows& squares, int64_t count, const Norm& n, Next next, const T* output,
-                           Use use) {
+INLINE bool for_each_power(const Windows& squares, int64_t count, const Norm& n, Next next, const T* output, Use use) {
     Powers<T> find(n);
     for_each_sum<T>(squares, count, next, output, [&find, use](auto& sums, auto at) INLINED {
         std::remove_reference_t<decltype(sums)> powers;
@@ -100,8 +105,7 @@ INLINE bool for_each_power(const Windows& squares, int64_t count, const Norm& n,
 }
 
 // Returns whether the results need no screening.
-template <class T>
-bool normalise(T* y, const T* x, const Windows& squares, int64_t count, const Norm& n, Next next) {
+template <class T> bool normalise(T* y, const T* x, const Windows& squares, int64_t count, const Norm& n, Next next) {
     const auto use = [=](auto at, Vec<T>, Vec<T> power) INLINED { at.put(y, at(x) * power); };
     return for_each_power<T>(squares, count, n, next, y, use);
 }
@@ -120,15 +124,14 @@ bool split_gradient(T* own, T* shared, const T* grad, const T* x, const Windows&
 
 // Returns whether every result is finite.
 template <class T>
-bool join_gradient(T* dx, const T* own, const Windows& shared, const T* x, int64_t count, const Norm& n,
-                   Next next) {
+bool join_gradient(T* dx, const T* own, const Windows& shared, const T* x, int64_t count, const Norm& n, Next next) {
     const Vec<T> weight = splat(T(-2) * T(n.beta) * T(n.scale) / T(n.boost));
     FiniteCheck<T> check;
     for_each_sum<false>(shared, count, next, dx, by_vector([=, &check](auto at, Vec<T> sum) INLINED {
-        const Vec<T> result = mul_add(at(x) * sum, weight, at(own));
-        check.see(result);
-        at.put(dx, result);
-    }));
+                            const Vec<T> result = mul_add(at(x) * sum, weight, at(own));
+                            check.see(result);
+                            at.put(dx, result);
+                        }));
     return check.passed();
 }
 

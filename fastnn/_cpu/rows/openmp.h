@@ -1,9 +1,14 @@
 /* The OpenMP runtimes that start fastnn's threads, if the build has any. */
 #pragma once
 
+/* The workers that the calling thread has in the runtime that it uses, as far as fastnn knows. */
+static thread_local int workers;
+
 #ifdef _OPENMP
 #include <dlfcn.h>
 #include <omp.h>
+
+#include <utility>
 
 static inline const char* file_of(void* function) {
     Dl_info info;
@@ -41,18 +46,21 @@ struct Runtime {
 
 static Runtime own_runtime, host_runtime; /* the host's is the one that the process has made global */
 static thread_local const Runtime* runtime = &own_runtime;
+static thread_local int other_workers;
 
 /* These three are called with the GIL. */
 static inline int load_runtime(const char* path) { return own_runtime.open(path); }
 static inline int has_host(void) { return host_runtime.parallel || host_runtime.open(nullptr); }
 static inline int dismiss_workers(void) {
     if (has_host() && !dismiss_workers_of(host_runtime.library)) host_runtime = own_runtime;
+    other_workers = 0;
     return dismiss_workers_of(own_runtime.library);
 }
 
 static inline int use_host_runtime(int wanted) {
     const int before = runtime == &host_runtime;
     runtime = wanted && has_host() ? &host_runtime : &own_runtime;
+    if (before != (runtime == &host_runtime)) std::swap(workers, other_workers);
     return before;
 }
 

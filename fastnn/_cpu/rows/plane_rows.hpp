@@ -43,9 +43,11 @@ template <class E> struct Maxima {
     }
 };
 
-// Window i starts at position corners[i] of the plane that starts at x + i % lanes. The list has a vector of valid slack.
+// Window i starts at position corners[i] of the plane that starts at x + i % lanes. The list has a vector of valid
+// slack.
 template <class E>
-void gather_maxima(void* values, int64_t* indices, const void* x, const int32_t* corners, int64_t count, const Window w) {
+void gather_maxima(void* values, int64_t* indices, const void* x, const int32_t* corners, int64_t count,
+                   const Window w) {
     using M = Maxima<E>;
     for (int64_t first = 0, lane = 0; first < count; first += M::L) {
         const typename M::Narrow* from[M::L];
@@ -62,7 +64,8 @@ void gather_maxima(void* values, int64_t* indices, const void* x, const int32_t*
             ((typename M::Narrow*)values)[first + i] = bits[i], indices[first + i] = corners[first + i] + steps[i];
         };
         if (first + M::L <= count) unrolled(M::L, put);
-        else for (int i = 0; first + i < count; i++) put(i);
+        else
+            for (int i = 0; first + i < count; i++) put(i);
     }
 }
 

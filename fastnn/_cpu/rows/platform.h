@@ -1,6 +1,9 @@
 /* What the CPU offers, and the state of a thread. */
 #pragma once
 
+#include <pthread.h>
+#include <stdlib.h>
+
 #if defined(__x86_64__)
 #include <cpuid.h>
 #endif
@@ -37,6 +40,23 @@ static inline void set_float_mode(FloatMode mode) { fesetenv(&mode); }
 static inline int* works_alone(void) {
     static thread_local int alone;
     return &alone;
+}
+
+/* How many more threads, up to `wanted`, the system lets run at once. A runtime that is refused one ends the process. */
+static inline int count_startable(int wanted) {
+    pthread_t* threads = (pthread_t*)malloc(wanted * sizeof(pthread_t));
+    pthread_mutex_t gate = PTHREAD_MUTEX_INITIALIZER;
+    const auto pass = [](void* gate) -> void* {
+        pthread_mutex_lock((pthread_mutex_t*)gate), pthread_mutex_unlock((pthread_mutex_t*)gate);
+        return nullptr;
+    };
+    int started = 0;
+    pthread_mutex_lock(&gate);
+    while (threads && started < wanted && pthread_create(threads + started, nullptr, pass, &gate) == 0) started++;
+    pthread_mutex_unlock(&gate);
+    for (int i = 0; i < started; i++) pthread_join(threads[i], nullptr);
+    free(threads);
+    return started;
 }
 
 /* True for the first thread that asks. */

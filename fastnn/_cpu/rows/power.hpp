@@ -57,13 +57,13 @@ template <class T> struct AnyPower {
         const auto low = (Bits<T>)splat<T>(M_SQRT1_2);  // m lies between this and twice this
         const Bits<T> shifted = (Bits<T>)norm + ((Bits<T>)splat<T>(1) - low);
         const Vec<T> k = exponent_of<T>(shifted);
-        const auto m = (Vec<T>)((shifted & ((UInt<T>(1) << MANTISSA_BITS<T>) - 1)) + low);
+        const auto m = (Vec<T>)((shifted & ((UInt<T>(1) << MANTISSA_BITS<T>)-1)) + low);
 
         const Vec<T> s = (m - 1) / (m + 1);  // log(m) = 2 atanh(s)
         const Vec<T> series = polynomial<LOG_TERMS>(s * s, [](int n) INLINED { return log2_term(n); });
         const Vec<T> large = k * head, small = mul_add(s * whole, series, k * tail);
 
-        const Vec<T> n = (large + small + ROUNDER<T>) - ROUNDER<T>;
+        const Vec<T> n = (large + small + ROUNDER<T>)-ROUNDER<T>;
         return polynomial<EXP_TERMS>(large - n + small, [](int i) INLINED { return exp2_term(i); }) *
                power_of_two<T>(n);
     }
@@ -80,9 +80,11 @@ struct Series {
     Series(double scale, double bias, double beta) {
         const auto is_moderate = [](double value) { return value >= 0x1p-24 && value <= 0x1p24; };
         coefficients[0] = std::pow(bias, -beta);
-        for (int n = 1; n < MOST_TERMS; n++) coefficients[n] = coefficients[n - 1] * (1 - n - beta) / n * (scale / bias);
+        for (int n = 1; n < MOST_TERMS; n++)
+            coefficients[n] = coefficients[n - 1] * (1 - n - beta) / n * (scale / bias);
         end = 0;
-        if (is_moderate(bias) && is_moderate(scale / bias) && is_moderate(coefficients[0]) && is_moderate(std::abs(beta)))
+        if (is_moderate(bias) && is_moderate(scale / bias) && is_moderate(coefficients[0]) &&
+            is_moderate(std::abs(beta)))
             end = std::ldexp(1, std::ilogb(bias / scale / std::max(std::abs(beta), 1.0)) - 6);
     }
 };

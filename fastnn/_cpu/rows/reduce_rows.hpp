@@ -40,12 +40,12 @@ template <class R> struct Folds {
     static constexpr int L = lanes<T>;
     static constexpr int WAYS = State::COUNT > 2     ? 2
                                 : L * sizeof(S) < 16 ? 8
-                                                     : 4;   // independent chains, to hide their latency
-    static constexpr int DEPTH = 64;                        // vectors of a run between merges, combined in pairs
-    static constexpr int SHORT_RUN = 20;                    // vectors
-    static constexpr int SIDE = std::min(L, 4);             // runs that are read at a time
+                                                     : 4;  // independent chains, to hide their latency
+    static constexpr int DEPTH = 64;                       // vectors of a run between merges, combined in pairs
+    static constexpr int SHORT_RUN = 20;                   // vectors
+    static constexpr int SIDE = std::min(L, 4);            // runs that are read at a time
     static constexpr int STREAMS = 8;
-    static constexpr int64_t AHEAD = 2048;                  // bytes between a prefetch and its use, at least
+    static constexpr int64_t AHEAD = 2048;  // bytes between a prefetch and its use, at least
 
     static INLINE State read(States states, int64_t i) {
         return State::of([&](int f) INLINED { return load((const T*)states.data + f * states.pitch + i); });
@@ -121,15 +121,16 @@ template <class R> struct Folds {
             for (int i = 0; i < N / 2; i++) {
                 const State a = runs[i], b = runs[i + N / 2], crossed = blend(upper, a, b);
                 runs[i] = R::combine(blend(upper, b, a), State::of([&](int f) INLINED {
-                    return swap_neighbours<N / 2 * sizeof(T)>(crossed[f]);
-                }));
+                                         return swap_neighbours<N / 2 * sizeof(T)>(crossed[f]);
+                                     }));
             }
             return fold_lanes<N / 2>(runs);
         }
     }
 
     // fold_runs without its bookkeeping, for short runs that are clear of the array's end. Returns how many it folded.
-    template <class Count> static NOT_INLINED int64_t fold_short_runs(States states, const Block b, Count whole, bool fresh) {
+    template <class Count>
+    static NOT_INLINED int64_t fold_short_runs(States states, const Block b, Count whole, bool fresh) {
         const int64_t clear = std::min(b.count, ((const S*)b.end - (const S*)b.data - whole - L) / b.step);
         const Mask<T> rest = first_lanes<T>(b.rows % L);
         int64_t slab = 0;
@@ -145,7 +146,8 @@ template <class R> struct Folds {
                 });
                 for (int64_t i = 0; i < whole; i += L) {
                     next.advance(SIDE * L * sizeof(S));
-                    unrolled(SIDE, [&](int r) INLINED { sums[r] = R::combine(sums[r], R::lift(from + r * b.step + i)); });
+                    unrolled(SIDE,
+                             [&](int r) INLINED { sums[r] = R::combine(sums[r], R::lift(from + r * b.step + i)); });
                 }
                 unrolled(SIDE, [&](int r) INLINED { runs[group + r] = sums[r]; });
             }
@@ -195,8 +197,9 @@ template <class R> struct Folds {
             for (int turn = 0; turn < turns; turn++) {
                 const auto number = [&](int r) INLINED { return spread ? r * turns + turn : turn * SIDE + r; };
                 const S* from[SIDE];  // beyond the block's last run, that run again
-                State totals[SIDE];
-                for (int r = 0; r < SIDE; r++) from[r] = (const S*)b.data + (slab + std::min(number(r), count - 1)) * b.step;
+                State totals[SIDE]{};
+                for (int r = 0; r < SIDE; r++)
+                    from[r] = (const S*)b.data + (slab + std::min(number(r), count - 1)) * b.step;
                 const int64_t ahead = spread ? 0 : std::max<int64_t>(SIDE * b.step * sizeof(S), 3 * AHEAD);
                 fold_side(totals, from, b, Lookahead(from[0], ahead, !spread));
                 unrolled(SIDE, [&](int r) INLINED { runs[number(r)] = totals[r]; });

@@ -69,8 +69,7 @@ template <class S, bool ANY> struct Search : Exact<Search<S, ANY>, S, UInt<S>> {
         if constexpr (sizeof(S) == 16)
             bits = build<T>([&](int i)
                                 INLINED { return (reinterpret<T>(from[i].real) | reinterpret<T>(from[i].imag)) << 1; });
-        else
-            bits = load((const T*)from) & T(is_complex<S> ? 0x7fffffff7fffffff : is_floating<S> ? T(-1) >> 1 : T(-1));
+        else bits = load((const T*)from) & T(is_complex<S> ? 0x7fffffff7fffffff : is_floating<S> ? T(-1) >> 1 : T(-1));
         return {ANY ? bits : (Vec<T>)(bits == 0)};
     }
     static INLINE State combine(State a, State b) { return {a[0] | b[0]}; }
@@ -178,8 +177,7 @@ template <class S> struct Product {
         if constexpr (is_complex<S>)
             return {build<double>([&](int i) INLINED { return from[i].real; }),
                     build<double>([&](int i) INLINED { return from[i].imag; })};
-        else
-            return {load_as<double>(from)};
+        else return {load_as<double>(from)};
     }
     static INLINE Vec<double> clamp(Vec<double> v, double limit) {
         return v > limit ? splat(limit) : v < -limit ? splat(-limit) : v;
@@ -203,8 +201,7 @@ template <class S> struct Product {
             state[i] = state[i] * power_of_two<double>(half) * power_of_two<double>(exponent - half);
         if constexpr (is_complex<S>)
             for (int i = 0; i < lanes<double>; i++) to[i] = {state[0][i], state[1][i]};
-        else
-            store(to, state[0]);
+        else store(to, state[0]);
     }
 };
 

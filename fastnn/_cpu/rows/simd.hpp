@@ -41,9 +41,10 @@ template <class V> using LaneOf = std::decay_t<decltype(std::declval<V>()[0])>;
 template <class V> constexpr int width_of = sizeof(V) / sizeof(LaneOf<V>);
 
 // The integers as wide as T. A comparison gives a Mask: all ones in the lanes where it holds.
-template <class T> using Int = std::conditional_t<sizeof(T) == 1, int8_t,
-                               std::conditional_t<sizeof(T) == 2, int16_t,
-                               std::conditional_t<sizeof(T) == 4, int32_t, int64_t>>>;
+template <class T>
+using Int = std::conditional_t<
+    sizeof(T) == 1, int8_t,
+    std::conditional_t<sizeof(T) == 2, int16_t, std::conditional_t<sizeof(T) == 4, int32_t, int64_t>>>;
 template <class T> using UInt = std::make_unsigned_t<Int<T>>;
 template <class T> using Mask = Vec<Int<T>>;
 template <class T> using Bits = Vec<UInt<T>>;
@@ -196,8 +197,9 @@ template <class To, class V> INLINE Vec<To, width_of<V>> cast(V v) {
     if constexpr (sizeof(Result) == bytes && 8 * sizeof(From) == from && 8 * sizeof(To) == to) \
         return (Result)(std::is_signed_v<From> ? prefix##_cvtepi##from##_epi##to(narrow)       \
                                                : prefix##_cvtepu##from##_epi##to(narrow));
-            WIDEN(_mm256, 32, 8, 16) WIDEN(_mm256, 32, 8, 32) WIDEN(_mm256, 32, 8, 64) WIDEN(_mm256, 32, 16, 32)
-            WIDEN(_mm256, 32, 16, 64) WIDEN(_mm256, 32, 32, 64) WIDEN(_mm, 16, 8, 32) WIDEN(_mm, 16, 16, 32)
+            WIDEN(_mm256, 32, 8, 16)
+            WIDEN(_mm256, 32, 8, 32) WIDEN(_mm256, 32, 8, 64) WIDEN(_mm256, 32, 16, 32) WIDEN(_mm256, 32, 16, 64)
+                WIDEN(_mm256, 32, 32, 64) WIDEN(_mm, 16, 8, 32) WIDEN(_mm, 16, 16, 32)
 #undef WIDEN
         }
     }

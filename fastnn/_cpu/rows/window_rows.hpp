@@ -9,7 +9,7 @@
 namespace fastnn {
 
 constexpr int MOST_TAPS = 16;
-constexpr int GROUP = 4;     // vectors that are worked on together, to overlap their long chains
+constexpr int GROUP = 4;                       // vectors that are worked on together, to overlap their long chains
 constexpr int64_t ENDLESS = int64_t(1) << 62;  // the period of windows that meet no edge
 
 // Sums that have yet to be made. Sum i adds centre[i + k * stride], or their squares, for k from -before to after.
@@ -36,7 +36,7 @@ template <class T, int N> struct Places {
 
     explicit INLINE Places(int64_t slab) : period(slab) {
         unrolled(N, [&](int v) INLINED {
-            steps[v] = lane_numbers<int32_t>() / (lanes<int32_t> / lanes<T>) + v * lanes<T>;
+            steps[v] = lane_numbers<int32_t>() / (lanes<int32_t> / lanes<T>)+v * lanes<T>;
             for (int times = N * lanes<T> / 2; slab < N * lanes<T> && times; times /= 2)
                 steps[v] = wrapped(steps[v], times * period);
         });
@@ -113,8 +113,8 @@ INLINE void sum_group(Vec<T> (&sums)[N], const Windows& w, const Places<T, N>& p
     sum([&](auto side, int v, int64_t offset) INLINED {
         if (side == 0 || (EDGES == OUTER_VECTORS && v != (side < 0 ? 0 : N - 1))) return read(v, offset);
         const Vec<int32_t> unwrapped = places.steps[v] + int32_t(place);
-        return places.template clip<side>(
-            read(v, offset), EDGES == ANY_LANES ? places.wrapped(unwrapped, w.period) : unwrapped, offset);
+        return places.template clip<side>(read(v, offset),
+                                          EDGES == ANY_LANES ? places.wrapped(unwrapped, w.period) : unwrapped, offset);
     });
 }
 
@@ -194,11 +194,13 @@ INLINE void for_each_sum(const Windows& w, int64_t count, Next next, const T* ou
 
 // Makes a `use` of one that takes a vector at a time: use(at, sum).
 template <class Use> INLINE auto by_vector(Use use) {
-    return [use](auto& sums, auto at) INLINED { unrolled(std::size(sums), [&](int v) INLINED { use(at(v), sums[v]); }); };
+    return [use](auto& sums, auto at)
+               INLINED { unrolled(std::size(sums), [&](int v) INLINED { use(at(v), sums[v]); }); };
 }
 
 template <class T> void store_sums(T* to, const Windows& w, int64_t count) {
-    for_each_sum(w, count, Next{(const T*)w.centre + w.after * w.stride + 256, to + 256}, to, by_vector([=](auto at, Vec<T> sum) INLINED { at.put(to, sum); }));
+    for_each_sum(w, count, Next{(const T*)w.centre + w.after * w.stride + 256, to + 256}, to,
+                 by_vector([=](auto at, Vec<T> sum) INLINED { at.put(to, sum); }));
 }
 
 }  // namespace fastnn

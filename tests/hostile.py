@@ -1,0 +1,147 @@
+"""Arguments that no function expects, and a check that each call still gives the right answer or a documented error."""
+
+import copy
+import decimal
+import fractions
+import operator
+import pickle
+
+import arrays as ar
+import numpy as np
+from hypothesis import event
+from hypothesis import strategies as st
+
+import fastnn
+
+REGIONS = fastnn.Regions([[0, 2, 3, 5]], axis=1, overlapping=True)
+ENDLESS = range(10**18)
+
+
+class Lying(fastnn.Regions):
+    boundaries = (np.array([0, 10**9]),)
+    axis = (7,)
+
+
+def tampered(**fields):
+    regions = copy.copy(REGIONS)
+    for name, value in fields.items():
+        object.__setattr__(regions, name, value)
+    return regions
+
+
+def circular():
+    values = [1]
+    values.append(values)
+    return values
+
+
+def as_bytes(*boundaries):
+    return (np.array(boundaries, "i8").tobytes(),)
+
+
+INTEGERS = [0, 1, -1, 2, 3, -3, 7, 64, 65, 2**31, -(2**31), 2**32 + 1, 2**63 - 1, 2**63, -(2**63) - 1, 2**64, 10**30]
+INTEGERS += [10**5000, -(10**5000), np.int8(1), np.int8(127), np.uint64(2**64 - 1), np.array(1), True, False, np.True_]
+REALS = [0.0, -0.0, 0.5, 1.0, 1.5, -2.5, 1e-320, 1e308, np.nan, np.inf, -np.inf, np.float16(2), np.array(1.5), 1j]
+REALS += [fractions.Fraction(3, 2), decimal.Decimal(1), ar.bfloat16.type(1.5)]
+SEQUENCES = [(), (0,), (0, 0), (0, 1), (1, -1), [2, 3], (2**63,), (10**5000, 1), (1.0,), (np.nan, 1.5), [None], [[1]]]
+SEQUENCES += [
+    [[1], [1, 2]],
+    circular(),
+    range(2),
+    ENDLESS,
+    (1,) * 70,
+    [0, 2, 5],
+    [[0, 5]],
+    [[0, 2**28 + 1]],
+    [[0, 9, 5]],
+]
+OTHERS = [
+    None,
+    "",
+    "1",
+    "f2",
+    "NCHW",
+    b"\0",
+    {},
+    {1},
+    {"a": 1},
+    ...,
+    slice(2),
+    object(),
+    len,
+    np.float32,
+    np.int8,
+    complex,
+]
+ARRAYS = [np.ones(shape, "f4") for shape in [(5,), (0,), (2, 0, 3), (2, 5), (1,) * 32, (2, 3, 4, 3), (2, 5, 4, 3)]]
+ARRAYS += [np.ones((2, 5, 4, 3), dtype) for dtype in ["?", "u8", "i1", "c8", "g", "O", "U1", "m8[s]", "f4,f4", ">f8"]]
+ARRAYS += [np.ma.ones((2, 5, 4, 3), "f4"), np.ones((2, 5)).view(np.matrix), np.array([1, 2]), np.array([[0, 1, 5]])]
+FORGED = [
+    object.__new__(fastnn.Regions),
+    Lying([[0, 2, 5]], axis=1),
+    pickle.loads(pickle.dumps(REGIONS)),
+    fastnn.Regions([[0, 5]], axis=10**30),
+    fastnn.Regions([[0, 5], [0, 5]], axis=(1, -3)),
+    *(tampered(_bytes=as_bytes(*wrong)) for wrong in [(0, 10**9, 3, 5), (-9, 2, 3, 5), (0, 2, 2, 5), (5,), ()]),
+    tampered(_bytes=None),
+    tampered(_overlapping=10**6),
+    tampered(_axis=(0, 1, 2, 3), _bytes=as_bytes(0, 2) + as_bytes(0, 5) + as_bytes(0, 4) + as_bytes(0, 3)),
+]
+VALUES = INTEGERS + REALS + SEQUENCES + OTHERS + ARRAYS + FORGED
+
+
+def integers(value):
+    """What a function that accepts this as integers must have understood."""
+    if isinstance(value, tuple | list | range) or np.ndim(value):
+        return tuple(map(operator.index, value))
+    return operator.index(value)
+
+
+def values(array):
+    return np.asarray(memoryview(array) if isinstance(array, bytes) else array)
+
+
+def assert_close(result, expected, magnitude=None, eps=None):
+    """`magnitude` is that of the terms. The accuracy tests have the tight bounds; this is to notice a wrong answer."""
+    result = np.asarray(result)
+    if result.dtype.kind in "biu":
+        return np.testing.assert_array_equal(result, np.asarray(expected).astype(result.dtype), strict=True)
+    assert result.shape == np.shape(expected)
+    defined = ~np.isnan(expected) | np.isnan(result)  # the oracle has inf - inf where a parameter is huge
+    bound = 16 * (eps or 1) * ar.eps(result.dtype) * abs(expected if magnitude is None else magnitude)
+    ar.assert_within(result[defined], np.asarray(expected)[defined], np.asarray(bound)[defined])
+
+
+def check(data, function, good, verify, more_values=()):
+    """Calls function with up to three of the good keywords replaced, and then verify(result, **keywords)."""
+    pool = [*VALUES, *more_values]
+    swaps = data.draw(st.lists(st.tuples(st.sampled_from(list(good)), st.integers(0, len(pool) - 1)), max_size=3))
+    keywords = good | {name: pool[number] for name, number in swaps}
+    if isinstance(keywords.get("out"), np.ndarray):
+        keywords["out"] = keywords["out"].copy()
+    before = {name: value.tobytes() for name, value in keywords.items() if isinstance(value, np.ndarray)}
+    try:
+        result = function(**keywords)
+    except (TypeError, ValueError, MemoryError) as error:
+        assert swaps
+        assert not isinstance(error, MemoryError) or any(value is ENDLESS for value in keywords.values())
+        assert "integer string conversion" not in str(error)
+        event("refused")
+    else:
+        out = keywords.pop("out", None)
+        assert out is None or result is out
+        before.pop("out", None)
+        verify(result, **keywords)
+        event("answered")
+    for name, contents in before.items():
+        assert keywords[name].tobytes() == contents, f"{name} was written to"
+
+
+seeds = st.integers(0, 2**32)
+
+
+def sample(seed, shape=(2, 5, 4, 3), dtypes=(*ar.FLOATS, "i2")):
+    """Small positive values, so that no sum cancels, in some dtype and layout."""
+    rng = np.random.default_rng(seed)
+    array = rng.integers(1, 5, shape).astype(dtypes[seed % len(dtypes)])
+    return ar.laid_out(array, ar.LAYOUTS[seed // 8 % len(ar.LAYOUTS)], seed)

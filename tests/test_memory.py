@@ -1,0 +1,157 @@
+"""Scratch stays inside its bound, nothing leaks, and running out of memory is an ordinary error."""
+
+import contextlib
+import gc
+import os
+import sys
+import tracemalloc
+
+import numpy as np
+import pytest
+from arrays import random
+from interpreters import needs_linux, needs_openmp, output
+from operations import OPERATIONS, bind
+
+import fastnn
+
+needs_plain_malloc = pytest.mark.skipif("FASTNN_SANITIZE" in os.environ, reason="AddressSanitizer ignores a cap")
+
+
+@contextlib.contextmanager
+def traced():
+    """NumPy's arrays and the kernels' scratch both go through Python's allocator hooks."""
+    tracemalloc.start()
+    try:
+        yield
+    finally:
+        tracemalloc.stop()
+
+
+def assert_scratch_is_bounded(call, x, out=None):
+    out = np.array(call()) if out is None else out
+    with traced():
+        call(out=out)
+        assert 0 < tracemalloc.get_traced_memory()[1] <= (16 << 20) + x.nbytes / 20
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+@pytest.mark.parametrize("shape", [(2, 4, 2, 400_000), (400_000, 4, 2, 2), (2, 4, 400_000, 2), (40, 40, 40, 100)])
+def test_scratch_is_bounded(name, shape):
+    x = np.ones(shape, "u1")
+    assert_scratch_is_bounded(bind(name, x), x)
+
+
+def test_adding_a_bias_in_place_needs_no_copy():
+    x = np.ones((3, 4_000_000), "f4")
+    for axis, bias in enumerate([np.ones(3), np.ones(4_000_000)]):
+        assert_scratch_is_bounded(lambda out, a=axis, b=bias: fastnn.bias_add(x, b, axis=a, out=out), x, x)
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis", "size"),
+    [
+        ((2_000_000,), 0, 60_001),
+        ((2_000_000,), 0, 700_001),
+        ((60_000, 20), 0, 10**9),
+        ((1100, 1100), (0, 1), 101),
+        ((1100, 1100), (0, 1), 10**9),
+        ((1100, 1100), (0, 1), 301),
+        ((100, 100, 100), (0, 1, 2), 31),
+    ],
+)
+def test_scratch_is_bounded_for_any_window(shape, axis, size):
+    x, out = np.ones(shape, "f4"), np.empty(shape, "f4")
+    x.flat[0] = np.inf  # which has its windows computed again, in the widest precision
+    assert_scratch_is_bounded(lambda out: fastnn.lrn(x, size, axis=axis, out=out), x, out)
+    assert_scratch_is_bounded(lambda out: fastnn.lrn_grad(x, x, size, axis=axis, out=out), x, out)
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((6_000_000,), 0), ((2500, 2500), (0, 1)), ((90, 90, 90, 9), (0, 1, 2))])
+def test_scratch_is_bounded_for_any_cell(shape, axis):
+    x = np.ones(shape, "f4")
+    regions = fastnn.fractional_regions(shape, output_size=2, axis=axis, overlapping=True)
+    grad = fastnn.fractional_max_pool(x, regions)
+    assert_scratch_is_bounded(lambda **out: fastnn.fractional_max_pool(x, regions, **out), x)
+    assert_scratch_is_bounded(lambda **out: fastnn.fractional_avg_pool(x, regions, **out), x)
+    assert_scratch_is_bounded(lambda **out: fastnn.fractional_max_pool_grad(grad, x, regions, **out), x)
+    assert_scratch_is_bounded(lambda **out: fastnn.fractional_avg_pool_grad(grad, regions, **out), grad)
+
+
+def test_a_hundred_thousand_calls_leak_nothing():
+    x, large = random((2, 5, 4, 3)), random((2, 40, 40, 40))
+    calls = [bind(name, array) for name in OPERATIONS for array in (x, x.T)]
+
+    def run(rounds):
+        for number in range(rounds):
+            for call in calls:
+                call(out=call())
+            with pytest.raises(TypeError):
+                fastnn.lrn(x, axis=1, out=x > 0)
+            fastnn.reduce_sum(large)  # on threads, in slices
+            fastnn.lrn(x, axis=1, alpha=number)  # more than the cache of checked calls holds
+            fastnn.fractional_max_pool(x, fastnn.fractional_regions(x.shape, 2, axis=1))
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0], sys.getrefcount(x)
+
+    with traced():
+        (before, references), (after, references_after) = run(300), run(100_000 // len(calls) // 2)
+    assert after - before < 50_000
+    assert references_after == references
+
+
+CAPPED = """
+    import resource, numpy as np, fastnn
+    from operations import OPERATIONS, bind
+
+    def capped(call, room):
+        used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + room, resource.RLIM_INFINITY))
+        try:
+            return call()
+        except MemoryError:
+            return None
+        finally:
+            resource.setrlimit(resource.RLIMIT_AS, (resource.RLIM_INFINITY,) * 2)
+"""
+NO_SPARE_HEAP = {"MALLOC_MMAP_THRESHOLD_": "65536", "MALLOC_ARENA_MAX": "1"}
+
+
+@needs_linux
+@needs_plain_malloc
+def test_a_result_or_scratch_that_cannot_be_allocated_is_a_memory_error():
+    code = """
+    x = np.ones((40, 500, 2, 100), "f4")
+    for call in [bind(name, x) for name in OPERATIONS if name != "bias_add_grad"]:
+        assert capped(call, 1 << 20) is None
+        assert np.isfinite(call()[0]).all()
+    out = np.zeros_like(x)
+    call = lambda: fastnn.lrn_grad(x, x, (51, 51), axis=(1, 3), out=out)
+    print(capped(call, 1 << 18), out.any(), call().all())
+    """
+    assert output(CAPPED + code, **NO_SPARE_HEAP) == "None False True"
+
+
+@needs_linux
+@needs_openmp
+@needs_plain_malloc
+@pytest.mark.parametrize("room", [2, 20])
+def test_threads_that_cannot_be_started_are_done_without(room):
+    code = f"""
+    x = np.arange(10**7)
+    print(capped(lambda: fastnn.reduce_sum(x), {room} << 20) == fastnn.reduce_sum(x) == x.sum())
+    """
+    assert output(CAPPED + code, OMP_NUM_THREADS="64", **NO_SPARE_HEAP) == "True"
+
+
+def test_a_large_results_pages_are_reused_only_once_it_is_gone():
+    x = np.ones((9, 1 << 20), "f4")
+    first = fastnn.bias_add(x, np.arange(9), axis=0)
+    address, view = first.ctypes.data, first[3].reshape(2, -1).T
+    del first
+    second = fastnn.bias_add(x, np.zeros(9), axis=0)
+    assert (view == 4).all()
+    del view
+    third = fastnn.bias_add(x, np.ones(9), axis=0)
+    assert (second == 1).all()
+    assert (third == 2).all()
+    assert third.ctypes.data == address or sys.platform != "linux"

@@ -1,0 +1,123 @@
+"""Forks, spawned processes, and the frameworks that share a process with fastnn."""
+
+import importlib.util
+
+import pytest
+from interpreters import needs_linux, needs_own_runtime, output
+from operations import digest
+
+THREADS = {"OMP_NUM_THREADS": "3"}
+
+
+@pytest.fixture(scope="module")
+def expected():
+    return digest()
+
+
+def needs(*modules):
+    for module in modules:
+        if not importlib.util.find_spec(module):
+            pytest.skip(f"{module} is not installed")
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_a_child_of_a_process_whose_threads_ran(expected, method):
+    code = f"""
+        import multiprocessing, fastnn, operations
+        print(operations.digest())
+        with multiprocessing.get_context("{method}").Pool(1) as pool:
+            print(pool.apply_async(operations.digest).get(200))
+            assert pool.apply(fastnn.get_num_threads) == fastnn.get_num_threads()
+        print(operations.digest())
+    """
+    assert output(code, **THREADS).split() == [expected] * 3
+
+
+def test_a_fork_while_other_threads_compute(expected):
+    code = """
+        import os, threading, operations
+        busy = threading.Thread(target=lambda: [operations.digest() for _ in range(5)])
+        operations.digest(), busy.start()
+        for _ in range(3):
+            if os.fork() == 0:
+                print(operations.digest(), flush=True), os._exit(0)
+            os.wait()
+    """
+    assert output(code, **THREADS).split() == [expected] * 3
+
+
+@needs_linux
+@pytest.mark.parametrize("imports", ["torch", "torch, fastnn", "fastnn, torch"])
+def test_a_fork_after_only_pytorchs_threads_ran(expected, imports):
+    needs("torch")
+    code = f"""
+        import os, signal, {imports}
+        torch.ones(1 << 22).exp()
+        if os.fork() == 0:
+            signal.alarm(200)
+            import operations
+            print(operations.digest(), flush=True), os._exit(0)
+        os.wait()
+    """
+    assert output(code, **THREADS) == expected
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_data_loader_workers(tmp_path, method):
+    needs("torch")
+    (tmp_path / "images.py").write_text(
+        "import fastnn, torch\n"
+        "from fastnn.compat.torch import local_response_norm\n"
+        "class Images(list):\n"
+        "    __len__ = lambda self: 4\n"
+        "    def __getitem__(self, i):\n"
+        "        x = torch.arange(8e5).reshape(2, 40, 100, 100) % (i + 7)\n"
+        "        return local_response_norm(x, 5), fastnn.lrn(x, axis=1)\n"
+    )
+    code = f"""
+        import sys; sys.path.append({str(tmp_path)!r})
+        import torch, images
+        own = [images.Images()[i][0] for i in range(4)]
+        loader = torch.utils.data.DataLoader(
+            images.Images(), None, num_workers=2, timeout=200, multiprocessing_context="{method}"
+        )
+        print([all(torch.equal(y, one) for y in pair) for pair, one in zip(loader, own)])
+    """
+    assert output(code, **THREADS) == str([True] * 4)
+
+
+WORK = {
+    "torch": "assert torch.ones(1 << 22).sum() == 1 << 22",
+    "tensorflow": "assert tensorflow.reduce_sum(tensorflow.ones(1 << 22)) == 1 << 22",
+    "sklearn.cluster": "assert sklearn.cluster.KMeans(2, n_init=1).fit([[0], [1]] * 2000).inertia_ == 0",
+}
+
+
+@pytest.mark.parametrize("other", WORK)
+@pytest.mark.parametrize("imports", ["fastnn, {}", "{}, fastnn"])
+def test_either_order_of_imports(expected, other, imports):
+    needs(other.partition(".")[0])
+    code = f"""
+        import {imports.format(other)}, operations
+        for _ in range(2):
+            {WORK[other]}
+            print(operations.digest())
+    """
+    assert output(code, **THREADS).split() == [expected] * 2
+
+
+@needs_own_runtime
+@pytest.mark.parametrize("imports", ["torch, fastnn", "fastnn, torch"])
+def test_only_pytorchs_layers_run_on_pytorchs_threads(imports):
+    needs("torch")
+    code = f"""
+        import os, {imports}
+        from fastnn.compat.torch import local_response_norm
+        x = torch.ones(4, 64, 64, 64).exp()
+        local_response_norm(x[:1, :1, :1], 1)
+        for call in (lambda: local_response_norm(x, 5), lambda: fastnn.lrn(x, axis=1)):
+            before = set(os.listdir("/proc/self/task"))
+            call()
+            print(len(set(os.listdir("/proc/self/task")) - before) > 0)
+    """
+    assert output(code, OMP_NUM_THREADS="2").split() == ["False", "True"]
