@@ -1,6 +1,6 @@
 """Turns a run of the benchmarks into the tables and charts of the docs.
 
-Usage: python bench/report.py results.json ...
+Usage: python bench/report.py results.json
 """
 
 import json
@@ -79,15 +79,15 @@ REPORTS = {"operations": report_operations, "models": partial(report_gains, "mod
 REPORTS["dask"] = partial(report_gains, "dask")
 
 
-def main(paths: list[str]) -> None:
-    runs = [json.loads(Path(path).read_text()) for path in paths]
+def main(path: str) -> None:
+    run = json.loads(Path(path).read_text())
     tables: dict[str, Rows] = {}
-    for benchmark in (benchmark for run in runs for benchmark in run["benchmarks"]):
+    for benchmark in run["benchmarks"]:
         facts = {"seconds": benchmark["stats"]["median"]} | benchmark["extra_info"]
         tables.setdefault(facts["table"], {}).setdefault(facts["row"], {})[facts["column"]] = facts
     for name, rows in tables.items():
-        REPORTS[name](rows, machine(runs[0]))
+        REPORTS[name](rows, machine(run))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main(sys.argv[1])

@@ -72,6 +72,10 @@ def over_windows(name: str, axis: Any) -> Callable[[int], Timed]:
     return lambda size: timed(name, array(256, 256), size=size, axis=axis)
 
 
+def over_betas(name: str, alpha: float) -> Callable[[float], Timed]:
+    return lambda beta: timed(name, array(64, 256), axis=1, alpha=alpha, beta=beta)
+
+
 def over_ratios(name: str, axis: tuple[int, int], *shape: int) -> Callable[[float], Timed]:
     return lambda ratio: timed(name, array(*shape), ratio, axis=axis)
 
@@ -97,7 +101,7 @@ PANELS: dict[str, tuple[Iterable[Any], dict[str, Callable[[Any], Timed]]]] = {
     ),
     "LRN beta": (
         BETAS,
-        {name: lambda beta, name=name: timed(name, array(64, 256), axis=1, beta=beta) for name in ("lrn", "lrn_grad")},
+        {f"{name} alpha {a:g}": over_betas(name, a) for name in ("lrn", "lrn_grad") for a in (1e-6, 1)},
     ),
     "pooling ratio": (
         RATIOS,

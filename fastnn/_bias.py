@@ -50,7 +50,7 @@ def bias_add(
 def bias_add_grad(grad: Array, *, axis: Integers, dtype: DTypeLike | None = None, out: Array | None = None) -> Array:
     """The gradient of `bias_add` with respect to the bias: the sum of `grad` over every axis but `axis`.
 
-    Floats are accumulated in float64 and rounded once. `dtype` and `out` are as in `bias_add`.
+    Floats are accumulated wide and rounded once. `dtype` and `out` are as in `bias_add`.
 
     Examples
     --------

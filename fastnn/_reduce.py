@@ -29,7 +29,7 @@ def reduce_sum(
     dtype: DTypeLike | None = None,
     out: Array | None = None,
 ) -> Array:
-    """The sum over some axes, as `numpy.sum`. Floats are accumulated in float64 on every axis, and rounded once.
+    """The sum over some axes, as `numpy.sum`. Floats are accumulated wide on every axis, and rounded once.
 
     Parameters
     ----------

@@ -1,4 +1,4 @@
-"""What docs/accuracy.md lists as a limit is refused at once."""
+"""What docs/operations.md lists as a limit is refused at once."""
 
 import time
 
