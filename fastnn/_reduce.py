@@ -10,8 +10,8 @@ from numpy.typing import DTypeLike
 
 from fastnn import _dtypes
 from fastnn._arguments import Integers, Shape, axes_of, flag, integers
-from fastnn._backend import Array, Call
-from fastnn._dispatch import adopt
+from fastnn._backend import Array, Call, Executor
+from fastnn._dispatch import BACKENDS, adopt
 from fastnn._dtypes import ANY_KIND, REALS_AND_BOOL, DType, Element, Kind, element_of
 from fastnn._layout import Order, merge_axes
 from fastnn._plans import Operator, ReducePlan
@@ -152,7 +152,9 @@ def reduce_any(x: Array, axis: Integers | None = None, *, keepdims: bool = False
 
 
 def _reduce(operator: Operator, x: Any, axis: Any, keepdims: Any, dtype: Any, out: Array | None) -> Array:
-    backend, x = adopt("x", x)
+    backend: Executor | None = BACKENDS.get(type(x))  # a tiny call notices each step
+    if backend is None:
+        backend, x = adopt("x", x)
     call = _checked(
         operator,
         x.shape,

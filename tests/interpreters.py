@@ -14,6 +14,7 @@ needs_openmp = pytest.mark.skipif(team.openmp_runtime() is None, reason="this bu
 needs_own_runtime = pytest.mark.skipif(
     not Path(team.__file__).with_name("libgomp-f.so").exists(), reason="not built by GCC on Linux"
 )
+needs_plain_malloc = pytest.mark.skipif("FASTNN_SANITIZE" in os.environ, reason="AddressSanitizer cannot keep to a cap")
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from interpreters import needs_plain_malloc
 
 import fastnn
 
@@ -33,7 +34,7 @@ def test_a_docstrings_examples_run(name):
 
 
 def run_example(*arguments):
-    return subprocess.check_output([sys.executable, *arguments], cwd=ROOT / "examples", text=True)
+    return subprocess.check_output([sys.executable, *arguments], cwd=ROOT / "examples", text=True, timeout=900)
 
 
 def test_digits_train_to_the_same_accuracy():
@@ -44,6 +45,7 @@ def test_digits_train_to_the_same_accuracy():
     assert after == pytest.approx(before, abs=1)
 
 
+@needs_plain_malloc
 def test_the_zarr_example(tmp_path):
     zarr = pytest.importorskip("zarr")
     run_example("zarr_stack.py", "--frames", "6", str(tmp_path))

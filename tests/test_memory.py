@@ -2,19 +2,16 @@
 
 import contextlib
 import gc
-import os
 import sys
 import tracemalloc
 
 import numpy as np
 import pytest
 from arrays import random
-from interpreters import needs_linux, needs_openmp, output
+from interpreters import needs_linux, needs_openmp, needs_plain_malloc, output
 from operations import OPERATIONS, bind
 
 import fastnn
-
-needs_plain_malloc = pytest.mark.skipif("FASTNN_SANITIZE" in os.environ, reason="AddressSanitizer ignores a cap")
 
 
 @contextlib.contextmanager

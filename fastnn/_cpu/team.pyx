@@ -39,6 +39,7 @@ cdef enum:
     COST_PER_THREAD = 1 << 18
     SHARDS_PER_THREAD = 8  # enough to even out a core that is busy with something else
     SCRATCH_BUDGET = 12 << 20  # plus 5% of the input
+    SMALL_SCRATCH = 8 << 10  # goes on the stack
     NO_LIMIT = 1 << 20
 
 cdef int user_cap = NO_LIMIT
@@ -116,6 +117,11 @@ cdef class Job:
     cdef int run(self, int64_t tasks, int64_t cost, int64_t scratch_bytes, int64_t input_bytes) except -1:
         """Does all tasks, giving each thread `scratch_bytes` of its own."""
         cdef int64_t pitch = padded_bytes(scratch_bytes)
+        cdef uint8_t small[SMALL_SCRATCH + 64]
+        if cost < COST_TO_RELEASE_GIL and pitch <= SMALL_SCRATCH:
+            self.work(0, tasks, on_a_line(small))
+            return 0
+
         cdef int64_t threads = min(tasks, cost // COST_PER_THREAD, (SCRATCH_BUDGET + input_bytes // 20) // pitch)
         cdef int team = available_threads() if threads > 1 else 1
         threads = max(min(threads, team), 1)
@@ -123,17 +129,18 @@ cdef class Job:
         cdef void* memory = PyMem_RawMalloc(threads * (pitch + SHARDS_PER_THREAD) + 64)
         if memory == NULL:
             raise MemoryError(f"cannot allocate {threads * pitch} bytes of scratch")
-        cdef uint8_t* scratch = <uint8_t*>((<uintptr_t>memory + 63) // 64 * 64)
-        if cost < COST_TO_RELEASE_GIL:
-            self.work(0, tasks, scratch)
-        else:
-            with nogil:
-                if threads == 1:
-                    self.work(0, tasks, scratch)
-                else:
-                    share_out(self, tasks, threads, muster(team), scratch, pitch)
+        cdef uint8_t* scratch = on_a_line(memory)
+        with nogil:
+            if threads == 1:
+                self.work(0, tasks, scratch)
+            else:
+                share_out(self, tasks, threads, muster(team), scratch, pitch)
         PyMem_RawFree(memory)
         return 0
+
+
+cdef inline uint8_t* on_a_line(void* memory) noexcept:
+    return <uint8_t*>((<uintptr_t>memory + 63) // 64 * 64)
 
 
 cdef int muster(int team) noexcept nogil:

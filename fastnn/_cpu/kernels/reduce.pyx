@@ -40,6 +40,7 @@ cdef enum:
     TASK_BYTES = 1 << 17  # of input, at least
     STREAM_BYTES = 1 << 15  # of adjacent input, for the CPU to prefetch it well
     ENOUGH_TASKS = 64
+    MOST_IDLE_JOBS = 64
     MAX_AXES = 32  # of either sort, since they alternate
     ROWS_PER_SLICE = 256  # at least, so that merging slices is a small part of the work
     NARROW_VECTORS = 16  # rows shorter than this many vectors are folded several abreast
@@ -66,8 +67,20 @@ cdef inline int64_t offset_along(const Axes* axes, int64_t index) noexcept nogil
     return offset + index * axes.stride[axes.rank - 1] if axes.rank else 0
 
 
+cdef dict idle_jobs = {}  # by their plans: making one takes a sixth of a tiny call's time
+
+
 def reduce(plan, Operand x, Operand out):
-    Reduction(plan, x, out).compute()
+    cdef Reduction job = idle_jobs.pop(plan, None)
+    if job is None:
+        job = Reduction(plan, x, out)
+        if len(idle_jobs) >= MOST_IDLE_JOBS:
+            idle_jobs.clear()
+    job.x, job.out = x, out
+    job.compute()
+    if job.slices == 1:
+        job.x = job.out = None
+        idle_jobs[plan] = job
 
 
 @cython.final

@@ -185,7 +185,7 @@ template <int MOST, int N = 1, class Body> INLINE void with_constant(int64_t val
 
 // Converts each lane. GCC widens by halves unless it is given the instruction.
 template <class To, class V> INLINE Vec<To, width_of<V>> cast(V v) {
-    using From = LaneOf<V>;
+    using From [[maybe_unused]] = LaneOf<V>;
     using Result = Vec<To, width_of<V>>;
 #ifdef __AVX2__
     if constexpr (sizeof(Result) >= 16 && sizeof(From) < sizeof(To)) {
