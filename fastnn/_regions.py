@@ -174,11 +174,22 @@ def fractional_regions(
     overlapping = flag("overlapping", overlapping)
     draw = _graham_boundaries if flag("pseudo_random", pseudo_random) else _shuffled_boundaries
     try:
-        generator = np.random.default_rng(rng)
+        generator = np.random.default_rng(_finite_seed(rng))
     except (TypeError, ValueError) as error:
         raise type(error)(f"rng={shown(rng)} must be something that numpy.random.default_rng takes: {error}") from None
     boundaries = [draw(length, cells, generator) for length, cells in zip(lengths, counts, strict=True)]
     return Regions(boundaries, axis=axes, overlapping=overlapping)
+
+
+def _finite_seed(seed: Any, depth: int = 0) -> Any:
+    """The same seed. NumPy crashes on one that nests without end, as a matrix or a list that holds itself does."""
+    if isinstance(seed, np.ndarray) and seed.dtype != object:
+        return np.asarray(seed)
+    if not is_sequence(seed):
+        return seed
+    if depth > 64 or len(seed[LONGEST_AXIS:][:1]):
+        raise ValueError("it has no end")
+    return [_finite_seed(one, depth + 1) for one in seed]
 
 
 def _cell_counts(lengths: list[int], ratio: Any, output_size: Any) -> list[int]:

@@ -5,14 +5,17 @@ import decimal
 import fractions
 import operator
 import pickle
+import random
 
 import arrays as ar
 import numpy as np
-from hypothesis import event
 from hypothesis import strategies as st
 
 import fastnn
+from fastnn._arguments import shown
 
+CALLS = 20
+seeds = st.integers(0, 2**32)
 REGIONS = fastnn.Regions([[0, 2, 3, 5]], axis=1, overlapping=True)
 ENDLESS = range(10**18)
 
@@ -113,31 +116,38 @@ def assert_close(result, expected, magnitude=None, eps=None):
 
 
 def check(data, function, good, verify, more_values=()):
-    """Calls function with up to three of the good keywords replaced, and then verify(result, **keywords)."""
+    """Calls function with up to three of the good keywords replaced, and then verify(result, **keywords).
+
+    A draw takes longer than a call, so each example has several calls, made from one number each.
+    """
     pool = [*VALUES, *more_values]
-    swaps = data.draw(st.lists(st.tuples(st.sampled_from(list(good)), st.integers(0, len(pool) - 1)), max_size=3))
-    keywords = good | {name: pool[number] for name, number in swaps}
+    for seed in data.draw(st.lists(seeds, min_size=CALLS, max_size=CALLS, unique=True)):
+        rng = random.Random(seed)
+        swaps = {rng.choice(list(good)): rng.randrange(len(pool)) for _ in range(rng.choice([0, 1, 1, 1, 2, 2, 3]))}
+        try:
+            check_call(function, good | {name: pool[number] for name, number in swaps.items()}, verify, bool(swaps))
+        except Exception as error:
+            error.add_note(f"replaced: { ({name: shown(pool[number]) for name, number in swaps.items()}) }")
+            raise
+
+
+def check_call(function, keywords, verify, may_refuse):
     if isinstance(keywords.get("out"), np.ndarray):
         keywords["out"] = keywords["out"].copy()
     before = {name: value.tobytes() for name, value in keywords.items() if isinstance(value, np.ndarray)}
     try:
         result = function(**keywords)
     except (TypeError, ValueError, MemoryError) as error:
-        assert swaps
+        assert may_refuse
         assert not isinstance(error, MemoryError) or any(value is ENDLESS for value in keywords.values())
         assert "integer string conversion" not in str(error)
-        event("refused")
     else:
         out = keywords.pop("out", None)
         assert out is None or result is out
         before.pop("out", None)
         verify(result, **keywords)
-        event("answered")
     for name, contents in before.items():
         assert keywords[name].tobytes() == contents, f"{name} was written to"
-
-
-seeds = st.integers(0, 2**32)
 
 
 def sample(seed, shape=(2, 5, 4, 3), dtypes=(*ar.FLOATS, "i2")):

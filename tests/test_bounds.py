@@ -3,6 +3,9 @@
 import ctypes
 import functools
 import mmap
+import os
+import sys
+from pathlib import Path
 
 import arrays as ar
 import numpy as np
@@ -66,3 +69,11 @@ def test_more_than_two_to_the_32_elements_are_right_at_the_far_end():
         assert_same(call(x)[-2:].copy(), call(end))
     assert_same(fastnn.reduce_sum(x, 0), end.sum(0))
     assert fastnn.reduce_sum(x) == end.sum()
+
+
+@pytest.mark.skipif("FASTNN_SANITIZE" not in os.environ, reason="only `make sanitize` has such a build")
+def test_the_sanitizers_watch_the_kernels_that_are_loaded(cpu):
+    for kernel in cpu.kernels.values():
+        binary = Path(sys.modules[kernel.__module__].__file__).read_bytes()
+        assert b"__asan_report" in binary
+        assert b"__ubsan_handle" in binary

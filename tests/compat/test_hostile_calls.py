@@ -176,6 +176,7 @@ def test_pytorchs_pooling(torch, tensors, axes, data, seed):
     check(data, getattr(ours, f"fractional_max_pool{axes}d"), good, verify, tensors)
 
 
+@pytest.mark.filterwarnings("ignore:accelerate found no")
 @given(st.data())
 def test_accelerate(torch, data):
     from fastnn.compat.torch import LocalResponseNorm, accelerate
