@@ -38,7 +38,8 @@ cdef extern from "reduce_rows.hpp" namespace "fastnn" nogil:
 cdef enum:
     TILE_BYTES = 1 << 14  # of accumulators
     TASK_BYTES = 1 << 17  # of input, at least
-    STREAM_BYTES = 1 << 15  # of adjacent input, for the CPU to prefetch it well
+    STREAM_BYTES = 1 << 18  # of adjacent input, for the CPU to prefetch it well
+    STINT = 1 << 16  # elements between two looks at whether a search is over
     ENOUGH_TASKS = 64
     MOST_IDLE_JOBS = 64
     MAX_AXES = 32  # of either sort, since they alternate
@@ -216,7 +217,7 @@ cdef class Reduction(Job):
         cdef int64_t all_rows = self.reduced.size * self.rows
         cdef int64_t row = all_rows * slice // self.slices, end = all_rows * (slice + 1) // self.slices
         cdef int64_t outputs = tile.slabs * tile.width, first = row
-        cdef int64_t stint = end if self.reducer.settled == NULL else max(2 * STREAM_BYTES // outputs, 32)
+        cdef int64_t stint = end if self.reducer.settled == NULL else max(STINT // outputs, 32)
         cdef Block block = Block(
             NULL, <uint8_t*>self.x.address(self.x.size - 1) + self.x.itemsize,
             tile.slabs, self.rows * self.width, 0, self.width, tile.width)

@@ -157,7 +157,8 @@ template <class R> struct Folds {
     }
 
     // Folds SIDE runs side by side, to a vector each.
-    static INLINE void fold_side(State* totals, const S* const* from, const Block& b, Lookahead next) {
+    template <class Ahead>
+    static INLINE void fold_side(State* totals, const S* const* from, const Block& b, Ahead next) {
         const int64_t whole = b.rows - b.rows % L;
         const Mask<T> rest = first_lanes<T>(b.rows % L);
         for (int64_t i = 0; i < whole;) {
@@ -200,8 +201,9 @@ template <class R> struct Folds {
                 State totals[SIDE]{};
                 for (int r = 0; r < SIDE; r++)
                     from[r] = (const S*)b.data + (slab + std::min(number(r), count - 1)) * b.step;
-                const int64_t ahead = spread ? 0 : std::max<int64_t>(SIDE * b.step * sizeof(S), 3 * AHEAD);
-                fold_side(totals, from, b, Lookahead(from[0], ahead, !spread));
+                const int64_t ahead = std::max<int64_t>(SIDE * b.step * sizeof(S), 3 * AHEAD);
+                if (spread) fold_side(totals, from, b, NoLookahead{});
+                else fold_side(totals, from, b, Lookahead(from[0], ahead));
                 unrolled(SIDE, [&](int r) INLINED { runs[number(r)] = totals[r]; });
             }
             for (int r = turns * SIDE; r % L; r++) runs[r] = R::identity();

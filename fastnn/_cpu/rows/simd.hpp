@@ -90,13 +90,15 @@ INLINE void prefetch(const void* address, int64_t bytes = 0) {
 
 // Prefetches in address order, at the pace of a loop that reads in some other order or not at all.
 struct Lookahead {
-    uintptr_t address, moving;
-    Lookahead(const void* start, int64_t bytes = 0, bool moves = true)
-        : address(uintptr_t(start) + bytes), moving(-uintptr_t(moves)) {}
+    uintptr_t address;
+    Lookahead(const void* start, int64_t bytes) : address(uintptr_t(start) + bytes) {}
     INLINE void advance(size_t bytes) {
         for (size_t line = 0; line < bytes; line += 64) prefetch((const void*)address, line);
-        address += bytes & moving;
+        address += bytes;
     }
+};
+struct NoLookahead {
+    INLINE void advance(size_t) {}
 };
 
 // Copies fewer than 64 bytes without a call to the C library.
