@@ -1,8 +1,8 @@
 # Each target sets up what it needs in .venv.
 PYTHON ?= python3
 BIN := .venv/bin
-# cython-lint looks for pycodestyle there, and auditwheel for patchelf.
-export PATH := $(PATH):$(CURDIR)/$(BIN)
+# cython-lint looks for pycodestyle there, and auditwheel for a recent patchelf.
+export PATH := $(CURDIR)/$(BIN):$(PATH)
 CYTHON := $(wildcard fastnn/_cpu/*.pyx fastnn/_cpu/*.pxd fastnn/_cpu/kernels/*.pyx)
 CPU_TESTS := -k "not (gpu or emulated or cuda)"
 

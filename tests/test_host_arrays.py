@@ -1,13 +1,10 @@
-"""What counts as an array on the host, and how much memory a call takes."""
+"""What counts as an array on the host."""
 
 import array
-import tracemalloc
 
-import arrays as ar
 import numpy as np
 import pytest
 from arrays import assert_same, random
-from operations import OPERATIONS, bind
 
 import fastnn
 
@@ -20,7 +17,11 @@ class WithArray:
 
 
 class WithDlpack:
-    __dlpack__, __dlpack_device__ = X.__dlpack__, X.__dlpack_device__
+    def __dlpack__(self, **options):
+        return X.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return X.__dlpack_device__()
 
 
 @pytest.mark.parametrize("x", [WithArray(), WithDlpack(), memoryview(X), X.view(np.recarray)])
@@ -46,45 +47,3 @@ def test_out_must_be_writable_and_unmasked():
         fastnn.lrn(X, axis=1, out=np.frombuffer(X.tobytes(), "f4").reshape(X.shape))
     with pytest.raises(TypeError, match="masked"):
         fastnn.lrn(X, axis=1, out=np.ma.array(X.copy()))
-
-
-def peak_of(call):
-    tracemalloc.start()
-    try:
-        call()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-
-
-def assert_lean(call, x):
-    assert peak_of(call) < 2**24 + x.nbytes / 20
-
-
-@pytest.mark.parametrize("name", OPERATIONS)
-@pytest.mark.parametrize("order", ["C", "F"])
-def test_dense_input_is_not_copied(name, order):
-    x = np.ones((8, 96, 128, 128), "f2", order)
-    call = bind(name, x)
-    out = np.empty_like(call(), order="C")
-    assert_lean(lambda: call(out=out), x)
-
-
-def test_a_read_only_file_is_not_copied(tmp_path):
-    np.save(tmp_path / "x.npy", np.ones((4096, 2048), "f4"))
-    x = np.load(tmp_path / "x.npy", mmap_mode="r")
-    assert_lean(lambda: assert_same(fastnn.bias_add_grad(x, axis=1), np.full(2048, 4096, "f4")), x)
-
-
-def test_bias_in_place_and_conversions_need_no_copy():
-    frames, x = np.ones((40, 1024, 1024), "u1"), np.ones((40, 1024, 1024), "f4")
-    assert_lean(lambda: fastnn.bias_add(x, np.ones(40), axis=0, out=x), x)
-    assert_lean(lambda: fastnn.lrn(frames, 9, axis=(1, 2), dtype="f4", out=x), frames)
-
-
-@pytest.mark.parametrize("dtype", ["f2", ar.bfloat16])
-def test_one_huge_cell_needs_little_scratch(dtype):
-    x, regions = np.ones((4096, 4096), dtype), fastnn.Regions([[0, 4096]] * 2, axis=(0, 1))
-    out = np.empty_like(x)
-    assert_lean(lambda: fastnn.fractional_avg_pool(x, regions), x)
-    assert_lean(lambda: fastnn.fractional_max_pool_grad(x[:1, :1], x, regions, out=out), x)

@@ -38,6 +38,25 @@ def test_scratch_is_bounded(name, shape):
     assert_scratch_is_bounded(bind(name, x), x)
 
 
+@pytest.mark.parametrize("name", OPERATIONS)
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_dense_input_is_not_copied(name, order):
+    x = np.ones((8, 96, 128, 128), "f2", order)
+    assert_scratch_is_bounded(bind(name, x), x, np.empty_like(bind(name, x)(), order="C"))
+
+
+def test_a_read_only_file_is_not_copied(tmp_path):
+    np.save(tmp_path / "x.npy", np.ones((4096, 2048), "f4"))
+    x = np.load(tmp_path / "x.npy", mmap_mode="r")
+    assert_scratch_is_bounded(bind("bias_add_grad", x), x)
+    assert (fastnn.bias_add_grad(x, axis=1) == 4096).all()
+
+
+def test_a_conversion_needs_no_copy():
+    frames = np.ones((40, 1024, 1024), "u1")
+    assert_scratch_is_bounded(lambda **out: fastnn.lrn(frames, 9, axis=(1, 2), dtype="f4", **out), frames)
+
+
 def test_adding_a_bias_in_place_needs_no_copy():
     x = np.ones((3, 4_000_000), "f4")
     for axis, bias in enumerate([np.ones(3), np.ones(4_000_000)]):
@@ -63,9 +82,10 @@ def test_scratch_is_bounded_for_any_window(shape, axis, size):
     assert_scratch_is_bounded(lambda out: fastnn.lrn_grad(x, x, size, axis=axis, out=out), x, out)
 
 
-@pytest.mark.parametrize(("shape", "axis"), [((6_000_000,), 0), ((2500, 2500), (0, 1)), ((90, 90, 90, 9), (0, 1, 2))])
-def test_scratch_is_bounded_for_any_cell(shape, axis):
-    x = np.ones(shape, "f4")
+@pytest.mark.parametrize(("shape", "axis"), [((6_000_000,), 0), ((4096, 4096), (0, 1)), ((90, 90, 90, 9), (0, 1, 2))])
+@pytest.mark.parametrize("dtype", ["f4", "f2"])
+def test_scratch_is_bounded_for_any_cell(shape, axis, dtype):
+    x = np.ones(shape, dtype)
     regions = fastnn.fractional_regions(shape, output_size=2, axis=axis, overlapping=True)
     grad = fastnn.fractional_max_pool(x, regions)
     assert_scratch_is_bounded(lambda **out: fastnn.fractional_max_pool(x, regions, **out), x)
