@@ -66,6 +66,7 @@ def reduction(name):
         dtype, axis = converted(result, dtype), None if axis is None else integers(axis)
         is_real = name in ("reduce_mean", "reduce_euclidean_norm")
         x = exact(values(x)) if is_real else wide(x, dtype)
+        axis = () if x.ndim == 0 and axis in (0, -1) else axis  # numpy.sum lets this pass, and numpy.mean does not
         assert_close(result, getattr(reference, name)(x, axis, keepdims=bool(keepdims)))
 
     return verify
