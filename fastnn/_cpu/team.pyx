@@ -20,7 +20,7 @@ cdef extern from "platform.h" nogil:
     void set_float_mode(FloatMode mode)
     bint claim(uint8_t* taken)
     int* works_alone()
-    int count_startable(int wanted)
+    bint can_start(int wanted)
     bint cpu_runs_avx2()
 
 cdef extern from "openmp.h" nogil:
@@ -144,9 +144,10 @@ cdef inline uint8_t* on_a_line(void* memory) noexcept:
 
 
 cdef int muster(int team) noexcept nogil:
-    """As much of a team as can be started."""
+    """The team, or only the threads that it has already if the system is short of room for the others."""
     global workers
-    workers = team - 1 if team - 1 <= workers else workers + count_startable(team - 1 - workers)
+    if team - 1 <= workers or can_start(team - 1 - workers):
+        workers = team - 1
     return workers + 1
 
 

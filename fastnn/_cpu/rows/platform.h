@@ -42,8 +42,8 @@ static inline int* works_alone(void) {
     return &alone;
 }
 
-/* How many more threads, up to `wanted`, the system lets run at once. A runtime that is refused one ends the process. */
-static inline int count_startable(int wanted) {
+/* Whether the system lets so many more threads run at once. A runtime that is refused one ends the process. */
+static inline int can_start(int wanted) {
     pthread_t* threads = (pthread_t*)malloc(wanted * sizeof(pthread_t));
     pthread_mutex_t gate = PTHREAD_MUTEX_INITIALIZER;
     const auto pass = [](void* gate) -> void* {
@@ -56,7 +56,7 @@ static inline int count_startable(int wanted) {
     pthread_mutex_unlock(&gate);
     for (int i = 0; i < started; i++) pthread_join(threads[i], nullptr);
     free(threads);
-    return started;
+    return started == wanted;
 }
 
 /* True for the first thread that asks. */
