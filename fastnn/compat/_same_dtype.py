@@ -30,7 +30,9 @@ def reduce(name: str, x: Any, axis: Any, keepdims: Any) -> Array:
     if kind == Kind.INTEGER and name == "mean":
         return truncated_mean(x, lambda part: run("sum", part, dtype=np.int64), count)
     if kind == Kind.INTEGER and name == "euclidean_norm":
-        return run(name, x).astype(x.dtype)
+        norm, most = run(name, x), np.iinfo(x.dtype).max
+        too_large = (norm >= float(most)) & (x.itemsize == 8)  # as floats, the largest 64-bit values are out of range
+        return ((norm * ~too_large).astype(x.dtype) + too_large.astype(x.dtype) * x.dtype.type(most))[...]
     return run(name, x) if name in _KINDS else run(name, x, dtype=x.dtype)
 
 

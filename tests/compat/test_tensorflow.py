@@ -180,3 +180,9 @@ def test_works_without_tensorflow():
     code = "import sys; sys.modules['tensorflow'] = None\n"
     code += "from fastnn.compat import tensorflow as t; print(t.reduce_sum([1, 2]))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "3\n"
+
+
+@pytest.mark.parametrize("dtype", ["i8", "u8"])
+def test_the_norm_of_the_largest_integer_is_itself(dtype):
+    x = np.array([[np.iinfo(dtype).max, 0], [3, 4]], dtype)
+    assert ours.reduce_euclidean_norm(x, 1).tolist() == [x[0, 0], 5]
