@@ -1,4 +1,6 @@
+import statistics
 import time
+import timeit
 
 import pytest
 
@@ -20,6 +22,21 @@ def measure(benchmark):
         once = time.perf_counter() - start
         iterations = max(int(1e-3 / once), 1)
         benchmark.pedantic(call, rounds=max(int(0.3 / once / iterations), 5), iterations=iterations, warmup_rounds=1)
+
+    return measure
+
+
+@pytest.fixture
+def measure_in_turn(benchmark):
+    """Times a job with and without fastnn by turns, so that a machine whose speed drifts treats both alike."""
+
+    def measure(unchanged, call, table, row):
+        times = []
+        benchmark.group = f"{table}: {row}"
+        benchmark.pedantic(
+            call, setup=lambda: times.append(timeit.timeit(unchanged, number=1)), rounds=15, warmup_rounds=2
+        )
+        benchmark.extra_info.update(table=table, row=row, column="fastnn", unchanged=statistics.median(times[2:]))
 
     return measure
 

@@ -14,8 +14,6 @@ from torch import nn
 from fastnn.compat.onnx import InferenceSession
 from fastnn.compat.torch import accelerate
 
-both = pytest.mark.parametrize("column", ["unchanged", "fastnn"])
-
 
 def alexnet_convolutions(groups):
     def block(*convolution, **options):
@@ -29,32 +27,38 @@ def alexnet_convolutions(groups):
     return nn.Sequential(*layers, nn.MaxPool2d(3, 2))
 
 
-@both
-@pytest.mark.parametrize(("groups", "variant"), [(2, "as published"), (1, "without its groups")])
-def test_training_step(measure, column, groups, variant):
-    model, images = alexnet_convolutions(groups), torch.randn(16, 3, 227, 227)
-    optimiser = torch.optim.SGD((accelerate(model) if column == "fastnn" else model).parameters(), 1e-3)
+def training_step(model):
+    images, optimiser = torch.randn(16, 3, 227, 227), torch.optim.SGD(model.parameters(), 1e-3)
 
     def step():
         optimiser.zero_grad()
         model(images).square().mean().backward()
         optimiser.step()
 
-    measure(step, "models", f"PyTorch, training step of AlexNet's convolutions {variant}, batch 16", column)
+    return step
 
 
-@both
+@pytest.mark.parametrize(("groups", "variant"), [(2, "as published"), (1, "without its groups")])
+def test_training_step(measure_in_turn, groups, variant):
+    model = alexnet_convolutions(groups)
+    steps = map(training_step, (model, accelerate(copy.deepcopy(model))))
+    measure_in_turn(*steps, "models", f"PyTorch, training step of AlexNet's convolutions {variant}, batch 16")
+
+
 @pytest.mark.parametrize("layout", ["contiguous_format", "channels_last"])
-def test_fractional_pooling(measure, column, layout):
-    layer = nn.FractionalMaxPool2d(2, output_ratio=0.7)
-    layer = accelerate(copy.copy(layer)) if column == "fastnn" else layer
+def test_fractional_pooling(measure_in_turn, layout):
     x = torch.randn(16, 96, 60, 60).contiguous(memory_format=getattr(torch, layout)).requires_grad_()
-    grad = torch.ones_like(layer(x))
+
+    def both_ways(layer):
+        grad = torch.ones_like(layer(x))
+        return lambda: torch.autograd.grad(layer(x), x, grad)
+
+    layer = nn.FractionalMaxPool2d(2, output_ratio=0.7)
     row = f"PyTorch, fractional pooling forward and backward, {layout.removesuffix('_format')}"
-    measure(lambda: torch.autograd.grad(layer(x), x, grad), "models", row, column)
+    measure_in_turn(both_ways(layer), both_ways(accelerate(copy.copy(layer))), "models", row)
 
 
-@both
+@pytest.mark.parametrize("column", ["unchanged", "fastnn"])
 @pytest.mark.parametrize("name", ["bvlc_alexnet", "zfnet512", "inception_v1"])
 def test_onnx_model(measure, column, name):
     path = Path(onnx.__file__).parent / f"backend/test/data/light/light_{name}.onnx"

@@ -104,14 +104,15 @@ def values(array):
     return np.asarray(memoryview(array) if isinstance(array, bytes) else array)
 
 
-def assert_close(result, expected, magnitude=None, eps=None):
+def assert_close(result, expected, magnitude=None, exponent=1):
     """`magnitude` is that of the terms. The accuracy tests have the tight bounds; this is to notice a wrong answer."""
     result = np.asarray(result)
     if result.dtype.kind in "biu":
         return np.testing.assert_array_equal(result, np.asarray(expected).astype(result.dtype), strict=True)
     assert result.shape == np.shape(expected)
     defined = ~np.isnan(expected) | np.isnan(result)  # the oracle has inf - inf where a parameter is huge
-    bound = 16 * (eps or 1) * ar.eps(result.dtype) * abs(expected if magnitude is None else magnitude)
+    relative = np.expm1(16 * exponent * np.longdouble(ar.eps(result.dtype)))  # a power raises its base's error too
+    bound = np.nan_to_num(relative * abs(expected if magnitude is None else magnitude), posinf=np.inf)
     ar.assert_within(result[defined], np.asarray(expected)[defined], np.asarray(bound)[defined])
 
 

@@ -28,13 +28,13 @@ def lrn(result, x, size, axis, alpha, beta, bias, norm_by_size=True, origin=0, d
         "norm_by_size": False,
     }
     options["alpha"] = np.longdouble(float(Fraction(float(alpha)) / count))
-    conditioning = min(max(abs(float(beta)), 1), 1e30)
+    exponent = max(abs(float(beta)), 1)
     if grad is None:
-        return assert_close(result, reference.lrn(x, size, **options), eps=conditioning)
+        return assert_close(result, reference.lrn(x, size, **options), exponent=exponent)
     grad = exact(values(grad).astype(dtype))
     expected = reference.lrn_grad(grad, x, size, **options)
     own = grad * reference._norm_and_power(x, size, **options)[2]
-    assert_close(result, expected, abs(own) + abs(expected - own), conditioning)
+    assert_close(result, expected, abs(own) + abs(expected - own), exponent)
 
 
 def wide(array, dtype):
