@@ -96,8 +96,10 @@ class OnDevice:
         self.device = device
 
     def __getattr__(self, name):
+        function = getattr(fastnn, name)  # now, or Hypothesis would find hooks here and lose a failure's report
+
         def call(*arguments, **keywords):
             arguments = [self.device.put(a) if isinstance(a, np.ndarray) else a for a in arguments]
-            return self.device.get(getattr(fastnn, name)(*arguments, **keywords))
+            return self.device.get(function(*arguments, **keywords))
 
         return call

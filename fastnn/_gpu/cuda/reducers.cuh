@@ -93,9 +93,9 @@ template <bool SQUARES, int CLASSES> struct Sums {
 template <class T> struct Product {
     using Input = T;
     T mantissa;
-    i64 exponent;
-    static INLINE Product identity() { return {convert<T>(1.0), 0}; }
-    static INLINE Product of(T v) { return {v, 0}; }
+    i64 exponent[sizeof(T) / 8];  // the first; a second fills what would be padding, whose bytes are arbitrary
+    static INLINE Product identity() { return {convert<T>(1.0), {}}; }
+    static INLINE Product of(T v) { return {v, {}}; }
     INLINE void add(Product other) {
         const T a = mantissa, b = other.mantissa;
         double size;
@@ -107,11 +107,11 @@ template <class T> struct Product {
         }
         const i64 shift = lesser<i64>((__double_as_longlong(size) >> 52 & 0x7ff) - 1022, 1022);
         mantissa = scaled(mantissa, -shift);
-        exponent += other.exponent + shift;
+        exponent[0] += other.exponent[0] + shift;
     }
     INLINE void merge(Product other) { add(other); }
     INLINE T result(double) const {
-        const i64 bounded = greater<i64>(lesser<i64>(exponent, 2040), -2040);
+        const i64 bounded = greater<i64>(lesser<i64>(exponent[0], 2040), -2040);
         return scaled(scaled(mantissa, bounded / 2), bounded - bounded / 2);
     }
     static INLINE T scaled(T v, i64 exponent) {
