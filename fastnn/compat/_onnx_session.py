@@ -1,7 +1,7 @@
 """An ONNX Runtime session whose LRN nodes run on fastnn."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -86,7 +86,7 @@ class InferenceSession:
             return list(self._outer.run(output_names, input_feed, run_options))
         if not isinstance(input_feed, Mapping):
             raise TypeError(f"input_feed is a {type(input_feed).__name__}, but must map names to arrays")
-        if not isinstance(output_names, list | tuple | None):
+        if not isinstance(output_names, Iterable | None):
             raise TypeError(f"output_names is a {type(output_names).__name__}, but must be a list or None")
         names = list(output_names or self._outputs)
         if not self._required <= set(input_feed) <= self._fed:

@@ -68,7 +68,7 @@ cdef inline int64_t offset_along(const Axes* axes, int64_t index) noexcept nogil
     return offset + index * axes.stride[axes.rank - 1] if axes.rank else 0
 
 
-cdef dict idle_jobs = {}  # by their plans: making one takes a sixth of a tiny call's time
+cdef dict idle_jobs = {}  # by their plans: making one takes a tenth of a tiny call's instructions
 
 
 def reduce(plan, Operand x, Operand out):
