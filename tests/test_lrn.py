@@ -1,4 +1,5 @@
 import contextlib
+import itertools
 
 import arrays as ar
 import numpy as np
@@ -72,6 +73,9 @@ def test_gradient_matches_the_reference(nn, data, shape):
         ((700, 97), 1, 9),
         ((70001,), 0, 6),
         ((2, 150, 310), (1, 2), 5),
+        ((2, 301, 110), (1, 2), 5),
+        ((30, 45, 55), (0, 1, 2), 3),
+        ((60, 27, 27), (0, 1, 2), (40, 5, 5)),
         ((50, 60, 40), (0, 1), (3, 4)),
         ((40, 3, 50, 20), (0, 2, 3), 3),
         ((300, 300), (0, 1), (41, 70)),
@@ -114,6 +118,15 @@ def test_rows_of_every_length(cpu, size):
         x = random((9, length), seed=length)
         check_forward(fastnn, x, size=size, axis=1, alpha=1.0)
         check_gradient(fastnn, x[::-1], x, size=size, axis=1, alpha=1.0)
+
+
+@pytest.mark.parametrize("alpha", [1.0, 1e-4])
+@pytest.mark.parametrize("size", [3, 5])
+def test_planes_of_every_shape(cpu, size, alpha):
+    for height, width in itertools.product(range(11, 17), [*range(3, 35), 255]):
+        x = random((3, height, width), seed=width)
+        check_forward(fastnn, x, size=size, axis=(1, 2), alpha=alpha)
+        check_gradient(fastnn, x[::-1], x, size=size, axis=(1, 2), alpha=alpha)
 
 
 @contextlib.contextmanager
@@ -203,7 +216,7 @@ def test_black_windows_add_nothing_to_the_gradient(nn, dtype):
 
 
 @pytest.mark.parametrize("value", [np.nan, -np.nan, np.inf, 1e30, 1e3])
-@pytest.mark.parametrize(("axis", "size"), [(0, 3), (1, 5), (1, 35), ((0, 1), 3)])
+@pytest.mark.parametrize(("axis", "size"), [(0, 3), (1, 5), (1, 7), (1, 11), (1, 35), ((0, 1), 3), ((0, 1), 5)])
 @pytest.mark.parametrize(("dtype", "alpha"), [("f4", 1.0), ("f4", 1e-4), ("f8", 1e-2)])
 def test_a_wild_value_touches_only_its_windows(nn, value, axis, size, dtype, alpha):
     clean, settings = random((20, 150), dtype), {"size": size, "axis": axis, "alpha": alpha}
@@ -214,6 +227,15 @@ def test_a_wild_value_touches_only_its_windows(nn, value, axis, size, dtype, alp
     assert_same_bits(nn.lrn(x, **settings)[held == 0], nn.lrn(clean, **settings)[held == 0])
     far = reference.window_sums(held, size, axis, 0) == 0
     assert_same_bits(nn.lrn_grad(clean, x, **settings)[far], nn.lrn_grad(clean, clean, **settings)[far])
+
+
+@pytest.mark.parametrize(("axis", "size"), [(2, 5), (2, 7), (2, 9), (2, 11), ((1, 2), 3), ((1, 2), 5)])
+@pytest.mark.parametrize("spot", [(1, 0, 0), (1, 15, 63), (1, 7, 0), (1, 7, 63), (1, 7, 31)])
+def test_a_nan_at_an_edge_stays_in_its_row_and_plane(nn, axis, size, spot):
+    x = random((3, 16, 64))
+    x[spot] = np.nan
+    held = reference.window_sums(np.isnan(x).astype(float), size, axis, 0)
+    np.testing.assert_array_equal(np.isnan(nn.lrn(x, size, axis=axis)), held > 0)
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])

@@ -21,6 +21,8 @@ cdef extern from "long_window_rows.hpp" namespace "fastnn" nogil:
         int before, after
         bint square
         int64_t period, place
+        bint boxed
+    bint suits_boxes(int64_t rows, int64_t width, int64_t reach)
     void store_sums[T](T* to, const Windows& w, int64_t count)
     void pad_slabs[T](T* to, int64_t pitch, int64_t lead, const T* values, int64_t count, int64_t slabs, bint square)
     void sum_slabs[T](
@@ -39,6 +41,7 @@ cdef struct Slide:
     int64_t slabs, rows, pitch, width
     int64_t first, kept, before, after
     bint square  # the values before they are summed
+    bint boxed  # the window reaches as far along the rows
 
 
 cdef inline bint is_short(int64_t halo) noexcept nogil:
@@ -58,7 +61,9 @@ cdef inline int64_t take(Windows* w, const Slide* s, int64_t index, int64_t coun
     cdef int64_t kept = s.kept * s.width, slab = index // kept, place = index % kept + s.first * s.width
     cdef const char* values = <const char*>s.values + slab * s.rows * s.pitch * size
     if s.width < WIDE_ROW and s.pitch == s.width:
-        w[0] = Windows(values + place * size, s.width, s.before, s.after, s.square, s.rows * s.width, place)
+        w[0] = Windows(values + place * size, s.width, s.before, s.after, s.square, s.rows * s.width, place, s.boxed)
+        if s.boxed:
+            count -= count % s.width
         if s.kept == s.rows and place == 0 and count > kept:
             return count - count % kept
         return min(count, kept - index % kept)
@@ -66,7 +71,8 @@ cdef inline int64_t take(Windows* w, const Slide* s, int64_t index, int64_t coun
     # A wide row at an edge just has fewer taps, and all those between the edges are a single run.
     cdef int64_t row = place // s.width, column = place % s.width, alike = 1
     values += (row * s.pitch + column) * size
-    w[0] = Windows(values, s.pitch, min(s.before, row), min(s.after, s.rows - 1 - row), s.square, ENDLESS, ENDLESS // 2)
+    w[0] = Windows(
+        values, s.pitch, min(s.before, row), min(s.after, s.rows - 1 - row), s.square, ENDLESS, ENDLESS // 2, False)
     if s.pitch == s.width and w.before + w.after == s.before + s.after:
         alike = min(s.first + s.kept, s.rows - s.after) - row
     return min(count, alike * s.width - column)
@@ -83,7 +89,7 @@ cdef inline void slide(real* to, Slide* s, real* padded) noexcept nogil:
             done += count
     else:
         slide_far(to, s, padded)
-    s[0] = Slide(to, 1, 1, total, total, 0, 1, 0, 0, False)
+    s[0] = Slide(to, 1, 1, total, total, 0, 1, 0, 0, False, False)
 
 
 cdef inline void slide_far(real* to, const Slide* s, real* padded) noexcept nogil:

@@ -15,7 +15,8 @@ from fastnn._cpu.boxes cimport (
 from fastnn._cpu.operand cimport FLOAT32, FLOAT64, MAX_RANK, ElementType, Operand, size_of
 from fastnn._cpu.team cimport Job, padded_bytes
 from fastnn._cpu.windows cimport (
-    PADDED_BATCH, WIDE_ROW, Slide, Windows, extended, is_short, margin_for, real, slide, store_sums, take,
+    PADDED_BATCH, WIDE_ROW, Slide, Windows, extended, is_short, margin_for, real, slide, store_sums, suits_boxes,
+    take,
 )
 
 from fastnn._plans import NoRoom
@@ -72,7 +73,8 @@ cdef class Lrn(Job):
     cdef int64_t after[MAX_RANK]
     cdef int first_axis, axes  # the first with a window, and how many have one
     cdef bint x_in_place  # the one window axis has wide rows, which need no packing
-    cdef int64_t lookahead, margin  # in elements
+    cdef bint boxed  # the last two axes take one pass, in float32
+    cdef int64_t lookahead, stream_ahead, margin  # in elements
     cdef Norm norm
     cdef ElementType precision
     cdef bint repairing
@@ -140,8 +142,20 @@ cdef class Lrn(Job):
 
         # While a tile is computed, what the next one will read first is prefetched.
         self.lookahead = volume(shape)
+        self.stream_ahead = AHEAD
+        self.boxed = self.has_boxes()
+        if self.boxed:
+            self.lookahead = self.stream_ahead = max(volume_between(shape, last - 1, last + 1), <int64_t>AHEAD)
         if halo_is_free:
             self.lookahead = self.after[self.first_axis] * width + AHEAD
+
+    cdef bint has_boxes(self) noexcept:
+        cdef int last = self.whole.rank - 1
+        cdef int64_t reach = self.before[last], width = self.whole.extent[last]
+        return (
+            last > 0 and 0 < reach == self.after[last] == self.before[last - 1] == self.after[last - 1]
+            and self.shape.extent[last] == width < WIDE_ROW and suits_boxes(self.shape.extent[last - 1], width, reach)
+        )
 
     cdef void widen_tile(self, int axis, int64_t extent) noexcept:
         self.shape.extent[axis] = max(self.shape.extent[axis], even_extent(self.whole.extent[axis], extent))
@@ -176,7 +190,7 @@ cdef class Lrn(Job):
         return total + margin
 
     cdef inline Next after_run(self, const Run* run, Operand for_next_tile, Operand streamed) noexcept nogil:
-        return Next(for_next_tile.hint(run.offset + self.lookahead), streamed.hint(run.offset + AHEAD))
+        return Next(for_next_tile.hint(run.offset + self.lookahead), streamed.hint(run.offset + self.stream_ahead))
 
     cdef inline bint slides_along(self, int axis) noexcept nogil:
         return self.halo(axis) or axis == self.first_axis
@@ -288,8 +302,9 @@ cdef void sum_windows(
     s.values, s.square = <const real*>held.values + locate(reach, 0, held.box), not mirrored
     cdef Box current
     copy_box(&current, reach)
-    cdef int axis, passes_left = job.axes
-    for axis in range(box.rank):
+    cdef bint boxed = job.boxed and real is float
+    cdef int axis, passes_left = job.axes - boxed
+    for axis in range(box.rank - boxed):
         if not job.slides_along(axis):
             continue
         s.slabs, s.rows, s.width = volume_between(&current, 0, axis), current.extent[axis], stride_of(&current, axis)
@@ -299,5 +314,6 @@ cdef void sum_windows(
         s.after = job.halo(axis) - s.before
         current.extent[axis] = s.kept
         passes_left -= 1
+        s.boxed = boxed and not passes_left
         if passes_left or not is_short(job.halo(axis)):  # else the additions are left to whatever uses the sums
             slide(buffers[SPARE if passes_left % 2 else SUMS], s, buffers[PADDED])

@@ -284,6 +284,16 @@ template <int SHIFT> INLINE Vec<float> shift_fours(Vec<float> low, Vec<float> hi
 #endif
 }
 
+INLINE Vec<uint16_t> add_saturating(Vec<uint16_t> a, Vec<uint16_t> b) {
+#ifdef __AVX2__
+    return (Vec<uint16_t>)_mm256_adds_epu16((__m256i)a, (__m256i)b);
+#elif defined(__SSE2__)
+    return (Vec<uint16_t>)_mm_adds_epu16((__m128i)a, (__m128i)b);
+#else
+    return (a + b) | (Vec<uint16_t>)(a + b < a);
+#endif
+}
+
 // Whether the top bit of any lane is set.
 template <class T> INLINE bool any(Mask<T> mask) {
 #ifdef __AVX2__
