@@ -54,6 +54,14 @@ def test_nothing_touches_the_pages_round_an_array(cpu, data, shape, dtype, at_en
         check_fenced(functools.partial(getattr(fastnn, name), **options), arrays, at_end)
 
 
+@pytest.mark.parametrize("at_end", [False, True])
+@pytest.mark.parametrize(("axis", "size"), [((1, 2), 3), ((1, 2), 5), (2, 5), (2, 7), (2, 11)])
+def test_the_loops_for_common_windows_stay_inside(cpu, axis, size, at_end):
+    x = random((40, 13, 55))
+    check_fenced(functools.partial(fastnn.lrn, size=size, axis=axis), [x], at_end)
+    check_fenced(functools.partial(fastnn.lrn_grad, size=size, axis=axis), [x, x], at_end)
+
+
 @pytest.mark.slow
 def test_more_than_two_to_the_32_elements_are_right_at_the_far_end():
     """Needs 14 GB."""

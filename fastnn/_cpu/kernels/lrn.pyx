@@ -1,6 +1,7 @@
 """Local response normalisation and its gradient, tile by tile.
 
 A tile's sums of squares take one pass for each window axis, all in cache; the last is fused with the power.
+A small square window on the last two axes takes one pass for both.
 Tiles are computed in the narrowest precision that the dtypes allow. Where that gives an inf or a NaN,
 perhaps only because a square overflowed, those elements are computed again in the next wider one.
 """
@@ -42,10 +43,13 @@ cdef extern from "lrn_rows.hpp" namespace "fastnn" nogil:
 
 cdef enum:
     TILE = 1 << 13  # elements of a tile whose halo asks for no more
-    ROOMY_TILE = 1 << 16  # and of one with its halo, if the window allows
+    ROOMY_TILE = 3 << 15  # and of one with its halo, if the window allows
     AHEAD = 1 << 10  # elements between a prefetch and its use
     WORTH_A_CALL = 32  # elements
     RUN = 1 << 15  # elements that are converted at a time
+
+# From the best to the smallest: a tile's extent in halos, and the length of its runs.
+cdef tuple TILINGS = ((8, 16384), (4, 4096), (4, 1024), (2, 1024), (2, 64), (1, 16))
 
 # A thread's scratch.
 cdef enum:
@@ -72,9 +76,11 @@ cdef class Lrn(Job):
     cdef int64_t before[MAX_RANK]
     cdef int64_t after[MAX_RANK]
     cdef int first_axis, axes  # the first with a window, and how many have one
+    cdef bint one_pass  # no sums are stored
     cdef bint x_in_place  # the one window axis has wide rows, which need no packing
     cdef bint boxed  # the last two axes take one pass, in float32
-    cdef int64_t lookahead, stream_ahead, margin  # in elements
+    cdef int64_t lookahead, stream_ahead  # in elements, to what is prefetched of the next tile and of this one
+    cdef int64_t margin  # in elements
     cdef Norm norm
     cdef ElementType precision
     cdef bint repairing
@@ -94,6 +100,7 @@ cdef class Lrn(Job):
         self.whole.rank = self.shape.rank = axis
         if not self.axes:
             self.axes = 1  # a window of one element still needs its square
+        self.one_pass = self.axes == 1 and is_short(self.halo(self.first_axis))
 
     cdef inline int64_t halo(self, int axis) noexcept nogil:
         return self.before[axis] + self.after[axis]
@@ -120,14 +127,14 @@ cdef class Lrn(Job):
         cdef int axis, last = self.whole.rank - 1
         cdef int64_t room, halos, least
         cdef int64_t width = stride_of(&self.whole, self.first_axis)
-        cdef bint one_pass = self.axes == 1 and is_short(self.halo(self.first_axis))
         # Reading a row again costs nothing extra, but converting or normalising it again does.
-        cdef bint halo_is_free = one_pass and self.grad is None and self.x.type == FLOAT32
-        for halos in (8, 4, 2, 1):
+        cdef bint halo_is_free = self.one_pass and self.grad is None and self.x.type == FLOAT32
+        for halos, room in TILINGS:
             for axis in range(last + 1):
                 least = 1 if halo_is_free else halos * self.halo(axis)
                 shape.extent[axis] = even_extent(self.whole.extent[axis], least)
-            room = TILE if halo_is_free else halos * halos * 16  # the shortest run that is worth a seek
+            if halo_is_free:
+                room = TILE
             for axis in reversed(range(last + 1)):
                 self.widen_tile(axis, room)
                 room = room // shape.extent[axis] if shape.extent[axis] == self.whole.extent[axis] else 1
@@ -137,17 +144,20 @@ cdef class Lrn(Job):
             if volume(&haloed) <= ROOMY_TILE:
                 break
         # The narrowest tile is the last of a row.
-        self.x_in_place = one_pass and width >= WIDE_ROW and (width - 1) % shape.extent[last] + 1 >= WORTH_A_CALL
+        self.x_in_place = self.one_pass and width >= WIDE_ROW and (width - 1) % shape.extent[last] + 1 >= WORTH_A_CALL
         self.margin = 0 if self.x_in_place else margin_for(width)
 
-        # While a tile is computed, what the next one will read first is prefetched.
-        self.lookahead = volume(shape)
-        self.stream_ahead = AHEAD
         self.boxed = self.has_boxes()
-        if self.boxed:
-            self.lookahead = self.stream_ahead = max(volume_between(shape, last - 1, last + 1), <int64_t>AHEAD)
+
+        # While a tile is computed, what the next one will read first is prefetched.
+        self.lookahead, self.stream_ahead = 0, AHEAD
+        for axis in range(last + 1):
+            if not axis or shape.extent[axis] < self.whole.extent[axis]:
+                self.lookahead = shape.extent[axis] * stride_of(&self.whole, axis)
         if halo_is_free:
             self.lookahead = self.after[self.first_axis] * width + AHEAD
+        elif self.boxed:  # columns need all their rows at once
+            self.lookahead = self.stream_ahead = max(volume_between(shape, last - 1, last + 1), <int64_t>AHEAD)
 
     cdef bint has_boxes(self) noexcept:
         cdef int last = self.whole.rank - 1
@@ -172,7 +182,7 @@ cdef class Lrn(Job):
         self.largest_reach(&values, 1 if self.grad is None else 2)
         cdef int64_t sizes[BUFFERS]
         sizes[X] = 0 if self.x_in_place and self.x.holds(self.precision) else volume(&values)
-        sizes[SUMS] = volume(&values) if self.axes > 1 else volume(&sums)
+        sizes[SUMS] = volume(&values) if self.axes > 1 else 0 if self.one_pass else volume(&sums)
         sizes[SPARE] = volume(&values) if self.axes > 1 else 0
         sizes[OWN] = sizes[SHARED] = 0 if self.grad is None else volume(&sums)
         sizes[IN_RUN] = sizes[OUT_RUN] = min(<int64_t>RUN, self.x.size)

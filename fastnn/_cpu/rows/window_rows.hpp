@@ -85,7 +85,8 @@ NOT_INLINED void for_each_column(Windows w, int64_t count, Next next, Use use) {
             Vec<T> sums[steps];
             unrolled(steps, [&](int v) INLINED { rows[KEPT + v] = sum_row(i + (v + REACH) * width); });
             // Two neighbours share all rows but one.
-            unrolled(steps, [&](int v) INLINED { sums[v] = sum_in_pairs<KEPT>(rows + (v | 1)) + rows[v + v % 2 * KEPT]; });
+            unrolled(steps,
+                     [&](int v) INLINED { sums[v] = sum_in_pairs<KEPT>(rows + (v | 1)) + rows[v + v % 2 * KEPT]; });
             use(sums, [&](int v) INLINED { return Whole{i + v * width}; });
             unrolled(KEPT, [&](int r) INLINED { rows[r] = rows[r + steps]; });
             i += steps * width;
