@@ -115,6 +115,13 @@ def test_long_float64_sums_do_not_drift(nn, shape):
     assert_within(nn.reduce_sum(np.full(shape, 0.1), 0), expected, FLOAT64 * expected)
 
 
+@pytest.mark.parametrize(("name", "dtype"), [("sum", "f2"), ("sum", "f4"), ("mean", "f8"), ("euclidean_norm", "f8")])
+@pytest.mark.parametrize("width", [67, 1100])
+def test_columns_of_every_height(cpu, name, dtype, width):
+    for height in [*range(1, 200, 3), 64, 128]:
+        check(fastnn, f"reduce_{name}", abs(random((2, height, width), dtype)), axis=1)
+
+
 def test_a_sum_does_not_stall_down_a_column(nn):
     assert nn.reduce_sum(np.float32([[2**24] * 2] + [[1, 1]] * 1000), 0).tolist() == [16778216] * 2
 

@@ -186,6 +186,7 @@ cdef class Reduction(Job):
         cdef uint8_t* spare = scratch + self.states_bytes
         cdef int64_t task, number, slice
         cdef Tile tile
+        cdef void* results
         for task in range(first, last):
             number = task % self.tiles
             tile = self.find_tile(number)
@@ -197,8 +198,9 @@ cdef class Reduction(Job):
                 if self.slices > 1:
                     memcpy(self.partial(number, task // self.tiles).data, scratch, self.states_bytes)
                     continue
-            self.reducer.finish(spare, states, tile.slabs * tile.width, self.divisor)
-            self.out.write(tile.output, tile.slabs * tile.width, spare, self.reducer.result)
+            results = self.out.target(tile.output, spare, self.reducer.result)
+            self.reducer.finish(results, states, tile.slabs * tile.width, self.divisor)
+            self.out.write(tile.output, tile.slabs * tile.width, results, self.reducer.result)
 
     cdef Tile find_tile(self, int64_t number) noexcept nogil:
         cdef int64_t across = ceil_div(self.width, self.tile_width), down = ceil_div(self.slabs, self.tile_slabs)

@@ -45,6 +45,7 @@ template <class R> struct Folds {
     static constexpr int SHORT_RUN = 20;                   // vectors
     static constexpr int SIDE = std::min(L, 4);            // runs that are read at a time
     static constexpr int STREAMS = 8;
+    static constexpr int BANDS_PER_MERGE = 8, PENDING_BYTES = 8192;
     static constexpr int64_t AHEAD = 2048;  // bytes between a prefetch and its use, at least
 
     static INLINE State read(States states, int64_t i) {
@@ -69,19 +70,39 @@ template <class R> struct Folds {
         return blend(mask, R::lift(from), R::identity());
     }
 
-    // Folds `rows` rows of N adjacent vectors into the accumulators from `at` on.
+    // Where a band's sums go. A merge that keeps its errors costs as much as three rows, so several bands share one:
+    // until then, their sums are only combined, in `pending`.
+    struct Sink {
+        static constexpr int SUMS = State::COUNT - R::ERRORS, ROOM = PENDING_BYTES / (SUMS * sizeof(T));
+        States totals;
+        T* pending;
+        bool fresh, resumes, merges;
+
+        template <int N> INLINE void put(int64_t i, State (&sums)[N]) const {
+            const auto field = [&](int v, int f) INLINED { return pending + (i + v * L) * SUMS + f * L; };
+            if (R::ERRORS && resumes)
+                unrolled(N, [&](int v) INLINED {
+                    const auto earlier = [&](int f) INLINED { return f < SUMS ? load(field(v, f)) : Vec<T>{}; };
+                    sums[v] = R::combine(sums[v], State::of(earlier));
+                });
+            if (!R::ERRORS || merges) unrolled(N, [&](int v) INLINED { write(totals, i + v * L, sums[v], fresh); });
+            else unrolled(N * SUMS, [&](int n) INLINED { store(field(n / SUMS, n % SUMS), sums[n / SUMS][n % SUMS]); });
+        }
+    };
+
+    // Folds `rows` rows of N adjacent vectors, from column `i` on.
     template <int N>
-    static INLINE void fold_band(States states, int64_t at, const S* from, int64_t rows, int64_t pitch, bool fresh,
+    static INLINE void fold_band(const Sink& sink, int64_t i, const S* from, int64_t rows, int64_t pitch,
                                  int64_t ahead) {
         State sums[N];
-        prefetch(from, ahead);
+        prefetch(from += i, ahead);
         unrolled(N, [&](int v) INLINED { sums[v] = R::lift(from + v * L); });
         while (--rows) {
             from += pitch;
             prefetch(from, ahead);
             unrolled(N, [&](int v) INLINED { sums[v] = R::combine(sums[v], R::lift(from + v * L)); });
         }
-        unrolled(N, [&](int v) INLINED { write(states, at + v * L, sums[v], fresh); });
+        sink.put(i, sums);
     }
 
     // The contiguous axis is kept: lanes are outputs. A band takes its rows from far apart, and the next band
@@ -94,20 +115,24 @@ template <class R> struct Folds {
         const int64_t short_rows = b.rows / bands, long_bands = b.rows % bands;
         const int64_t ahead = !spread ? 0 : pitch * sizeof(S) > AHEAD ? AHEAD / 4 : STREAMS * AHEAD;
         const Mask<T> rest = first_lanes<T>(b.width % L);
+        const int64_t unmerged = R::ERRORS && b.width <= Sink::ROOM ? BANDS_PER_MERGE - 1 : 0;  // a mask
+        alignas(VECTOR_BYTES) T pending[R::ERRORS ? (Sink::ROOM + L) * Sink::SUMS : 1];
         for (int64_t slab = 0; slab < b.count; slab++) {
+            const States totals{(T*)states.data + slab * b.width, states.pitch};
             for (int64_t band = 0; band < bands; band++) {
                 const int64_t row = spread ? band : band * short_rows + std::min(band, long_bands);
                 const S* from = (const S*)b.data + slab * b.step + row * b.pitch;
-                const int64_t rows = short_rows + (band < long_bands), at = slab * b.width;
-                const bool first = fresh && band == 0;
+                const int64_t rows = short_rows + (band < long_bands), turn = band & unmerged;
+                const Sink sink{totals, pending, fresh && band == turn, turn > 0,
+                                turn == unmerged || band == bands - 1};
                 int64_t i = 0;
-                for (; i + WAYS * L <= b.width; i += WAYS * L)
-                    fold_band<WAYS>(states, at + i, from + i, rows, pitch, first, ahead);
-                for (; i + L <= b.width; i += L) fold_band<1>(states, at + i, from + i, rows, pitch, first, ahead);
+                for (; i + WAYS * L <= b.width; i += WAYS * L) fold_band<WAYS>(sink, i, from, rows, pitch, ahead);
+                for (; i + L <= b.width; i += L) fold_band<1>(sink, i, from, rows, pitch, ahead);
                 if (i == b.width) continue;
-                State sum = lift_some(from + i, rest, b.end);
-                for (int64_t r = 1; r < rows; r++) sum = R::combine(sum, lift_some(from + r * pitch + i, rest, b.end));
-                write(states, at + i, sum, first);
+                State sum[1] = {lift_some(from + i, rest, b.end)};
+                for (int64_t r = 1; r < rows; r++)
+                    sum[0] = R::combine(sum[0], lift_some(from + r * pitch + i, rest, b.end));
+                sink.put(i, sum);
             }
         }
     }
@@ -223,8 +248,23 @@ template <class R> struct Folds {
                   fresh);
     }
 
-    static void finish(void* results, States states, int64_t count, double divisor) {
-        for (int64_t i = 0; i < count; i += L) R::finish((typename R::Result*)results + i, read(states, i), divisor);
+    // D is R::Result, or float for an operator that gives double.
+    template <class D> static void finish(void* results, States states, int64_t count, double divisor) {
+        const auto put = [&](D* to, int64_t i) INLINED {
+            if constexpr (same<D, typename R::Result>) {
+                R::finish(to, read(states, i), divisor);
+            } else {
+                double wide[L];
+                R::finish(wide, read(states, i), divisor);
+                for (int v = 0; v < L; v += lanes<double>) store_as(to + v, load(wide + v));
+            }
+        };
+        int64_t i = 0;
+        for (D* to = (D*)results; i + L <= count; i += L) prefetch(to + i, AHEAD), put(to + i, i);
+        if (i == count) return;
+        D last[64 / sizeof(D)];
+        put(last, i);
+        copy_short((D*)results + i, last, (count - i) * sizeof(D));
     }
 
     static bool all_found(States states, int64_t count) {
@@ -243,10 +283,15 @@ struct Reducer {
     bool (*settled)(States, int64_t count);  // null unless further values can leave the results as they are
 };
 
-template <class R> Reducer reducer(ElementType result) {
+// Its results are of type `own`, or rounded to float32 at once if that is `wanted`.
+template <class R> Reducer reducer(ElementType own, ElementType wanted = FLOAT64) {
     using F = Folds<R>;
-    Reducer table{F::L, sizeof(typename R::Lane), R::State::COUNT, result, F::fold, F::merge, F::finish, nullptr};
-    if constexpr (same<typename R::Result, Bool>) table.settled = F::all_found;
+    using Result = typename R::Result;
+    Reducer table{F::L,     sizeof(typename R::Lane),   R::State::COUNT, own, F::fold,
+                  F::merge, F::template finish<Result>, nullptr};
+    if constexpr (same<Result, Bool>) table.settled = F::all_found;
+    if constexpr (same<Result, double>)
+        if (wanted == FLOAT32) table.result = FLOAT32, table.finish = F::template finish<float>;
     return table;
 }
 
@@ -270,10 +315,11 @@ template <class S> Reducer reducer_of(Operator op, ElementType source, ElementTy
             if (result <= UINT64)
                 return op == SUM ? reducer<WrappingSum<Wrapped>>(UINT64) : reducer<WrappingProduct<Wrapped>>(UINT64);
         }
-        if (op == PROD) return reducer<Product<S>>(FLOAT64);
-        if (op == NORM) return reducer<EuclideanNorm<S>>(FLOAT64);
+        if (op == PROD) return reducer<Product<S>>(FLOAT64, result);
+        if (op == NORM) return reducer<EuclideanNorm<S>>(FLOAT64, result);
         if (same<S, Half> && result == FLOAT16) return reducer<Float16Sum>(FLOAT64);
-        return op == MEAN && same<S, double> ? reducer<Float64Mean>(FLOAT64) : reducer<Sum<S>>(FLOAT64);
+        if (op == MEAN && same<S, double>) return reducer<Float64Mean>(FLOAT64, result);
+        return reducer<Sum<S>>(FLOAT64, result);
     }
 }
 

@@ -1,6 +1,7 @@
 // What each reduction does with values. An operator R has
 //   R::Source, R::Lane    the array's elements, and the type that is accumulated
 //   R::State              a few vectors that stand for the values seen so far
+//   R::ERRORS             how many of them, at the end, hold rounding errors, and are zero until a merge
 //   identity(), lift(p)   the state of no values, and of one vector of them
 //   combine(a, b)         joins two states, in chains of a few dozen at most
 //   merge(a, b)           the same, for chains of any length
@@ -30,6 +31,7 @@ template <class Self, class S, class T> struct Exact {
     using Lane = T;
     using Result = T;
     using State = Fields<T, 1>;
+    static constexpr int ERRORS = 0;
     static INLINE State lift(const S* from) { return {load_as<T>(from)}; }
     static INLINE State merge(State a, State b) { return Self::combine(a, b); }
     static INLINE void finish(T* to, State state, double) { store(to, state[0]); }
@@ -82,6 +84,7 @@ template <class S, int N> struct Sums {
     using Lane = double;
     using Result = double;
     using State = Fields<double, 2 * N>;
+    static constexpr int ERRORS = N;
     static INLINE State identity() { return {}; }
     static INLINE State combine(State a, State b) {
         return State::of([&](int i) INLINED { return i < N ? add_elsewhere(a[i], b[i]) : a[i] + b[i]; });
@@ -112,6 +115,7 @@ struct Float16Sum {
     using Lane = float;
     using Result = double;
     using State = Fields<float, 2>;  // a sum, and the rounding error of its last merge
+    static constexpr int ERRORS = 1;
     static INLINE State identity() { return {}; }
     static INLINE State lift(const Half* from) { return {load_as<float>(from)}; }
     static INLINE State combine(State a, State b) { return {add_elsewhere(a[0], b[0]), a[1] + b[1]}; }
@@ -171,6 +175,7 @@ template <class S> struct Product {
     using Lane = double;
     using Result = std::conditional_t<is_complex<S>, Complex<double>, double>;
     using State = Fields<double, PARTS + 1>;
+    static constexpr int ERRORS = 0;
 
     static INLINE State identity() { return {splat(1.0)}; }
     static INLINE State lift(const S* from) {
