@@ -76,6 +76,14 @@ def flag(name: str, value: Any) -> bool:
     raise TypeError(f"{name} must be True or False, not {shown(value)}")
 
 
+def truth(name: str, value: Any) -> bool:
+    """For a drop-in whose peer takes any object as a flag."""
+    try:
+        return bool(value)
+    except (TypeError, ValueError, RuntimeError):
+        raise TypeError(f"{name} must be true or false, but {shown(value)} is neither") from None
+
+
 def as_tuple(value: T | tuple[T, ...]) -> tuple[T, ...]:
     return value if isinstance(value, tuple) else (value,)
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -102,14 +102,18 @@ class Regions:
         return constructor, ([one.tolist() for one in self.boundaries],)
 
     def __repr__(self) -> str:
-        if not hasattr(self, "_uploads"):
+        if not _is_constructed(self):
             return object.__repr__(self)
         lists = (np.array2string(one, 10**6, separator=", ", formatter={"int": str}) for one in self.boundaries)
         return f"Regions([{', '.join(lists)}], axis={self._axis}, overlapping={self._overlapping})"
 
 
+def _is_constructed(regions: Any) -> TypeGuard[Regions]:
+    return isinstance(regions, Regions) and hasattr(regions, "_uploads")
+
+
 def checked(regions: Any) -> Regions:
-    if not isinstance(regions, Regions) or not hasattr(regions, "_uploads"):
+    if not _is_constructed(regions):
         raise TypeError(f"regions is a {type(regions).__name__}, but must come from fractional_regions() or Regions()")
     return regions
 
@@ -181,15 +185,18 @@ def fractional_regions(
     return Regions(boundaries, axis=axes, overlapping=overlapping)
 
 
-def _finite_seed(seed: Any, depth: int = 0) -> Any:
+def _finite_seed(seed: Any) -> Any:
     """The same seed. NumPy crashes on one that nests without end, as a matrix or a list that holds itself does."""
     if isinstance(seed, np.ndarray) and seed.dtype != object:
         return np.asarray(seed)
     if not is_sequence(seed):
         return seed
-    if depth > 64 or len(seed[LONGEST_AXIS:][:1]):
+    if len(seed[LONGEST_AXIS:][:1]):
         raise ValueError("it has no end")
-    return [_finite_seed(one, depth + 1) for one in seed]
+    try:
+        return [_finite_seed(one) for one in seed]
+    except RecursionError:
+        raise ValueError("it has no end") from None
 
 
 def _cell_counts(lengths: list[int], ratio: Any, output_size: Any) -> list[int]:

@@ -1,4 +1,5 @@
 import copy
+import functools
 import pickle
 
 import numpy as np
@@ -34,6 +35,14 @@ def test_pseudo_random_follows_grahams_rule(length, ratio, seed):
 @pytest.mark.parametrize(("length", "ratio", "cells"), [(33, 1.1, 30), (18, 1.2, 15), (7, 1, 7), (7, 7, 1), (9, 2, 4)])
 def test_ratio(length, ratio, cells):
     assert fractional_regions((2, length), ratio, axis=-1).output_shape((5, length)) == (5, cells)
+
+
+def test_a_seed_may_nest_deeply_but_not_for_ever():
+    deep, endless = functools.reduce(lambda seed, _: [seed], range(100), 7), []
+    endless.append(endless)
+    assert fractional_regions((50,), 1.5, axis=0, rng=deep) == fractional_regions((50,), 1.5, axis=0, rng=7)
+    with pytest.raises(ValueError, match="no end"):
+        fractional_regions((50,), 1.5, axis=0, rng=endless)
 
 
 def test_a_seed_gives_the_same_regions_in_every_release():

@@ -84,7 +84,7 @@ class InferenceSession:
     ) -> list[Any]:
         if not self._stages:
             return list(self._outer.run(output_names, input_feed, run_options))
-        if not isinstance(input_feed, Mapping):
+        if not hasattr(input_feed, "keys"):
             raise TypeError(f"input_feed is a {type(input_feed).__name__}, but must map names to arrays")
         if not isinstance(output_names, Iterable | None):
             raise TypeError(f"output_names is a {type(output_names).__name__}, but must be a list or None")
@@ -145,8 +145,12 @@ class InferenceSession:
 
 def _converted(name: str, values: Any, dtype: Any) -> Array:
     array = adopt(f"input {name!r}", values)[1]
-    element_of(f"input {name!r}", array.dtype, REALS_AND_BOOL)
-    return array.astype(dtype)
+    if array.dtype.kind not in "OSU":  # these may yet be numbers, such as fractions
+        element_of(f"input {name!r}", array.dtype, REALS_AND_BOOL)
+    try:
+        return array.astype(dtype)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise TypeError(f"input {name!r} is {shown(values)}, but must hold numbers that fit {dtype}") from error
 
 
 def _attributes(node: onnx.NodeProto) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import warnings
 from importlib.util import find_spec
 from typing import Any, TypeVar
 
-from fastnn._arguments import flag, for_each_axis, integer, is_sequence, real, shown
+from fastnn._arguments import for_each_axis, integer, is_sequence, real, shown, truth
 from fastnn.compat._extras import needing_extra
 
 with needing_extra("torch"):
@@ -113,7 +113,7 @@ def _pool(axes: int, x: Tensor, kernel_size: Any, size: Any, ratio: Any, return_
     lengths, window = x.shape[-axes:], _each("kernel_size", kernel_size, axes, integer)
     if math.prod(lengths) >= 2**31:
         raise ValueError(f"input has planes of shape {tuple(lengths)}, but they must have under 2**31 elements")
-    return_indices = return_indices is not None and flag("return_indices", return_indices)
+    return_indices = truth("return_indices", return_indices)
     if size is None:
         ratios = _each("output_ratio", ratio, axes, real)
         size = [int(n * r) if 0 < r <= 1 else 0 for n, r in zip(lengths, ratios, strict=True)]

@@ -1,3 +1,5 @@
+from fractions import Fraction
+
 import numpy as np
 import pytest
 from arrays import random
@@ -103,8 +105,26 @@ def test_sessions(tmp_path, monkeypatch, name, form):
         (["z"], {"x": random((1, 4, 6, 6))}, ValueError),
         (None, {"x": random((1, 5, 6, 6))}, ValueError),
         (None, {"x": random((1, 4, 6, 6), "f8")}, TypeError),
+        (None, {"x": np.full((1, 4, 6, 6), "word").tolist()}, TypeError),
+        (None, {"x": np.full((1, 4, 6, 6), 1j).tolist()}, TypeError),
     ],
 )
 def test_bad_runs(outputs, feed, error):
     with pytest.raises(error):
         InferenceSession(parse(GRAPHS["only LRN"])).run(outputs, feed)
+
+
+def test_a_feed_may_be_anything_like_a_dict_of_anything_like_numbers():
+    class Feed:
+        def keys(self):
+            return ["x"]
+
+        def __iter__(self):
+            return iter(self.keys())
+
+        def __getitem__(self, name):
+            return np.full((1, 4, 6, 6), Fraction(1, 2)).tolist()
+
+    model = parse(GRAPHS["only LRN"])
+    expected = runtime(model).run(None, {"x": np.full((1, 4, 6, 6), 0.5, "f4")})
+    assert_agree(InferenceSession(model).run(iter(["y"]), Feed()), expected)

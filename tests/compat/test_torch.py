@@ -95,6 +95,12 @@ def test_the_plane_kernels_on_every_back_end(device, pooling):
         np.testing.assert_array_equal(device.get(result).astype("f8"), expected.detach().double())
 
 
+@pytest.mark.parametrize("wanted", [2, "yes", "", None, torch.tensor(True)])
+def test_return_indices_is_any_truth_value_as_in_pytorch(wanted):
+    ours_, theirs = (m.fractional_max_pool2d(random(1, 2, 6, 6), 2, 3, return_indices=wanted) for m in (ours, F))
+    assert type(ours_) is type(theirs)
+
+
 def test_windows_stay_inside_whatever_the_samples():
     x = random(1, 3, 700, 4, dtype=torch.bfloat16)
     samples = torch.tensor([[[0.999, 0.999], [np.nan, -50], [9e9, 50]]]).bfloat16()
