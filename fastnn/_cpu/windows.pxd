@@ -41,7 +41,7 @@ cdef struct Slide:
     int64_t slabs, rows, pitch, width
     int64_t first, kept, before, after
     bint square  # the values before they are summed
-    bint boxed  # the window reaches as far along the rows
+    bint boxed  # the window is a square: it also slides along the rows, which must be whole and narrow
 
 
 cdef inline bint is_short(int64_t halo) noexcept nogil:

@@ -146,16 +146,19 @@ cdef class Lrn(Job):
         # The narrowest tile is the last of a row.
         self.x_in_place = self.one_pass and width >= WIDE_ROW and (width - 1) % shape.extent[last] + 1 >= WORTH_A_CALL
         self.margin = 0 if self.x_in_place else margin_for(width)
-
         self.boxed = self.has_boxes()
+        self.choose_lookahead(halo_is_free)
 
-        # While a tile is computed, what the next one will read first is prefetched.
+    cdef void choose_lookahead(self, bint halo_is_free) noexcept:
+        """While a tile is computed, what the next one will read first is prefetched."""
+        cdef Box* shape = &self.shape
+        cdef int axis, last = self.whole.rank - 1
         self.lookahead, self.stream_ahead = 0, AHEAD
         for axis in range(last + 1):
             if not axis or shape.extent[axis] < self.whole.extent[axis]:
                 self.lookahead = shape.extent[axis] * stride_of(&self.whole, axis)
         if halo_is_free:
-            self.lookahead = self.after[self.first_axis] * width + AHEAD
+            self.lookahead = self.after[self.first_axis] * stride_of(&self.whole, self.first_axis) + AHEAD
         elif self.boxed:  # columns need all their rows at once
             self.lookahead = self.stream_ahead = max(volume_between(shape, last - 1, last + 1), <int64_t>AHEAD)
 

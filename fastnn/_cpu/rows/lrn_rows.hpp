@@ -18,16 +18,19 @@ struct Norm {
 template <class T> struct Powers {
     // Numbers that are not negative order as their top 16 bits do, which are the cheapest to compare.
     using Tops = Vec<uint16_t>;
-    struct Seen {
-        Tops lowest = splat<uint16_t>(UINT16_MAX), highest{};  // of the sums that the series has not served
+
+    // A loop keeps a copy of this in registers. With the other ways' constants too, it would run out of them.
+    struct Shortcut {
+        mutable SeriesPower<T> series;
+        mutable Tops headroom;  // carries into the sign bit of a sum that the series is not to serve
     };
 
     enum Way { HALF, WHOLE, THREE_QUARTERS, ANY } way;  // the first two are about as quick as the series
     bool may_underflow;
     Vec<T> scale, bias;
     AnyPower<T> any_power;
-    SeriesPower<T> series;
-    Tops headroom;  // carries into the sign bit of a sum that the series is not to serve
+    Shortcut shortcut;
+    Tops lowest = splat<uint16_t>(UINT16_MAX), highest{};  // of the sums that the series has not served
 
     explicit INLINE Powers(const Norm& n)
         : way(n.beta == 0.75  ? THREE_QUARTERS
@@ -38,50 +41,49 @@ template <class T> struct Powers {
           scale(splat<T>(n.scale)),
           bias(splat<T>(n.bias)),
           any_power(n.beta),
-          series(n.series),
-          headroom(0x8000 - (way >= THREE_QUARTERS ? (Tops)series.end : Tops{})) {}
+          shortcut{SeriesPower<T>(n.series), 0x8000 - (Tops)splat<T>(way >= THREE_QUARTERS ? n.series.end : 0)} {}
 
     INLINE Vec<T> norm(Vec<T> sum) const { return mul_add(sum, scale, bias); }
 
-    template <int N> INLINE void operator()(Vec<T> (&powers)[N], const Vec<T> (&sums)[N], Seen& seen) const {
+    template <int N> INLINE void operator()(Vec<T> (&powers)[N], const Vec<T> (&sums)[N], const Shortcut& quick) {
         const auto each = [&](auto power) INLINED { unrolled(N, [&](int v) INLINED { powers[v] = power(v); }); };
         Tops top = (Tops)sums[0];
         unrolled(N - 1, [&](int v) INLINED { top = extreme<true>(top, (Tops)sums[v + 1]); });
         // Even odds make the series jump; longer ones leave the other ways no registers.
-        if (__builtin_expect_with_probability(!any<T>((Mask<T>)add_saturating(top, headroom)), 1, 0.6))
-            return each([&](int v) INLINED { return series(sums[v]); });
+        if (__builtin_expect_with_probability(!any<T>((Mask<T>)add_saturating(top, quick.headroom)), 1, 0.6))
+            return each([&](int v) INLINED { return quick.series(sums[v]); });
 
-        seen.highest = extreme<true>(seen.highest, top);
-        if (may_underflow)
-            unrolled(N, [&](int v) INLINED { seen.lowest = extreme<false>(seen.lowest, (Tops)sums[v]); });
+        highest = extreme<true>(highest, top);
+        if (may_underflow) unrolled(N, [&](int v) INLINED { lowest = extreme<false>(lowest, (Tops)sums[v]); });
         each([&](int v) INLINED { return norm(sums[v]); });
         if (way == HALF) return each([&](int v) INLINED { return InverseRoot{}(powers[v]); });
         if (way == WHOLE) return each([&](int v) INLINED { return 1 / powers[v]; });
         if (way == ANY) each([&](int v) INLINED { return any_power(powers[v]); });
         else each([&](int v) INLINED { return InverseRoot{}(powers[v] * square_root(powers[v])); });
-        each([&](int v) INLINED { return sums[v] < series.end ? series(sums[v]) : powers[v]; });
+        // Loading the copy again leaves its registers to the lines above.
+        quick.series = shortcut.series, quick.headroom = shortcut.headroom;
+        each([&](int v) INLINED { return sums[v] < quick.series.end ? quick.series(sums[v]) : powers[v]; });
     }
 
     // Whatever their lower bits hold, `lowest` and `highest` are bounds.
-    INLINE bool were_within(const Seen& seen, T limit) const {
-        const Mask<T> too_low = may_underflow ? norm((Vec<T>)seen.lowest) < 1 / limit : Mask<T>{};
-        return !any<T>(too_low | ~(norm((Vec<T>)seen.highest) < limit));
+    INLINE bool were_within(T limit) const {
+        const Mask<T> too_low = may_underflow ? norm((Vec<T>)lowest) < 1 / limit : Mask<T>{};
+        return !any<T>(too_low | ~(norm((Vec<T>)highest) < limit));
     }
 };
 
 // The last resort takes any norm, 0 and inf included.
 template <> struct Powers<long double> {
-    struct Seen {
-        bool zero = false;
-    };
     long double scale, bias, beta;
+    bool saw_zero = false;
+    std::nullptr_t shortcut{};
 
     explicit Powers(const Norm& n) : scale(n.scale), bias(n.bias), beta(n.beta) {}
     long double norm(long double sum) const { return sum * scale + bias; }
-    template <int N> void operator()(long double (&powers)[N], const long double (&sums)[N], Seen& seen) const {
-        for (int v = 0; v < N; v++) powers[v] = std::pow(norm(sums[v]), -beta), seen.zero |= norm(sums[v]) == 0;
+    template <int N> void operator()(long double (&powers)[N], const long double (&sums)[N], std::nullptr_t) {
+        for (int v = 0; v < N; v++) powers[v] = std::pow(norm(sums[v]), -beta), saw_zero |= norm(sums[v]) == 0;
     }
-    bool were_within(const Seen& seen, long double) const { return !seen.zero; }
+    bool were_within(long double) const { return !saw_zero; }
 };
 
 // Puts 0 where a window is black, and NaN where its norm cannot be trusted. Returns whether it put no NaN.
@@ -103,15 +105,13 @@ template <class T> bool screen(T* results, const T* x, const T* sums, int64_t co
 // Calls use(at, norm, norm ** -beta) for `count` windows. Returns whether all norms are surely trusted.
 template <class T, class Use>
 INLINE bool for_each_power(const Windows& squares, int64_t count, const Norm& n, Next next, const T* output, Use use) {
-    const Powers<T> find(n);
-    typename Powers<T>::Seen seen;
-    // The loop gets a copy, whose constants can stay in registers: no store can change it.
-    for_each_sum<T>(squares, count, next, output, [find, use, &seen](auto& sums, auto at) INLINED {
+    Powers<T> find(n);
+    for_each_sum<T>(squares, count, next, output, [&find, quick = find.shortcut, use](auto& sums, auto at) INLINED {
         std::remove_reference_t<decltype(sums)> powers;
-        find(powers, sums, seen);
+        find(powers, sums, quick);
         unrolled(std::size(sums), [&](int v) INLINED { use(at(v), find.norm(sums[v]), powers[v]); });
     });
-    return find.were_within(seen, n.limit);
+    return find.were_within(n.limit);
 }
 
 // Returns whether the results need no screening.

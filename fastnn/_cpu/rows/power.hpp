@@ -29,15 +29,16 @@ template <class T> struct AnyPower {
         head = rounded, tail = -beta - rounded;
     }
 
-    // Evaluates the even and the odd terms side by side, for a chain half as long.
-    template <int TERMS, class Coefficient> static INLINE Vec<T> polynomial(Vec<T> x, Coefficient coefficient) {
-        Vec<T> sums[2];
-#pragma GCC unroll 16
-        for (int n = TERMS - 1; n >= 0; n--) {
-            const Vec<T> c = splat<T>(coefficient(n));
-            sums[n % 2] = n >= TERMS - 2 ? c : mul_add(sums[n % 2], x * x, c);
+    // Estrin's scheme, from term FIRST on: the length of the chain sets the loop's time, not the number of steps.
+    template <int TERMS, int FIRST = 0, class Coefficient> static INLINE Vec<T> polynomial(Vec<T> x, Coefficient c) {
+        if constexpr (TERMS == 1) {
+            return splat<T>(c(FIRST));
+        } else {
+            constexpr int LOW = TERMS > 8 ? 8 : TERMS > 4 ? 4 : TERMS > 3 ? 2 : 1;
+            Vec<T> power = x;
+            for (int n = 1; n < LOW; n *= 2) power *= power;
+            return mul_add(polynomial<TERMS - LOW, FIRST + LOW>(x, c), power, polynomial<LOW, FIRST>(x, c));
         }
-        return mul_add(sums[1], x, sums[0]);
     }
 
     // Taylor's series, or in float32 the interpolant at Chebyshev's nodes, which needs a term less.
@@ -61,11 +62,14 @@ template <class T> struct AnyPower {
 
         const Vec<T> s = (m - 1) / (m + 1);  // log(m) = 2 atanh(s)
         const Vec<T> series = polynomial<LOG_TERMS>(s * s, [](int n) INLINED { return log2_term(n); });
-        const Vec<T> large = k * head, small = mul_add(s * whole, series, k * tail);
+        const Vec<T> small = mul_add(s * whole, series, k * tail);
 
-        const Vec<T> n = (large + small + ROUNDER<T>)-ROUNDER<T>;
-        return polynomial<EXP_TERMS>(large - n + small, [](int i) INLINED { return exp2_term(i); }) *
-               power_of_two<T>(n);
+        // In float32, beta is at most 2, and the first term tells the whole part of the exponent well enough.
+        const Vec<T> rough = same<T, float> ? splat<T>(log2_term(0)) : series;
+        const Vec<T> rounded = mul_add(s, rough * whole, k * whole) + ROUNDER<T>;
+        const Vec<T> rest = mul_add(k, splat(head), ROUNDER<T> - rounded) + small;
+        const Vec<T> power = polynomial<EXP_TERMS>(rest, [](int i) INLINED { return exp2_term(i); });
+        return (Vec<T>)((Bits<T>)power + ((Bits<T>)rounded << MANTISSA_BITS<T>));
     }
 };
 

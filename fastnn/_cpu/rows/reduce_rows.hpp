@@ -45,7 +45,8 @@ template <class R> struct Folds {
     static constexpr int SHORT_RUN = 20;                   // vectors
     static constexpr int SIDE = std::min(L, 4);            // runs that are read at a time
     static constexpr int STREAMS = 8;
-    static constexpr int BANDS_PER_MERGE = 8, PENDING_BYTES = 8192;
+    static constexpr int BANDS_PER_MERGE = 8;  // a power of two
+    static constexpr int PENDING_BYTES = 8192;
     static constexpr int64_t AHEAD = 2048;  // bytes between a prefetch and its use, at least
 
     static INLINE State read(States states, int64_t i) {
@@ -70,7 +71,7 @@ template <class R> struct Folds {
         return blend(mask, R::lift(from), R::identity());
     }
 
-    // Where a band's sums go. A merge that keeps its errors costs as much as three rows, so several bands share one:
+    // Where a band's sums go. A merge that keeps its errors costs as much as several rows, so bands share one:
     // until then, their sums are only combined, in `pending`.
     struct Sink {
         static constexpr int SUMS = State::COUNT - R::ERRORS, ROOM = PENDING_BYTES / (SUMS * sizeof(T));
@@ -287,8 +288,8 @@ struct Reducer {
 template <class R> Reducer reducer(ElementType own, ElementType wanted = FLOAT64) {
     using F = Folds<R>;
     using Result = typename R::Result;
-    Reducer table{F::L,     sizeof(typename R::Lane),   R::State::COUNT, own, F::fold,
-                  F::merge, F::template finish<Result>, nullptr};
+    const auto finish = F::template finish<Result>;
+    Reducer table{F::L, sizeof(typename R::Lane), R::State::COUNT, own, F::fold, F::merge, finish, nullptr};
     if constexpr (same<Result, Bool>) table.settled = F::all_found;
     if constexpr (same<Result, double>)
         if (wanted == FLOAT32) table.result = FLOAT32, table.finish = F::template finish<float>;
