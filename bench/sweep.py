@@ -25,6 +25,7 @@ RATIOS = [1.0, 1.1, 1.25, 1.44, 1.73, 2, 2.3, 2.7, 3, 3.5, 4, 5, 6, 8, 12, 16, 3
 DTYPES = ["uint8", "int16", "float16", "bfloat16", "float32", "float64", "int32", "int64"]
 SIZES = [10**power for power in range(3, 10)]
 CACHES = 10**8  # bytes that are surely beyond them
+SECOND_LOOKS = 5  # a real cliff survives them all; a shared machine's slow spell lasts for seconds
 
 Timed = tuple[Callable[[], Any], int]  # a call and its number of elements
 
@@ -140,8 +141,9 @@ def main() -> int:
         axes, values = figure.add_subplot(4, 2, number), list(given)
         for label, make in lines.items():
             costs = [nanoseconds_per_element(*make(value)) for value in values]
-            for i in cliffs(values, costs):  # a real one survives a longer look
-                costs[i] = min(costs[i], nanoseconds_per_element(*make(values[i]), budget=0.3))
+            for _ in range(SECOND_LOOKS):
+                for i in cliffs(values, costs):
+                    costs[i] = min(costs[i], nanoseconds_per_element(*make(values[i]), budget=0.3))
             found += [f"{label} at {title} {values[i]}" for i in cliffs(values, costs)]
             points += len(costs)
             axes.plot(values, costs, ".-", label=label, linewidth=0.9, markersize=3)
