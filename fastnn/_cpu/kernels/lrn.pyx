@@ -49,7 +49,7 @@ cdef enum:
     RUN = 1 << 15  # elements that are converted at a time
 
 # From the best to the smallest: a tile's extent in halos, and the length of its runs.
-cdef tuple TILINGS = ((8, 16384), (4, 4096), (4, 1024), (2, 1024), (2, 64), (1, 16))
+cdef tuple TILINGS = ((8, 16384), (4, 4096), (4, 1024), (2, 1024), (4, 256), (2, 64), (1, 16))
 
 # A thread's scratch.
 cdef enum:
