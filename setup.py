@@ -1,121 +1,129 @@
-"""Builds the CPU kernels: each source once for each instruction set, with OpenMP if the compiler has it."""
+"""Builds the CPU kernels: each source once for each instruction set, on Linux with OpenMP if the compiler has it.
+
+A source install builds the baseline and the best instruction set of this machine. FASTNN_BUILD_ALL=1 builds them all.
+"""
 
 import os
-import shutil
+import re
+import runpy
 import subprocess
 import sys
 import sysconfig
 import tempfile
 from pathlib import Path
 
+import numpy
 from Cython.Build import cythonize
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError, LinkError
 
 CPU = Path("fastnn/_cpu")
-HEADERS = sorted(map(str, (CPU / "rows").iterdir()))
+INCLUDES = [str(CPU / "simd"), str(CPU / "runtime"), "fastnn/_system"]
 CHECKED = bool(os.environ.get("FASTNN_SANITIZE"))  # see `make sanitize`
+GENERATED = f"build/cython{'-checked' * CHECKED}"
+INSTRUCTION_SETS = runpy.run_path(str(CPU / "runtime/instruction_sets.py"))["INSTRUCTION_SETS"]
+TARGET = sysconfig.get_platform()
+WINDOWS, MACOS = TARGET.startswith("win"), TARGET.startswith("macosx")
+# On macOS, ARCHFLAGS says which CPUs a build is for; a Python for both says "universal2".
+if not re.search("x86_64|amd64", CPUS := os.environ.get("ARCHFLAGS", TARGET)) or "arm64" in CPUS:
+    INSTRUCTION_SETS = {"baseline": INSTRUCTION_SETS["baseline"]}
 
 # Contraction is off so that a result's bits do not depend on which copy of a loop computed it.
 FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing"]
-FLAGS += ["-fvisibility=hidden"]
+FLAGS += ["-fvisibility=hidden", "-Werror=switch"]
+# Python 3.11 leaves the first to MSVC. GCC spills 32-byte vectors to a stack aligned to 16 (its bug 54412).
+MINGW = ["-DMS_WIN64=", "-D_USE_MATH_DEFINES", "-DNDEBUG", "-Wa,-muse-unaligned-vector-move"] * WINDOWS
+STATIC = ["-static"] * WINDOWS  # Python does not look for a compiler's DLLs on the PATH
+FLAGS += MINGW
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"] * CHECKED
 FLAGS += [*SANITIZERS, "-O1", "-g1", "-fno-wrapv"] * CHECKED
 # Has GCC interleave the long chains of neighbouring vectors, which LRN's powers gain from.
 INTERLEAVING = ["-fschedule-insns", "-fsched-pressure", "-fno-sched-interblock"]
-INSTRUCTION_SETS = {"baseline": []}
-if sysconfig.get_platform().endswith("x86_64"):
-    INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
+DIRECTIVES = {"language_level": 3, "cdivision": True, "wraparound": False, "auto_pickle": False, "binding": False}
+DIRECTIVES |= {"boundscheck": CHECKED, "initializedcheck": CHECKED}
+SHARED = "_fastnn_cython"  # Cython's code for memoryviews, which each module would compile again; a global name
+MEMORYVIEWS = f"fastnn._cpu.{SHARED}"
 
-OPENMP_FLAGS = [(["-fopenmp"], ["-fopenmp"]), (["-Xpreprocessor", "-fopenmp"], ["-lomp"])]  # the second is Apple's
-LIBGOMP, OWN_LIBGOMP = "libgomp.so.1", "libgomp-f.so"  # of one length, since one replaces the other in the file
-GCC_PROGRAM = "#ifdef __clang__\n#error Clang has another runtime\n#endif\nint main() {}\n"
 OPENMP_PROGRAM = "#include <omp.h>\nint main() { return omp_get_max_threads() < 1; }\n"
 
 
-def modules(package: str, sources: list[Path], flags: list[str]) -> list[Extension]:
-    extensions = [
-        Extension(
-            f"{package}.{source.stem}",
-            [str(source)],
-            language="c++",
-            include_dirs=[str(CPU / "rows")],
-            depends=HEADERS,
-            extra_compile_args=FLAGS + flags,
-            extra_link_args=[*SANITIZERS],
-        )
-        for source in sources
-    ]
-    directives = {"language_level": 3, "cdivision": True, "wraparound": False, "auto_pickle": False}
-    directives |= {"boundscheck": CHECKED, "initializedcheck": CHECKED}
-    return cythonize(
-        extensions,
-        build_dir=f"build/cython{'-checked' * CHECKED}/{package}",
-        compiler_directives=directives,
-        quiet=True,
+def headers_of(source: Path) -> set[Path]:
+    """All that a source includes, so that a change rebuilds no more than it must."""
+    text = source.read_text("utf-8")
+    direct = {path for path in Path("fastnn").rglob("*.h*") if f'"{path.name}"' in text}
+    direct |= {path for path in CPU.glob("*/*.pxd") if f".{path.stem} cimport" in text}
+    direct |= {path for path in CPU.glob("*/*.pxi") if f'/{path.name}"' in text}
+    return direct.union(*map(headers_of, direct))
+
+
+def module(source: Path, instruction_set: str | None = None) -> Extension:
+    vector_bytes, features = INSTRUCTION_SETS[instruction_set or "baseline"]
+    return Extension(
+        ".".join(source.with_suffix("").parts) + (f"_{instruction_set}" if instruction_set else ""),
+        [str(source)],
+        language="c++",
+        include_dirs=[*INCLUDES, str(source.parent), numpy.get_include()],
+        depends=sorted(map(str, headers_of(source))),
+        define_macros=[("FASTNN_VECTOR_BYTES", str(vector_bytes)), ("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
+        extra_compile_args=FLAGS + [f"-m{feature}" for feature in features],
+        extra_link_args=SANITIZERS + STATIC,
     )
 
 
 class BuildKernels(build_ext):
-    runtime: Path | None = None
-
-    def run(self) -> None:
-        super().run()
-        if self.runtime:
-            target = Path(self.get_ext_fullpath("fastnn._cpu.team")).with_name(OWN_LIBGOMP)
-            target.unlink(missing_ok=True)  # a running process may have it mapped
-            shutil.copy(self.runtime, target)
-
     def finalize_options(self) -> None:
         super().finalize_options()
         self.parallel = self.parallel or min(os.cpu_count() or 1, 8)
+        self.compiler = self.compiler or ("mingw32" if WINDOWS else None)  # MSVC has no vector extensions
 
     def build_extensions(self) -> None:
-        team = next(extension for extension in self.extensions if extension.name.endswith(".team"))
-        for compiling, linking in OPENMP_FLAGS:
-            if self.builds(OPENMP_PROGRAM, compiling, linking):
-                team.extra_compile_args += compiling
-                self.runtime = self.copy_libgomp()
-                team.define_macros += [("OWN_LIBGOMP", None)] if self.runtime else []
-                team.extra_link_args += ["-pthread"] if self.runtime else linking
-                team.libraries = ["dl"]
-                break
-        else:
-            print("warning: this compiler has no OpenMP, so fastnn will run on one thread", file=sys.stderr)
-        if not CHECKED and self.builds("int main() {}\n", ["-Werror", *INTERLEAVING], []):
+        if not os.environ.get("FASTNN_BUILD_ALL"):
+            unwanted = INSTRUCTION_SETS.keys() - {"baseline", self.best_instruction_set()}
+            self.extensions[:] = [one for one in self.extensions if one.name.rpartition("_")[2] not in unwanted]
+        threads = next(extension for extension in self.extensions if extension.name.endswith(".threads"))
+        threads.libraries = ["pthread"]
+        if not (WINDOWS or MACOS):  # whose threads come from the system; see system.h
+            self.add_openmp(threads)
+        if not CHECKED and self.probe("int main() {}\n", ["-Werror", *INTERLEAVING], []):
             for extension in self.extensions:
-                extension.extra_compile_args += INTERLEAVING * extension.name.endswith(".lrn")
+                extension.extra_compile_args += INTERLEAVING * (".lrn_" in extension.name)
+        for extension in self.extensions:
+            options = {"compiler_directives": DIRECTIVES, "shared_utility_qualified_name": MEMORYVIEWS, "quiet": True}
+            extension.sources = cythonize([extension], build_dir=f"{GENERATED}/{extension.name}", **options)[0].sources
         super().build_extensions()
 
-    def copy_libgomp(self) -> Path | None:
-        """GCC's OpenMP runtime under a name of its own, so that its settings are fastnn's alone (_cpu/openmp.py)."""
-        if sys.platform != "linux" or not self.builds(GCC_PROGRAM, [], []):
-            return None
-        asked = [*self.compiler.compiler_cxx, f"-print-file-name={LIBGOMP}"]
-        original = Path(subprocess.check_output(asked, text=True).strip())
-        if not original.is_file():
-            return None
-        copy = Path(self.build_temp, OWN_LIBGOMP)
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        copy.write_bytes(original.read_bytes().replace(f"{LIBGOMP}\0".encode(), f"{OWN_LIBGOMP}\0".encode()))
-        return copy
+    def add_openmp(self, threads: Extension) -> None:
+        threads.libraries += ["dl"]
+        if self.probe(OPENMP_PROGRAM, ["-fopenmp"], ["-fopenmp"]):
+            threads.extra_compile_args += ["-fopenmp"]
+            threads.extra_link_args += ["-fopenmp"]
+        else:
+            print("warning: this compiler has no OpenMP, so fastnn will run on one thread", file=sys.stderr)
 
-    def builds(self, program: str, compiling: list[str], linking: list[str]) -> bool:
+    def best_instruction_set(self) -> str:
+        def runs(name: str) -> bool:
+            missing = "".join(f' + (cpu_supports("{feature}") < 1)' for feature in INSTRUCTION_SETS[name].features)
+            program = f'#include "system.h"\nint main() {{ return 0{missing}; }}\n'
+            return self.probe(program, ["-std=c++17"], STATIC, run=True)
+
+        return next(filter(runs, reversed(INSTRUCTION_SETS)), "baseline")
+
+    def probe(self, program: str, compiling: list[str], linking: list[str], run: bool = False) -> bool:
         with tempfile.TemporaryDirectory() as folder:
             source = Path(folder, "probe.cpp")
             source.write_text(program)
             try:
-                objects = self.compiler.compile([str(source)], folder, extra_postargs=compiling)
+                objects = self.compiler.compile([str(source)], folder, None, INCLUDES, extra_postargs=compiling)
                 self.compiler.link_executable(objects, "probe", folder, extra_postargs=linking, target_lang="c++")
-            except (CompileError, LinkError):
+                return not run or subprocess.call([Path(folder, "probe")]) == 0
+            except (CompileError, LinkError, OSError):
                 return False
-        return True
 
 
 kernels = sorted(CPU.glob("kernels/*.pyx"), reverse=True)  # the slowest to compile starts first
-extensions = [
-    module for name, flags in INSTRUCTION_SETS.items() for module in modules(f"fastnn._cpu.{name}", kernels, flags)
-]
-extensions += modules("fastnn._cpu", sorted(CPU.glob("*.pyx")), [])
+extensions = [module(source, name) for source in kernels for name in INSTRUCTION_SETS]
+extensions += map(module, sorted({*Path("fastnn").rglob("*.pyx"), Path("fastnn/_reduce.py")} - {*kernels}))
+plain = {"extra_compile_args": ["-O2", "-g0", *MINGW], "extra_link_args": STATIC}
+extensions += [Extension(MEMORYVIEWS, [f"{GENERATED}/{SHARED}.c"], **plain)]
 setup(ext_modules=extensions, cmdclass={"build_ext": BuildKernels})

@@ -1,4 +1,4 @@
-"""Trains a small network with LRN and fractional pooling on scikit-learn's digits, before and after `accelerate`."""
+"""Trains a small network with LRN and two kinds of pooling on scikit-learn's digits, before and after `accelerate`."""
 
 import copy
 import time
@@ -14,11 +14,11 @@ EPOCHS, BATCH, HELD_OUT = 8, 50, 397
 
 
 def network() -> nn.Module:
-    def block(channels: int, width: int) -> list[nn.Module]:
-        layers = [nn.Conv2d(channels, width, 3, padding=1), nn.ReLU(), nn.LocalResponseNorm(5, alpha=0.1)]
-        return [*layers, nn.FractionalMaxPool2d(2, output_ratio=0.75)]
+    def block(channels: int, width: int, pool: nn.Module) -> list[nn.Module]:
+        return [nn.Conv2d(channels, width, 3, padding=1), nn.ReLU(), nn.LocalResponseNorm(5, alpha=0.1), pool]
 
-    return nn.Sequential(*block(1, 32), *block(32, 64), nn.Flatten(), nn.Linear(64 * 4 * 4, 10))
+    layers = [*block(1, 32, nn.MaxPool2d(2, 1)), *block(32, 64, nn.FractionalMaxPool2d(2, output_ratio=0.6))]
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(64 * 4 * 4, 10))
 
 
 def train(label: str, model: nn.Module, images: torch.Tensor, digits: torch.Tensor) -> float:
@@ -42,7 +42,8 @@ def main() -> tuple[float, float]:
     data, model = load_digits(), network()
     order = torch.randperm(len(data.target))
     images, digits = torch.tensor(data.images / 16).float()[order, None], torch.tensor(data.target)[order]
-    return train("PyTorch", copy.deepcopy(model), images, digits), train("fastnn", accelerate(model), images, digits)
+    fused = accelerate(copy.deepcopy(model), fuse=True)  # each ReLU and LRN, and the MaxPool2d, become one pass
+    return train("PyTorch", model, images, digits), train("fastnn", fused, images, digits)
 
 
 if __name__ == "__main__":

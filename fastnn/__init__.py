@@ -1,6 +1,8 @@
-"""Fast, accurate local response normalisation, bias, fractional pooling and reductions."""
+"""Fast, accurate local response normalisation, bias, fractional pooling, reductions and statistics."""
 
+from fastnn import _cpu  # noqa: F401  (first, since it says what to do if nothing is built)
 from fastnn._bias import bias_add, bias_add_grad
+from fastnn._epilogue import epilogue, epilogue_grad
 from fastnn._lrn import lrn, lrn_grad
 from fastnn._pool import (
     fractional_avg_pool,
@@ -11,14 +13,20 @@ from fastnn._pool import (
 from fastnn._reduce import (
     reduce_all,
     reduce_any,
+    reduce_argmax,
+    reduce_argmin,
     reduce_euclidean_norm,
     reduce_max,
     reduce_mean,
     reduce_min,
+    reduce_minmax,
+    reduce_moments,
     reduce_prod,
+    reduce_std,
     reduce_sum,
+    reduce_var,
 )
-from fastnn._regions import Regions, fractional_regions
+from fastnn._regions import Regions, fractional_regions, regular_regions
 from fastnn._runtime import get_num_threads, set_num_threads, show_config
 from fastnn._version import VERSION as _VERSION
 
@@ -27,6 +35,8 @@ __all__ = [
     "Regions",
     "bias_add",
     "bias_add_grad",
+    "epilogue",
+    "epilogue_grad",
     "fractional_avg_pool",
     "fractional_avg_pool_grad",
     "fractional_max_pool",
@@ -37,12 +47,19 @@ __all__ = [
     "lrn_grad",
     "reduce_all",
     "reduce_any",
+    "reduce_argmax",
+    "reduce_argmin",
     "reduce_euclidean_norm",
     "reduce_max",
     "reduce_mean",
     "reduce_min",
+    "reduce_minmax",
+    "reduce_moments",
     "reduce_prod",
+    "reduce_std",
     "reduce_sum",
+    "reduce_var",
+    "regular_regions",
     "set_num_threads",
     "show_config",
 ]

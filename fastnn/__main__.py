@@ -9,6 +9,7 @@ import numpy as np
 
 import fastnn
 from fastnn import _reference
+from fastnn._core.arguments import as_tuple
 
 
 def main() -> int:
@@ -27,6 +28,8 @@ def main() -> int:
         "fractional_avg_pool": ([x, regions], {}),
         "fractional_avg_pool_grad": ([pooled_grad, regions], {}),
     }
+    steps = {"axis": 1, "lrn": {"alpha": 1.0}, "regions": regions}
+    calls |= {"epilogue": ([x, grad[0, :, 0, 0]], steps), "epilogue_grad": ([pooled_grad, x, grad[0, :, 0, 0]], steps)}
     calls |= {name: ([x], {"axis": 1}) for name in fastnn.__all__ if name.startswith("reduce_")}
 
     print(f"\n{f'float32 {x.shape}':26}{'fastnn':>11}{'NumPy':>11}")
@@ -34,7 +37,8 @@ def main() -> int:
     for name, (arguments, keywords) in calls.items():
         ours, plain = (partial(getattr(module, name), **keywords) for module in (fastnn, _reference))
         expected = plain(*(a.astype(np.float64) if isinstance(a, np.ndarray) else a for a in arguments))
-        right = np.allclose(ours(*arguments), expected, rtol=1e-5, atol=1e-5)
+        pairs = zip(as_tuple(ours(*arguments)), as_tuple(expected), strict=True)
+        right = all(np.allclose(*pair, rtol=1e-5, atol=1e-5) for pair in pairs)
         all_right &= right
         times = (min(timeit.repeat(partial(call, *arguments), number=1, repeat=3)) for call in (ours, plain))
         print(f"{name:26}" + "".join(f"{seconds * 1e3:8.2f} ms" for seconds in times), " ok" if right else " WRONG")

@@ -5,13 +5,14 @@ They compute in the dtype that they are given, and check nothing.
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fastnn._arguments import as_tuple, for_each_axis
+from fastnn._core.arguments import as_tuple, for_each_axis
 from fastnn._regions import Regions
 
 Values = NDArray[Any]
@@ -39,9 +40,9 @@ def _norm_and_power(
 ) -> tuple[float, Values, Values]:
     scale = alpha / math.prod(for_each_axis("size", size, len(as_tuple(axis)))) if norm_by_size else alpha
     norm = bias + scale * window_sums(x * x, size, axis, origin)
-    black = norm == 0
-    norm[black] = 1
-    return scale, norm, np.where(black, 0, norm**-beta)
+    is_zero = norm == 0
+    norm[is_zero] = 1
+    return scale, norm, np.where(is_zero, 0, norm**-beta)
 
 
 def lrn(
@@ -75,8 +76,9 @@ def lrn_grad(
     return grad * power - 2 * scale * beta * x * shared  # type: ignore[no-any-return]
 
 
-def bias_add(x: Values, bias: Values, *, axis: int) -> Values:
-    return np.moveaxis(np.moveaxis(x, axis, -1) + bias, -1, axis)
+def bias_add(x: Values, bias: Values, *, axis: int, scale: Values | None = None) -> Values:
+    sums = np.moveaxis(x, axis, -1) + bias
+    return np.moveaxis(sums if scale is None else sums * scale, -1, axis)
 
 
 def bias_add_grad(grad: Values, *, axis: int) -> Values:
@@ -123,11 +125,11 @@ def fractional_avg_pool(x: Values, regions: Regions) -> Values:
 
 def fractional_max_pool_grad(grad: Values, x: Values, regions: Regions) -> Values:
     dx = np.zeros(x.shape, grad.dtype)
-    full, totals, shares = (_pooled_last(values, regions) for values in (x, dx, grad))
+    full, totals, grads = (_pooled_last(values, regions) for values in (x, dx, grad))
     for index, span in _cells(regions, x.ndim):
         cell = _flat(full[span], regions)
         wins = np.arange(cell.shape[-1]) == cell.argmax(axis=-1, keepdims=True)
-        totals[span] += np.where(wins, shares[index][..., None], 0).reshape(full[span].shape)
+        totals[span] += np.where(wins, grads[index][..., None], 0).reshape(full[span].shape)
     return dx
 
 
@@ -136,15 +138,114 @@ def fractional_avg_pool_grad(grad: Values, regions: Regions) -> Values:
     for axis, boundaries in zip(regions.axis, regions.boundaries, strict=True):
         shape[axis] = boundaries[-1]
     dx = np.zeros(shape, grad.dtype)
-    totals, shares, pooled = _pooled_last(dx, regions), _pooled_last(grad, regions), len(regions.axis)
+    totals, grads, pooled = _pooled_last(dx, regions), _pooled_last(grad, regions), len(regions.axis)
     for index, span in _cells(regions, grad.ndim):
-        totals[span] += shares[index][(..., *[None] * pooled)] / math.prod(totals[span].shape[-pooled:])
+        totals[span] += grads[index][(..., *[None] * pooled)] / math.prod(totals[span].shape[-pooled:])
     return dx
 
 
-def reduce_euclidean_norm(x: Values, axis: Ints | None = None, *, keepdims: bool = False) -> Any:
-    return np.sqrt(np.sum(np.abs(x) ** 2, axis, keepdims=keepdims))
+def _sums_and_activations(x: Values, bias: Values | None, axis: int, slope: float) -> tuple[Values, Values]:
+    sums = x if bias is None else bias_add(x, bias, axis=axis)
+    return sums, np.where(sums <= 0, sums * slope if slope else 0, sums)
 
 
-reduce_sum, reduce_mean, reduce_prod = np.sum, np.mean, np.prod
-reduce_min, reduce_max, reduce_all, reduce_any = np.min, np.max, np.all, np.any
+def epilogue(
+    x: Values,
+    bias: Values | None = None,
+    *,
+    axis: int,
+    negative_slope: float = 0.0,
+    lrn: dict[str, Any] | None = None,
+    regions: Regions | None = None,
+) -> Values:
+    y = _sums_and_activations(x, bias, axis, negative_slope)[1]
+    y = y if lrn is None else _lrn(y, axis=axis, **lrn)
+    return y if regions is None else fractional_max_pool(y, regions)
+
+
+def epilogue_grad(
+    grad: Values,
+    x: Values,
+    bias: Values | None = None,
+    *,
+    axis: int,
+    negative_slope: float = 0.0,
+    lrn: dict[str, Any] | None = None,
+    regions: Regions | None = None,
+) -> tuple[Values, Values]:
+    sums, activations = _sums_and_activations(x, bias, axis, negative_slope)
+    if regions is not None:
+        grad = fractional_max_pool_grad(grad, epilogue(activations, axis=axis, negative_slope=1, lrn=lrn), regions)
+    if lrn is not None:
+        grad = lrn_grad(grad, activations, axis=axis, **lrn)
+    dx = np.where(sums <= 0, grad * negative_slope if negative_slope else 0, grad)
+    return dx, bias_add_grad(dx, axis=axis)
+
+
+_lrn = lrn  # which the epilogue's keyword hides
+
+
+def _reduction(fold: Callable[..., Any]) -> Callable[..., Any]:
+    """From a function of a table of slices, and of one that says which of their values count."""
+
+    def reduce(
+        x: Values,
+        axis: Ints | None = None,
+        *,
+        keepdims: bool = False,
+        skipna: bool = False,
+        where: Any = True,
+        **more: Any,
+    ) -> Any:
+        axes = range(x.ndim) if axis is None or not x.ndim else sorted(one % x.ndim for one in as_tuple(axis))
+        shape = [1 if one in axes else n for one, n in enumerate(x.shape) if keepdims or one not in axes]
+        slices = math.prod(shape), math.prod(x.shape[one] for one in axes)
+        counts = np.broadcast_to(where, x.shape) & (x == x) if skipna else np.broadcast_to(where, x.shape)
+        rows, counts = (np.moveaxis(array, axes, range(-len(axes), 0)).reshape(slices) for array in (x, counts))
+        results = fold(rows, True if where is True and not skipna else counts, **more)
+        return tuple(one.reshape(shape) for one in results) if isinstance(results, tuple) else results.reshape(shape)
+
+    return reduce
+
+
+def _count(rows: Values, counts: Any) -> Any:
+    return rows.shape[1] if counts is True else counts.sum(1)
+
+
+def _mean(rows: Values, counts: Any) -> Any:
+    rows = rows if rows.dtype.kind in "fc" else rows.astype(np.float64)
+    return (rows.sum(1, where=counts) / _count(rows, counts)).astype(rows.dtype)
+
+
+def _variance(rows: Values, counts: Any, ddof: float = 0) -> Any:
+    rows = rows - _mean(rows, counts)[:, None]  # twice, since the mean is rounded
+    squares, left = np.abs(rows - _mean(rows, counts)[:, None]) ** 2, _count(rows, counts) - ddof
+    return np.where(left > 0, squares.sum(1, where=counts) / left, np.nan).astype(squares.dtype)
+
+
+def _extreme(largest: bool, rows: Values, counts: Any) -> Any:
+    fold, limits = np.max if largest else np.min, (-np.inf, np.inf) if rows.dtype.kind == "f" else (False, True)
+    if counts is True:
+        return fold(rows, 1)
+    if rows.dtype.kind in "iu":
+        limits = np.iinfo(rows.dtype).min, np.iinfo(rows.dtype).max
+    extremes = fold(rows, 1, where=counts, initial=limits[not largest])
+    return np.where(counts.any(1), extremes, np.nan) if rows.dtype.kind == "f" else extremes
+
+
+def _place(largest: bool, rows: Values, counts: Any) -> Any:
+    wins = counts & ((rows == _extreme(largest, rows, counts)[:, None]) | (rows != rows))
+    return np.where(wins.any(1), wins.argmax(1), -1)
+
+
+reduce_sum, reduce_prod, reduce_all, reduce_any = (
+    _reduction(lambda rows, counts, fold=fold: fold(rows, 1, where=counts))
+    for fold in (np.sum, np.prod, np.all, np.any)
+)
+reduce_mean, reduce_var = _reduction(_mean), _reduction(_variance)
+reduce_std = _reduction(lambda *tables, **more: np.sqrt(_variance(*tables, **more)))
+reduce_moments = _reduction(lambda *tables, **more: (_mean(*tables), _variance(*tables, **more)))
+reduce_euclidean_norm = _reduction(lambda rows, counts: np.sqrt(np.sum(np.abs(rows) ** 2, 1, where=counts)))
+reduce_min, reduce_max = _reduction(partial(_extreme, False)), _reduction(partial(_extreme, True))
+reduce_minmax = _reduction(lambda *tables: (_extreme(False, *tables), _extreme(True, *tables)))
+reduce_argmin, reduce_argmax = _reduction(partial(_place, False)), _reduction(partial(_place, True))

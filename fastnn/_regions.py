@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, TypeGuard
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from fastnn._arguments import (
+from fastnn._core.arguments import (
     Integers,
     Shape,
     as_tuple,
@@ -20,9 +21,27 @@ from fastnn._arguments import (
     real,
     shown,
 )
+from fastnn._core.limits import LONGEST_POOLED_AXIS
 
-LONGEST_AXIS = 2**28
 Boundaries = NDArray[np.int64]
+
+
+@dataclass(frozen=True, eq=False)
+class Cells:
+    """The fields of a Regions, where no subclass overrides them."""
+
+    axis: tuple[int, ...]
+    boundaries: tuple[bytes, ...]  # which, unlike an array, nobody can make writable again
+    overlapping: bool
+    uploads: dict[Any, Any] = field(default_factory=dict)  # copies on devices
+
+    def values(self) -> tuple[Any, ...]:
+        return self.axis, self.overlapping, self.boundaries
+
+    def by_axis(self, rank: int) -> dict[int, Boundaries]:
+        """For an array of this rank. Kernels index by them, so they are checked whatever anyone has put here."""
+        boundaries = (_checked_boundaries(np.frombuffer(one, np.int64)) for one in self.boundaries)
+        return dict(zip(axes_of(_pooled_axes(self.axis), rank), boundaries, strict=True))
 
 
 class Regions:
@@ -43,12 +62,9 @@ class Regions:
     """
 
     __module__ = "fastnn"  # the name that pickles store
-    __slots__ = ("_axis", "_bytes", "_calls", "_overlapping", "_uploads")
-    _axis: tuple[int, ...]
-    _bytes: tuple[bytes, ...]  # which, unlike an array, nobody can make writable again
-    _overlapping: bool
-    _calls: dict[Any, Any]  # checked ones, which like the next should not outlive the regions
-    _uploads: dict[Any, Any]  # copies on devices
+    __slots__ = ("_cache", "_cells")
+    _cells: Cells
+    _cache: list[Any]  # see _ops/pool.py
 
     def __new__(cls, boundaries: Sequence[ArrayLike], *, axis: Integers, overlapping: bool = False) -> "Regions":
         axes = _pooled_axes(axis)
@@ -57,30 +73,29 @@ class Regions:
         if len(boundaries[:4]) != len(axes):
             raise ValueError(f"boundaries={shown(boundaries)} must hold one sequence for each of the {len(axes)} axes")
         self = super().__new__(cls)
-        object.__setattr__(self, "_axis", axes)
-        object.__setattr__(self, "_overlapping", flag("overlapping", overlapping))
-        object.__setattr__(self, "_bytes", tuple(_checked_boundaries(one).tobytes() for one in boundaries))
-        object.__setattr__(self, "_calls", {})
-        object.__setattr__(self, "_uploads", {})
+        stored = tuple(_checked_boundaries(one).tobytes() for one in boundaries)
+        object.__setattr__(self, "_cells", Cells(axes, stored, flag("overlapping", overlapping)))
+        object.__setattr__(self, "_cache", [])
         return self
 
     @property
     def axis(self) -> tuple[int, ...]:
         """The pooled axes, as they were given."""
-        return self._axis
+        return self._cells.axis
 
     @property
     def boundaries(self) -> tuple[Boundaries, ...]:
         """One read-only int64 array for each axis."""
-        return tuple(np.frombuffer(one, np.int64) for one in self._bytes)
+        return tuple(np.frombuffer(one, np.int64) for one in self._cells.boundaries)
 
     @property
     def overlapping(self) -> bool:
-        return self._overlapping
+        """Whether neighbouring cells share the element between them."""
+        return self._cells.overlapping
 
     def output_shape(self, shape: Sequence[int]) -> Shape:
         """The shape that pooling gives an array of this shape."""
-        return resized("shape", _checked_shape(shape), by_axis(self, len(_checked_shape(shape))), pooling=True)
+        return resized("shape", _checked_shape(shape), self._cells.by_axis(len(_checked_shape(shape))), pooling=True)
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError("Regions cannot be changed")
@@ -91,38 +106,27 @@ class Regions:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Regions):
             return NotImplemented
-        return (self._axis, self._overlapping, self._bytes) == (other._axis, other._overlapping, other._bytes)
+        return self._cells.values() == other._cells.values()
 
     def __hash__(self) -> int:
-        return hash((self._axis, self._overlapping, self._bytes))
+        return hash(self._cells.values())
 
     def __reduce__(self) -> tuple[Callable[..., "Regions"], tuple[list[list[int]]]]:
         # A call of the public constructor on built-in values: every release can open it, and checks it.
-        constructor = partial(Regions, axis=self._axis, overlapping=self._overlapping)
+        constructor = partial(Regions, axis=self._cells.axis, overlapping=self._cells.overlapping)
         return constructor, ([one.tolist() for one in self.boundaries],)
 
     def __repr__(self) -> str:
-        if not _is_constructed(self):
+        if not hasattr(self, "_cells"):
             return object.__repr__(self)
         lists = (np.array2string(one, 10**6, separator=", ", formatter={"int": str}) for one in self.boundaries)
-        return f"Regions([{', '.join(lists)}], axis={self._axis}, overlapping={self._overlapping})"
+        return f"Regions([{', '.join(lists)}], axis={self._cells.axis}, overlapping={self._cells.overlapping})"
 
 
-def _is_constructed(regions: Any) -> TypeGuard[Regions]:
-    return isinstance(regions, Regions) and hasattr(regions, "_uploads")
-
-
-def checked(regions: Any) -> Regions:
-    if not _is_constructed(regions):
-        raise TypeError(f"regions is a {type(regions).__name__}, but must come from fractional_regions() or Regions()")
-    return regions
-
-
-def by_axis(regions: Regions, rank: int) -> dict[int, Boundaries]:
-    """The boundaries of each pooled axis of an array of this rank."""
-    # Kernels index by these, so they are checked again, whatever a subclass overrides or anyone has put in the fields.
-    boundaries = (_checked_boundaries(np.frombuffer(one, np.int64)) for one in regions._bytes)
-    return dict(zip(axes_of(_pooled_axes(regions._axis), rank), boundaries, strict=True))
+def cells_of(regions: Any) -> Cells:
+    if not (isinstance(regions, Regions) and hasattr(regions, "_cells")):
+        raise TypeError(f"regions is a {type(regions).__name__}, but must be a Regions, as from fractional_regions()")
+    return regions._cells
 
 
 def resized(name: str, shape: Shape, boundaries: dict[int, Boundaries], pooling: bool) -> Shape:
@@ -170,10 +174,7 @@ def fractional_regions(
     >>> fastnn.fractional_regions((8, 10), 1.5, axis=1, rng=0).output_shape((8, 10))
     (8, 6)
     """
-    shape, axes = _checked_shape(shape), _pooled_axes(axis)
-    lengths = [shape[one] for one in axes_of(axes, len(shape))]
-    if not all(1 <= length <= LONGEST_AXIS for length in lengths):
-        raise ValueError(f"shape={shown(shape)} must have lengths from 1 to 2**28 on the pooled axes")
+    axes, lengths = _axes_and_lengths(shape, axis)
     counts = _cell_counts(lengths, ratio, output_size)
     overlapping = flag("overlapping", overlapping)
     draw = _graham_boundaries if flag("pseudo_random", pseudo_random) else _shuffled_boundaries
@@ -185,13 +186,39 @@ def fractional_regions(
     return Regions(boundaries, axis=axes, overlapping=overlapping)
 
 
+def regular_regions(shape: Sequence[int], stride: Integers, *, axis: Integers, overlapping: bool = False) -> Regions:
+    """The cells of ordinary pooling: windows of ``stride + overlapping``, as in the frameworks' ceil mode.
+
+    `stride` is an int, or one for each axis. For floor mode, slice off what the last window would leave incomplete.
+
+    Examples
+    --------
+    >>> fastnn.regular_regions((6,), 2, axis=0, overlapping=True)
+    Regions([[0, 2, 4, 6]], axis=(0,), overlapping=True)
+    """
+    (axes, lengths), overlapping = _axes_and_lengths(shape, axis), flag("overlapping", overlapping)
+    strides = for_each_axis("stride", integers("stride", stride), len(axes))
+    if min(strides) < 1:
+        raise ValueError(f"stride={shown(stride)} must be at least 1")
+    starts = [np.arange(0, max(n - overlapping, 1), min(step, n)) for n, step in zip(lengths, strides, strict=True)]
+    return Regions(list(map(np.append, starts, lengths)), axis=axes, overlapping=overlapping)
+
+
+def _axes_and_lengths(shape: Any, axis: Any) -> tuple[tuple[int, ...], list[int]]:
+    shape, axes = _checked_shape(shape), _pooled_axes(axis)
+    lengths = [shape[one] for one in axes_of(axes, len(shape))]
+    if not all(1 <= length <= LONGEST_POOLED_AXIS for length in lengths):
+        raise ValueError(f"shape={shown(shape)} must have lengths from 1 to 2**28 on the pooled axes")
+    return axes, lengths
+
+
 def _finite_seed(seed: Any) -> Any:
     """The same seed. NumPy crashes on one that nests without end, as a matrix or a list that holds itself does."""
     if isinstance(seed, np.ndarray) and seed.dtype != object:
         return np.asarray(seed)
     if not is_sequence(seed):
         return seed
-    if len(seed[LONGEST_AXIS:][:1]):
+    if len(seed[LONGEST_POOLED_AXIS:][:1]):
         raise ValueError("it has no end")
     try:
         return [_finite_seed(one) for one in seed]
@@ -252,13 +279,18 @@ def _checked_boundaries(given: Any) -> Boundaries:
     rule = "must rise strictly from 0 to the axis's length, which is at most 2**28"
     if not is_sequence(given) and not hasattr(given, "__array__"):
         raise TypeError(f"boundaries must hold one sequence for each axis, not {shown(given)}")
-    if isinstance(given, range) and given and max(abs(given[0]), abs(given[-1])) > LONGEST_AXIS:
+    if isinstance(given, range) and given and max(abs(given[0]), abs(given[-1])) > LONGEST_POOLED_AXIS:
         raise ValueError(f"boundaries {shown(given)} {rule}")
     values = np.asarray(given)
     if values.size and values.dtype.kind not in "iu":
         huge = values.dtype == object and all(type(one) is int for one in values.flat)
         raise (ValueError if huge else TypeError)(f"boundaries {shown(given)} must be integers, and {rule}")
-    if values.ndim != 1 or values.size < 2 or values[0] != 0 or not values.size - 1 <= int(values[-1]) <= LONGEST_AXIS:
+    if (
+        values.ndim != 1
+        or values.size < 2
+        or values[0] != 0
+        or not values.size - 1 <= int(values[-1]) <= LONGEST_POOLED_AXIS
+    ):
         raise ValueError(f"boundaries {shown(given)} {rule}")
     if not (values[1:] > values[:-1]).all():
         raise ValueError(f"boundaries {shown(given)} {rule}")

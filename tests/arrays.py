@@ -4,6 +4,7 @@ import math
 
 import ml_dtypes
 import numpy as np
+import pytest
 from hypothesis import strategies as st
 
 import fastnn
@@ -89,6 +90,12 @@ def exact(values):
     values = np.asarray(values)
     values = values.astype("f4") if values.dtype == bfloat16 else values
     return values.astype(np.clongdouble if values.dtype.kind == "c" else np.longdouble)
+
+
+def skip_unless_exact_is_wider(dtype):
+    """On Windows and Apple silicon `long double` is float64: the oracle overflows and drifts where fastnn does not."""
+    if np.dtype(dtype) in ("f8", "c16") and np.dtype(np.longdouble).itemsize == 8:
+        pytest.skip("the oracle needs a type that is wider than float64")
 
 
 def eps(dtype):

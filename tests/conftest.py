@@ -5,6 +5,7 @@ import os
 # More threads than most machines have cores, so that every machine tests the same splits.
 os.environ.setdefault("OMP_NUM_THREADS", "7")
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("OMP_DYNAMIC", "false")
 
 import hypothesis
 import numpy as np
@@ -12,7 +13,8 @@ import pytest
 from devices import DEVICES, OnDevice
 
 import fastnn
-from fastnn._cpu import CPU
+from fastnn._cpu.runtime.instruction_sets import INSTRUCTION_SETS
+from fastnn._devices import BACKENDS
 
 hypothesis.settings.register_profile(
     "quick",
@@ -37,11 +39,11 @@ def nn(device):
     return OnDevice(device)
 
 
-@pytest.fixture(scope="module", params=["baseline", "avx2"])
+@pytest.fixture(scope="module", params=INSTRUCTION_SETS)
 def cpu(request):
     """For what only the host's back end does."""
     with DEVICES[request.param]():
-        yield CPU
+        yield BACKENDS[np.ndarray]
 
 
 @pytest.fixture(autouse=True)

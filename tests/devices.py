@@ -9,8 +9,9 @@ import pytest
 from gpu.emulator import DeviceArray, Emulator, bounds, memory_at
 
 import fastnn
-from fastnn._cpu import CPU, runnable_instruction_sets
-from fastnn._dispatch import BACKENDS
+from fastnn._cpu import CpuBackend, runnable_instruction_sets
+from fastnn._cpu.runtime.instruction_sets import INSTRUCTION_SETS
+from fastnn._devices import BACKENDS
 from fastnn._gpu import GpuBackend, cupy_backend
 
 
@@ -26,11 +27,10 @@ class Host:
 @contextlib.contextmanager
 def host(instruction_set):
     if instruction_set not in runnable_instruction_sets():
-        pytest.skip(f"{instruction_set} does not run here")
-    before = CPU.instruction_set
-    CPU.load(instruction_set)
+        pytest.skip(f"{instruction_set} is not built, or does not run here")
+    before, BACKENDS[np.ndarray] = BACKENDS[np.ndarray], CpuBackend(instruction_set)
     yield Host()
-    CPU.load(before)
+    BACKENDS[np.ndarray] = before
 
 
 class Emulated:
@@ -41,7 +41,7 @@ class Emulated:
         return in_native_order(array).view(DeviceArray)
 
     def get(self, array):
-        assert isinstance(array, DeviceArray | np.generic)
+        assert isinstance(array, DeviceArray)
         return np.array(array)
 
 
@@ -60,7 +60,7 @@ class Cuda:
 
     def get(self, array):
         assert isinstance(array, self.cupy.ndarray)
-        return cupy_backend().densify(array).get()
+        return cupy_backend().dense(array).get()
 
 
 def in_native_order(array):
@@ -88,7 +88,7 @@ def cuda():
     yield Cuda(cupy)
 
 
-DEVICES = {name: functools.partial(host, name) for name in ("baseline", "avx2")} | {"emulated": emulated, "cuda": cuda}
+DEVICES = {name: functools.partial(host, name) for name in INSTRUCTION_SETS} | {"emulated": emulated, "cuda": cuda}
 
 
 class OnDevice:
@@ -98,8 +98,11 @@ class OnDevice:
     def __getattr__(self, name):
         function = getattr(fastnn, name)  # now, or Hypothesis would find hooks here and lose a failure's report
 
+        def put(value):
+            return self.device.put(value) if isinstance(value, np.ndarray) else value
+
         def call(*arguments, **keywords):
-            arguments = [self.device.put(a) if isinstance(a, np.ndarray) else a for a in arguments]
-            return self.device.get(function(*arguments, **keywords))
+            results = function(*map(put, arguments), **{key: put(value) for key, value in keywords.items()})
+            return tuple(map(self.device.get, results)) if isinstance(results, tuple) else self.device.get(results)
 
         return call

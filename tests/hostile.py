@@ -1,18 +1,21 @@
 """Arguments that no function expects, and a check that each call still gives the right answer or a documented error."""
 
 import copy
+import dataclasses
 import decimal
 import fractions
 import operator
+import os
 import pickle
 import random
+import traceback
 
 import arrays as ar
 import numpy as np
 from hypothesis import strategies as st
 
 import fastnn
-from fastnn._arguments import shown
+from fastnn._core.arguments import shown
 
 CALLS = 20
 seeds = st.integers(0, 2**32)
@@ -27,8 +30,7 @@ class Lying(fastnn.Regions):
 
 def tampered(**fields):
     regions = copy.copy(REGIONS)
-    for name, value in fields.items():
-        object.__setattr__(regions, name, value)
+    object.__setattr__(regions, "_cells", dataclasses.replace(REGIONS._cells, **fields))
     return regions
 
 
@@ -85,10 +87,10 @@ FORGED = [
     pickle.loads(pickle.dumps(REGIONS)),
     fastnn.Regions([[0, 5]], axis=10**30),
     fastnn.Regions([[0, 5], [0, 5]], axis=(1, -3)),
-    *(tampered(_bytes=as_bytes(*wrong)) for wrong in [(0, 10**9, 3, 5), (-9, 2, 3, 5), (0, 2, 2, 5), (5,), ()]),
-    tampered(_bytes=None),
-    tampered(_overlapping=10**6),
-    tampered(_axis=(0, 1, 2, 3), _bytes=as_bytes(0, 2) + as_bytes(0, 5) + as_bytes(0, 4) + as_bytes(0, 3)),
+    *(tampered(boundaries=as_bytes(*wrong)) for wrong in [(0, 10**9, 3, 5), (-9, 2, 3, 5), (0, 2, 2, 5), (5,), ()]),
+    tampered(boundaries=(b"", b"")),
+    tampered(overlapping=10**6),
+    tampered(axis=(0, 1, 2, 3), boundaries=as_bytes(0, 2) + as_bytes(0, 5) + as_bytes(0, 4) + as_bytes(0, 3)),
 ]
 VALUES = INTEGERS + REALS + SEQUENCES + OTHERS + ARRAYS + FORGED
 
@@ -132,6 +134,16 @@ def check(data, function, good, verify, more_values=()):
             raise
 
 
+def is_deliberate(error):
+    """Whether a `raise` in the package made it. Any slip in the code can end in a TypeError or a ValueError too."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    if frame.filename.endswith(".pyx"):  # whose source is not installed
+        return frame.name.endswith((".check_out", ".checked_pair")) and str(error).startswith("out ")
+    if f"{os.sep}onnxruntime{os.sep}" in frame.filename:  # whose checks a session inherits
+        return True
+    return frame.filename.startswith(fastnn.__path__[0]) and frame.line.startswith("raise ")
+
+
 def check_call(function, keywords, verify, may_refuse):
     if isinstance(keywords.get("out"), np.ndarray):
         keywords["out"] = keywords["out"].copy()
@@ -140,6 +152,7 @@ def check_call(function, keywords, verify, may_refuse):
         result = function(**keywords)
     except (TypeError, ValueError, MemoryError) as error:
         assert may_refuse
+        assert isinstance(error, MemoryError) or is_deliberate(error), "an error that no check of fastnn's raised"
         assert not isinstance(error, MemoryError) or any(value is ENDLESS for value in keywords.values())
         assert "integer string conversion" not in str(error)
     else:

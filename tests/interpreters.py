@@ -1,5 +1,6 @@
 """Running code in a new interpreter, which can import the tests' helpers."""
 
+import importlib.util
 import os
 import subprocess
 import sys
@@ -8,20 +9,26 @@ from pathlib import Path
 
 import pytest
 
-from fastnn._cpu import team
+from fastnn._cpu.runtime import threads
 
-needs_openmp = pytest.mark.skipif(team.openmp_runtime() is None, reason="this build has no OpenMP")
-needs_own_runtime = pytest.mark.skipif(
-    not Path(team.__file__).with_name("libgomp-f.so").exists(), reason="not built by GCC on Linux"
-)
-needs_plain_malloc = pytest.mark.skipif("FASTNN_SANITIZE" in os.environ, reason="AddressSanitizer cannot keep to a cap")
+needs_openmp = pytest.mark.skipif(threads.openmp_runtime() is None, reason="this build has no OpenMP")
+needs_plain_malloc = pytest.mark.skipif("FASTNN_SANITIZE" in os.environ, reason="sanitizers change memory and time")
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="this system has no fork")
+
+
+def needs(*modules):
+    """Skips the test without importing them."""
+    for module in modules:
+        if not importlib.util.find_spec(module):
+            pytest.skip(f"{module} is not installed")
 
 
 def python(code, *paths, **variables):
     """It has only the given OpenMP settings."""
     paths = [*paths, Path(__file__).parent, *filter(None, [os.environ.get("PYTHONPATH")])]
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("OMP_")} | variables
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("OMP_", "MKL_"))}
+    environment = inherited | variables
     environment["PYTHONPATH"] = os.pathsep.join(map(str, paths))
     command = [sys.executable, "-P", "-c", textwrap.dedent(code)]
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)

@@ -2,10 +2,34 @@
 
 import hashlib
 
+import arrays as ar
 import numpy as np
 from arrays import random
 
 import fastnn
+
+REDUCTIONS = [name for name in fastnn.__all__ if name.startswith("reduce_")]
+PAIRS = ["reduce_minmax", "reduce_moments"]  # test_statistics.py has the rules for these
+
+
+def dtypes_of(reduction):
+    return ar.FLOATS + ar.INTEGERS + ar.BOOL + ar.COMPLEX * ("min" not in reduction and "max" not in reduction)
+
+
+def suited_to(name):
+    """Makes random values into ones whose result is not a foregone conclusion."""
+
+    def transform(values):
+        if name in ("reduce_all", "reduce_any"):
+            rare = np.random.default_rng(0).random(values.shape) < 2 / max(values.shape, default=1)
+            return np.where(
+                rare == (name == "reduce_any"), values, -values * 0 if values.dtype != bool else False
+            ).astype(values.dtype)
+        if name == "reduce_prod" and values.dtype.kind != "b":
+            return values | 1 if values.dtype.kind in "iu" else (1 + values / 64).astype(values.dtype)
+        return values
+
+    return transform
 
 
 def regions_for(shape):
@@ -17,7 +41,7 @@ def spreading_regions(shape):
     return fastnn.Regions([np.arange(shape[a] + 1) * 3 // 2 for a in (1, -1)], axis=(1, -1), overlapping=True)
 
 
-# For an array of rank 3 or more: the arguments and the keywords.
+# For an array of rank 4 or more: the arguments and the keywords.
 OPERATIONS = {
     "lrn": lambda x: ([x], {"axis": 1, "alpha": 1.0}),
     "lrn_grad": lambda x: ([random(x.shape, x.dtype, 1), x], {"axis": (1, -1), "size": 3, "alpha": 1.0}),
@@ -28,9 +52,18 @@ OPERATIONS = {
         [random(regions_for(x.shape).output_shape(x.shape), x.dtype, 1), x, regions_for(x.shape)],
         {},
     ),
+    "epilogue": lambda x: (
+        [x, random(x.shape[2], x.dtype, 1)],
+        {"axis": 2, "negative_slope": 0.25, "regions": regions_for(x.shape)},
+    ),
     "fractional_avg_pool": lambda x: ([x, regions_for(x.shape)], {}),
     "fractional_avg_pool_grad": lambda x: ([x, spreading_regions(x.shape)], {}),
-} | {name: lambda x: ([x], {"axis": 2}) for name in fastnn.__all__ if name.startswith("reduce_")}
+} | {name: lambda x: ([x], {"axis": 2}) for name in REDUCTIONS if name not in PAIRS}
+OPERATIONS["reduce_var"] = lambda x: ([x], {"axis": 2, "skipna": True})
+
+
+def taking(dtype):
+    return [name for name in OPERATIONS if name != "epilogue" or np.dtype(dtype) in ar.FLOATS]
 
 
 def bind(name, x, put=lambda array: array):

@@ -9,7 +9,7 @@ from hostile import assert_close, integers, values
 
 from fastnn import Regions
 from fastnn import _reference as reference
-from fastnn._arguments import as_tuple, for_each_axis
+from fastnn._core.arguments import as_tuple, for_each_axis, real
 
 
 def converted(result, dtype):
@@ -41,9 +41,10 @@ def wide(array, dtype):
     return values(array).astype(dtype) if dtype.kind in "biu" else exact(values(array))
 
 
-def bias_add(result, x, bias, axis, dtype=None):
+def bias_add(result, x, bias, axis, dtype=None, scale=None):
     dtype, (axis,) = converted(result, dtype), as_tuple(integers(axis))
-    assert_close(result, reference.bias_add(wide(x, dtype), wide(values(bias).astype(dtype), dtype), axis=axis))
+    bias, scale = (one if one is None else wide(values(one).astype(dtype), dtype) for one in (bias, scale))
+    assert_close(result, reference.bias_add(wide(x, dtype), bias, axis=axis, scale=scale))
 
 
 def bias_add_grad(result, grad, axis, dtype=None):
@@ -51,10 +52,32 @@ def bias_add_grad(result, grad, axis, dtype=None):
     assert_close(result, reference.bias_add_grad(wide(grad, dtype), axis=axis))
 
 
+def untampered(regions):
+    return Regions(Regions.boundaries.fget(regions), axis=Regions.axis.fget(regions), overlapping=regions.overlapping)
+
+
+def epilogue(result, x, bias, axis, negative_slope, lrn, regions, grad=None):
+    (axis,), dtype = as_tuple(integers(axis)), values(x).dtype
+    bias, grad = (one if one is None else exact(values(one).astype(dtype)) for one in (bias, grad))
+    steps = {
+        "axis": axis,
+        "negative_slope": min(float(negative_slope), float(np.finfo(np.promote_types(dtype, "f4")).max)),
+    }
+    steps |= {"lrn": lrn, "regions": regions and untampered(regions)}
+    if grad is None:
+        # A huge slope overflows in the working precision, as it would in the separate calls.
+        activated = reference.epilogue(exact(values(x)), bias, axis=axis, negative_slope=steps["negative_slope"])
+        activated = exact(activated.astype(np.promote_types(dtype, "f4")))
+        return assert_close(result, reference.epilogue(activated, **steps | {"negative_slope": 1}))
+    expected = reference.epilogue_grad(grad, exact(values(x)), bias, **steps)
+    for ours, right in zip(result, expected, strict=True):
+        assert_close(ours, right, np.full_like(right, abs(right).max(initial=0)))
+
+
 def pooling(name):
     def verify(result, regions, dtype=None, **arrays):
         dtype = converted(result, dtype)
-        regions = Regions(Regions.boundaries.fget(regions), axis=regions._axis, overlapping=regions.overlapping)
+        regions = untampered(regions)
         arrays = {key: wide(array, dtype) if key == "grad" else exact(values(array)) for key, array in arrays.items()}
         assert_close(result, getattr(reference, name)(regions=regions, **arrays))
 
@@ -62,11 +85,17 @@ def pooling(name):
 
 
 def reduction(name):
-    def verify(result, x, axis, keepdims=False, dtype=None):
+    def verify(result, x, axis, keepdims=False, dtype=None, skipna=False, where=None, **ddof):
         dtype, axis = converted(result, dtype), None if axis is None else integers(axis)
-        is_real = name in ("reduce_mean", "reduce_euclidean_norm")
+        is_real = name[7:] in ("mean", "euclidean_norm", "var", "std", "argmin", "argmax")
         x = exact(values(x)) if is_real else wide(x, dtype)
-        axis = () if x.ndim == 0 and axis in (0, -1) else axis  # numpy.sum lets this pass, and numpy.mean does not
-        assert_close(result, getattr(reference, name)(x, axis, keepdims=bool(keepdims)))
+        options = {
+            "keepdims": bool(keepdims),
+            "skipna": bool(skipna),
+            "where": True if where is None else values(where),
+        }
+        assert_close(
+            result, getattr(reference, name)(x, axis, **options, **{key: real(key, ddof[key]) for key in ddof})
+        )
 
     return verify

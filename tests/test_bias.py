@@ -29,6 +29,28 @@ def test_converts_the_bias_but_does_not_narrow_x(nn, data, shape, dtype):
     assert_within(y, expected, ar.eps(dtype) * abs(expected))
 
 
+@given(st.data(), ar.shapes(size=20000), st.sampled_from(ar.FLOATS))
+def test_a_scale_multiplies_the_sum(nn, data, shape, dtype):
+    x, (axis,) = data.draw(ar.arrays(shape, [dtype, np.dtype("u1")])), data.draw(ar.axes(len(shape), most=1))
+    wider = np.dtype("f4" if dtype == ar.bfloat16 else "f8")  # ml_dtypes would round float64 twice
+    bias, scale = (data.draw(ar.arrays((shape[axis],), [dtype, wider])) for _ in range(2))
+    work = "f8" if dtype == "f8" else "f4"
+    operands = [x.astype(work), bias.astype(dtype).astype(work)]
+    expected = reference.bias_add(*operands, axis=axis, scale=scale.astype(dtype).astype(work))
+    assert_same(nn.bias_add(x, bias, axis=axis, scale=scale, dtype=dtype), expected.astype(dtype))
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_scaling_in_place_and_into_a_view(device, axis):
+    x, (bias, scale) = random((700, 700)), random((2, 700), seed=1)
+    expected = reference.bias_add(x, bias, axis=axis, scale=scale)
+    own, wide = device.put(x.copy()), device.put(np.zeros((700, 900), "f4"))
+    for out in wide[:, :700], own:
+        assert_same(
+            device.get(fastnn.bias_add(own, device.put(bias), axis=axis, scale=scale.tolist(), out=out)), expected
+        )
+
+
 @pytest.mark.parametrize("source", ar.INTEGERS)
 @pytest.mark.parametrize("result", ar.INTEGERS)
 def test_integers_wrap(nn, source, result):
@@ -48,6 +70,7 @@ def test_every_half_converts_both_ways(nn, dtype):
 def test_float64_rounds_to_half_once(nn):
     just_over_a_tie = np.array([[1 + 2**-11 + 2**-40]])
     assert nn.bias_add(just_over_a_tie, np.zeros(1), axis=0, dtype="f2") == 1 + 2**-10
+    assert nn.bias_add(np.zeros((1, 1), "f2"), just_over_a_tie[0], axis=0) == 1 + 2**-10
 
 
 @pytest.mark.parametrize(("bias", "dtype"), [([300], "u1"), ([-1], "u8"), ([2**63], "i8"), ([-129], "i1")])

@@ -13,9 +13,17 @@ import pytest
 from arrays import assert_same, assert_same_bits, random
 from hypothesis import given
 from hypothesis import strategies as st
-from operations import OPERATIONS
+from operations import OPERATIONS, taking
 
 import fastnn
+
+
+def forbid(address, size):
+    span = ctypes.c_void_p(address), ctypes.c_size_t(size)
+    if sys.platform == "win32":
+        assert ctypes.windll.kernel32.VirtualProtect(*span, 1, ctypes.byref(ctypes.c_ulong()))  # PAGE_NOACCESS
+    else:
+        assert ctypes.CDLL(None).mprotect(*span, 0) == 0
 
 
 def fenced(values, at_end):
@@ -23,7 +31,7 @@ def fenced(values, at_end):
     page, size = mmap.PAGESIZE, -(-values.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
     memory = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
     for offset in (0, page + size):
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + offset), ctypes.c_size_t(page), 0) == 0
+        forbid(memory.ctypes.data + offset, page)
     start = page + (size - values.nbytes) * at_end
     copy = memory[start : start + values.nbytes].view(values.dtype).reshape(values.shape)
     copy[...] = values
@@ -48,10 +56,12 @@ def test_nothing_touches_the_pages_round_an_array(cpu, data, shape, dtype, at_en
         ("fractional_avg_pool", [x], {"regions": regions}),
         ("fractional_max_pool_grad", [grad, x], {"regions": regions}),
         ("fractional_avg_pool_grad", [grad], {"regions": regions}),
+        ("epilogue", [x, random(shape[axis[0]], dtype)], {"axis": axis[0], "lrn": {"size": size}}),
         *((name, [x], {"axis": axis}) for name in OPERATIONS if name.startswith("reduce")),
     ]
     for name, arrays, options in calls:
-        check_fenced(functools.partial(getattr(fastnn, name), **options), arrays, at_end)
+        if name in taking(dtype):
+            check_fenced(functools.partial(getattr(fastnn, name), **options), arrays, at_end)
 
 
 @pytest.mark.parametrize("at_end", [False, True])
@@ -60,6 +70,18 @@ def test_the_loops_for_common_windows_stay_inside(cpu, axis, size, at_end):
     x = random((40, 13, 55))
     check_fenced(functools.partial(fastnn.lrn, size=size, axis=axis), [x], at_end)
     check_fenced(functools.partial(fastnn.lrn_grad, size=size, axis=axis), [x, x], at_end)
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis", "size"),
+    [((4096**2 + 1,), 0, 15), ((6, 1024**2 + 3), 0, 5), ((2, 1024**2 + 1), (0, 1), (3, 9)), ((1366561, 7), (0, 1), 3)],
+)
+def test_tiles_that_leave_less_than_a_vector(cpu, shape, axis, size):
+    x = fenced(np.resize(random(1001), shape), at_end=True)
+    end = tuple(slice(-60, None) for _ in shape)
+    for name, count in ("lrn", 1), ("lrn_grad", 2):
+        call = functools.partial(getattr(fastnn, name), size=size, axis=axis, alpha=1)
+        np.testing.assert_allclose(call(*[x] * count)[end].flat[-7:], call(*[x[end]] * count).flat[-7:], atol=1e-5)
 
 
 @pytest.mark.slow
@@ -81,7 +103,7 @@ def test_more_than_two_to_the_32_elements_are_right_at_the_far_end():
 
 @pytest.mark.skipif("FASTNN_SANITIZE" not in os.environ, reason="only `make sanitize` has such a build")
 def test_the_sanitizers_watch_the_kernels_that_are_loaded(cpu):
-    for kernel in cpu.kernels.values():
-        binary = Path(sys.modules[kernel.__module__].__file__).read_bytes()
+    for module in cpu.modules.values():
+        binary = Path(module.__file__).read_bytes()
         assert b"__asan_report" in binary
         assert b"__ubsan_handle" in binary

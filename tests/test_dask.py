@@ -1,18 +1,24 @@
 import os
 import signal
 import time
+import warnings
 
 import arrays as ar
 import numpy as np
 import pytest
+import test_statistics
 from arrays import assert_same, assert_within, exact, random
 from devices import emulated
 from hypothesis import given
 from hypothesis import strategies as st
-from operations import OPERATIONS, bind
+from interpreters import output
+from operations import OPERATIONS, REDUCTIONS, bind, dtypes_of
 
 import fastnn
 from fastnn import _reference
+from fastnn._core.arguments import as_tuple
+from fastnn._cpu import CpuBackend
+from fastnn._devices import BACKENDS
 
 dask, da = pytest.importorskip("dask"), pytest.importorskip("dask.array")
 SHAPE = (3, 11, 4, 19)
@@ -63,6 +69,12 @@ def test_lrn_and_bias(data, shape, dtype):
     check(data, fastnn.lrn, x, **options)
     check(data, fastnn.lrn_grad, random(shape, "f4", 1), x, **options)
     check(data, fastnn.bias_add, x, random(shape[axis[0]], dtype), axis=axis[0])
+    check(
+        data,
+        lambda x, bias, scale: fastnn.bias_add(x, bias, axis=axis[0], scale=scale, dtype="f4"),
+        x,
+        *random((2, shape[axis[0]])),
+    )
     check(data, fastnn.bias_add_grad, x, axis=axis[0])
 
 
@@ -76,13 +88,46 @@ def test_pooling(data, shape, dtype):
     check(data, fastnn.fractional_avg_pool_grad, grad, regions=regions)
 
 
-@given(
-    st.data(), ar.shapes(0, 3, 150), st.sampled_from([name for name in OPERATIONS if "reduce" in name]), st.booleans()
-)
-def test_reductions(data, shape, name, keepdims):
-    dtypes = ar.FLOATS + ar.INTEGERS[:1] + ar.BOOL + ar.COMPLEX[1:] * (name[7:] not in ("min", "max"))
-    x = random(shape, data.draw(st.sampled_from(dtypes)))
-    check(data, getattr(fastnn, name), x, axis=data.draw(st.none() | ar.axes(len(shape), 0)), keepdims=keepdims)
+@pytest.mark.parametrize("name", REDUCTIONS)
+@given(st.data(), ar.shapes(0, 3, 150))
+def test_reductions(name, data, shape):
+    x, options = data.draw(test_statistics.with_gaps(name, shape, dtypes_of(name)))
+    arrays = {"x": x} | {key: options[key] for key in options.keys() & {"where"}}
+    stays = data.draw(st.sampled_from([None, *arrays] if len(arrays) > 1 else [None]))
+    lazy = {key: data.draw(chunked(array)) for key, array in arrays.items() if key != stays}
+    results = tuple(map(computed, as_tuple(getattr(fastnn, name)(**(arrays | options | lazy)))))
+    assert [one.dtype for one in results] == [one.dtype for one in as_tuple(getattr(fastnn, name)(x, **options))]
+    test_statistics.check(results, name, x, **options)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("chunk", [1, 7, 200])
+def test_moments_match_rational_arithmetic(dtype, chunk):
+    lines = np.array(list(test_statistics.hard_lines(dtype, 500))).astype(dtype)
+    moments = fastnn.reduce_moments(da.from_array(lines, (-1, chunk)), 1)
+    test_statistics.assert_is_rational(dask.compute(*moments, scheduler="sync"), lines)
+
+
+def test_a_pair_reads_each_chunk_once():
+    reads = []
+    x = da.ones((8, 8), chunks=4).map_blocks(lambda chunk: reads.append(1) or chunk, meta=np.ones((0, 0)))
+    dask.compute(*fastnn.reduce_moments(x, 0), scheduler="sync")
+    assert len(reads) == 4
+
+
+def test_xarray_stays_lazy_or_is_warned():
+    xarray, values = pytest.importorskip("xarray"), random((12, 5), "f8")
+    values[::5, 1:3] = np.nan
+    array = xarray.DataArray(values, dims=("time", "place"))
+    with dask.config.set(scheduler=lambda *_, **__: pytest.fail("something was computed")):
+        lazy = array.chunk(time=5).reduce(fastnn.reduce_std, "time", skipna=True)
+        with warnings.catch_warnings(action="error"), pytest.raises(UserWarning, match=r"\.reduce\(fastnn.reduce_std"):
+            fastnn.reduce_std(array.chunk(time=5), 0)
+    for result in lazy.compute(), array.reduce(fastnn.reduce_std, "time", skipna=True):
+        xarray.testing.assert_allclose(result, array.std("time"), rtol=1e-13)
+    with pytest.warns(UserWarning, match="computed in full") as warned:
+        assert_same(fastnn.reduce_max(array.chunk(time=5), 0), values.max(0))
+    assert [warning.filename for warning in warned] == [__file__]
 
 
 def test_partial_results_stay_wide_and_scaled():
@@ -95,9 +140,44 @@ def test_partial_results_stay_wide_and_scaled():
     assert computed(fastnn.reduce_mean(da.full(12, 1e308, chunks=3))) == 1e308
 
 
+@pytest.mark.parametrize(
+    ("values", "chunks", "product"),
+    [
+        (np.arange(400.0), 200, 0),
+        (np.arange(400, dtype="f4"), 200, 0),
+        (np.arange(400) * 1j, 200, 0),
+        (np.float32([2.0**100] * 40 + [2.0**-100] * 40 + [-3]), 40, -3),
+        (np.array([2.0**600, 2.0**-600]).repeat(30), 1, 1),
+        (np.array([1e300] * 4), 2, np.inf),
+        (np.array([0, np.inf, 2, 2]), 1, np.nan),
+    ],
+)
+def test_partial_products_keep_their_exponent(values, chunks, product):
+    np.testing.assert_array_equal(computed(fastnn.reduce_prod(da.from_array(values, chunks))), product)
+
+
+@pytest.mark.parametrize("name", [name for name in OPERATIONS if "reduce" in name])
+def test_numpys_highest_rank(name):
+    x = random((4, 3) + (1,) * (62 if np.lib.NumpyVersion(np.__version__) >= "2.0.0" else 30), "f8")
+    lazy = getattr(fastnn, name)(da.from_array(x, (2, *x.shape[1:])), 0, keepdims=True)
+    np.testing.assert_allclose(lazy.compute().ravel(), getattr(fastnn, name)(x, 0).ravel(), rtol=1e-14)
+
+
+def test_query_planning_is_refused_by_name():
+    code = """
+        import dask.array as da, fastnn
+        try:
+            fastnn.reduce_sum(da.ones(4, chunks=2))
+        except TypeError as error:
+            print(error)
+    """
+    assert "array.query-planning is not supported" in output(code, DASK_ARRAY__QUERY_PLANNING="True")
+
+
 def test_empty_arrays():
     assert computed(fastnn.reduce_prod(da.ones((0, 3)), 0)).tolist() == [1, 1, 1]
-    assert computed(fastnn.lrn(da.ones((0, 3)), axis=1)).shape == (0, 3)
+    assert [computed(one).shape for one in fastnn.reduce_moments(da.ones((0, 3)), 0)] == [(3,)] * 2
+    assert computed(fastnn.lrn(da.ones((0, 64, 90, 90), chunks=-1), axis=1)).shape == (0, 64, 90, 90)
 
 
 @pytest.mark.parametrize("name", OPERATIONS)
@@ -121,14 +201,24 @@ def test_different_arguments_give_different_keys():
     ]
     results += [fastnn.fractional_max_pool(x, fastnn.Regions([[0, cut, 4, 8]], axis=0)) for cut in (1, 2)]
     results += [fastnn.reduce_sum(x, 0), fastnn.reduce_sum(x, 1), fastnn.reduce_sum(x, 1, keepdims=True)]
+    results += [fastnn.reduce_var(x, **more) for more in ({}, {"ddof": 1}, {"skipna": True}, {"where": x > 0})]
+    results += [*fastnn.reduce_moments(x), *fastnn.reduce_minmax(x), fastnn.reduce_var(x, where=x > 1)]
     assert len({result.name for result in results}) == len(results)
 
 
+def spy_on_calls(monkeypatch, note):
+    class Spy(CpuBackend):
+        def prepare(self, plan):
+            kernel = super().prepare(plan)
+            return lambda *arrays: notes.append(note(arrays)) or kernel(*arrays)
+
+    notes = []
+    monkeypatch.setitem(BACKENDS, np.ndarray, Spy())
+    return notes
+
+
 def test_a_long_axis_is_never_gathered(monkeypatch):
-    longest, launch = [], fastnn._cpu.CPU.launch
-    monkeypatch.setattr(
-        fastnn._cpu.CPU, "launch", lambda plan, inputs, out: longest.append(inputs[0].size) or launch(plan, inputs, out)
-    )
+    longest = spy_on_calls(monkeypatch, lambda inputs: inputs[0].size)
     x, regions = da.ones(2000, chunks=50), fastnn.fractional_regions((2000,), 1.5, axis=0, overlapping=True)
     pooled = fastnn.fractional_max_pool(fastnn.lrn_grad(x, x, 9, axis=0), regions)
     computed(fastnn.reduce_sum(fastnn.fractional_max_pool_grad(pooled, x, regions)))
@@ -136,11 +226,10 @@ def test_a_long_axis_is_never_gathered(monkeypatch):
 
 
 def test_tasks_use_one_thread(monkeypatch):
-    seen, lrn = set(), fastnn.lrn
-    lazy, before = lrn(da.ones((8, 8), chunks=4), axis=0), fastnn.get_num_threads()
-    monkeypatch.setattr(fastnn, "lrn", lambda *a, **k: seen.add(fastnn.get_num_threads()) or lrn(*a, **k))
+    seen, before = spy_on_calls(monkeypatch, lambda _: fastnn.get_num_threads()), fastnn.get_num_threads()
+    lazy = fastnn.lrn(da.ones((8, 8), chunks=4), axis=0)
     lazy.compute(scheduler="threads"), lazy.compute(scheduler="sync")
-    assert (seen, fastnn.get_num_threads()) == ({1}, before)
+    assert (set(seen), fastnn.get_num_threads()) == ({1}, before)
 
 
 def test_chunks_on_the_gpu_take_a_numpy_operand():

@@ -47,3 +47,20 @@ def test_out_must_be_writable_and_unmasked():
         fastnn.lrn(X, axis=1, out=np.frombuffer(X.tobytes(), "f4").reshape(X.shape))
     with pytest.raises(TypeError, match="masked"):
         fastnn.lrn(X, axis=1, out=np.ma.array(X.copy()))
+
+
+@pytest.mark.parametrize("shift", [0, 3, 4000])
+def test_out_may_be_another_map_of_the_inputs_file(tmp_path, shift):
+    values = random(60_000 + shift)
+    values.tofile(tmp_path / "x")
+    (tmp_path / "link").hardlink_to(tmp_path / "x")
+    x = np.memmap(tmp_path / "x", "f4", "r")[:60_000].reshape(20, -1)
+    out = np.memmap(tmp_path / "link", "f4", "r+", 4 * shift, x.shape)
+    assert_same(np.array(fastnn.lrn(x, axis=0, out=out)), fastnn.lrn(values[:60_000].reshape(20, -1), axis=0))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_a_tensor_that_only_notes_its_negation(dtype):
+    torch = pytest.importorskip("torch")
+    negated = torch.ones(3, dtype=getattr(torch, dtype))._neg_view()
+    assert fastnn.reduce_sum(negated) == -3

@@ -1,5 +1,6 @@
 """Every public function, given anything at all, gives the right answer or a documented error."""
 
+import inspect
 import math
 import pickle
 
@@ -11,28 +12,34 @@ import pytest
 from hostile import REGIONS, check, integers, sample, seeds
 from hypothesis import given
 from hypothesis import strategies as st
-from operations import OPERATIONS
+from operations import OPERATIONS, taking
 
 import fastnn
-from fastnn._arguments import as_tuple
+from fastnn._core.arguments import as_tuple
 
 pytestmark = pytest.mark.filterwarnings("ignore:Mean of empty slice", "ignore::PendingDeprecationWarning")
 POOLED = REGIONS.output_shape((2, 5, 4, 3))
 BYTES = np.random.default_rng(0).integers(48, 64, 400_000, "u1")  # as floats, finite wherever they start
 LRN = {"size": 3, "axis": 1, "alpha": 0.5, "beta": 0.75, "bias": 1.0, "norm_by_size": True, "origin": 0, "dtype": None}
+EPILOGUE = {"bias": [1, 2, -3], "axis": 3, "negative_slope": 0.5, "lrn": {"size": 3}, "regions": REGIONS}
 
 
 def good_call(name, seed):
     """The keywords, and how to verify a result."""
-    x = sample(seed)
+    x = sample(seed, dtypes=ar.FLOATS) if name == "epilogue" else sample(seed)
     if name.startswith("reduce"):
-        has_dtype = name not in ("reduce_min", "reduce_max", "reduce_all", "reduce_any")
-        return {"x": x, "axis": 1, "keepdims": False} | ({"dtype": None} if has_dtype else {}), oracles.reduction(name)
+        good = {"axis": 1, "keepdims": False, "dtype": None, "ddof": 0, "skipna": False, "where": None}
+        taken = good.keys() & inspect.signature(getattr(fastnn, name)).parameters
+        return {"x": x} | {key: good[key] for key in sorted(taken)}, oracles.reduction(name)
     return {
         "lrn": lambda: ({"x": x} | LRN, oracles.lrn),
         "lrn_grad": lambda: ({"x": x, "grad": sample(seed + 1)} | LRN, oracles.lrn),
-        "bias_add": lambda: ({"x": x, "bias": [1, 2, 3, 4, 5], "axis": 1, "dtype": None}, oracles.bias_add),
+        "bias_add": lambda: (
+            {"x": x, "bias": [1, 2, 3, 4, 5], "axis": 1, "scale": None, "dtype": None},
+            oracles.bias_add,
+        ),
         "bias_add_grad": lambda: ({"grad": x, "axis": 1, "dtype": None}, oracles.bias_add_grad),
+        "epilogue": lambda: ({"x": x} | EPILOGUE, oracles.epilogue),
         "fractional_max_pool": lambda: ({"x": x, "regions": REGIONS}, oracles.pooling(name)),
         "fractional_avg_pool": lambda: ({"x": x, "regions": REGIONS, "dtype": None}, oracles.pooling(name)),
         "fractional_max_pool_grad": lambda: (
@@ -49,6 +56,26 @@ def test_operations(name, data, seed):
     good, verify = good_call(name, seed)
     out = np.ones_like(getattr(fastnn, name)(**good)) if seed % 3 == 0 else None
     check(data, getattr(fastnn, name), good | {"out": out}, verify)
+
+
+@given(st.data(), seeds)
+def test_the_epilogues_gradient(data, seed):
+    good = {"x": sample(seed, dtypes=ar.FLOATS), "grad": sample(seed + 1, POOLED), "out": None}
+    check(data, fastnn.epilogue_grad, good | EPILOGUE | {"lrn": None}, oracles.epilogue)
+
+
+@given(st.data())
+def test_regular_regions(data):
+    def verify(regions, shape, stride, axis, overlapping):
+        assert is_sound(regions)
+        assert (regions.axis, regions.overlapping) == (as_tuple(integers(axis)), bool(overlapping))
+        for one, step, boundaries in np.broadcast(
+            regions.axis, np.array(integers(stride), object), range(len(regions.axis))
+        ):
+            n = as_tuple(integers(shape))[one]
+            assert regions.boundaries[boundaries].tolist() == [0, *range(step, n - bool(overlapping), step), n]
+
+    check(data, fastnn.regular_regions, {"shape": (4, 9, 7), "stride": 2, "axis": (1, 2), "overlapping": True}, verify)
 
 
 def is_sound(regions):
@@ -123,7 +150,7 @@ def views(draw, memory, shape, dtype):
 @pytest.mark.parametrize("name", OPERATIONS)
 @given(st.data(), st.sampled_from([(2, 5, 4, 3), (3, 6, 2, 37), (1, 4, 1, 4)]), st.sampled_from(["f4", "f2", "i2"]))
 def test_out_may_overlap_the_inputs_in_any_way(name, data, shape, dtype):
-    memory = BYTES.copy()
+    memory, dtype = BYTES.copy(), dtype if name in taking(dtype) else "f4"
     arguments, keywords = OPERATIONS[name](ar.random(shape, dtype))
     arguments = [data.draw(views(memory, a.shape, a.dtype)) if isinstance(a, np.ndarray) else a for a in arguments]
     expected = getattr(fastnn, name)(*arguments, **keywords)

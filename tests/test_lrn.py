@@ -9,8 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fastnn
-from fastnn import _lrn, _wide_lrn
 from fastnn import _reference as reference
+from fastnn._gpu import large_lrn
+from fastnn._ops import execution
 
 PLAIN = {"size": 3, "axis": -1, "alpha": 1, "beta": 1, "bias": 1, "norm_by_size": False}
 SOURCES = ar.FLOATS * 3 + ar.INTEGERS + ar.BOOL
@@ -94,6 +95,8 @@ def test_many_tiles(nn, shape, axis, size, dtype):
 @pytest.mark.parametrize("bias", [0.0, 1.0])
 @pytest.mark.parametrize(("dtype", "decades"), [("f4", 37), ("f4", 5), (ar.bfloat16, 37), ("f8", 150), ("f8", 40)])
 def test_is_accurate_over_the_whole_range(nn, dtype, decades, bias, beta):
+    if decades > 100:
+        ar.skip_unless_exact_is_wider(dtype)
     rng = np.random.default_rng(0)
     x = (rng.uniform(1, 2, (600, 7)) * 10 ** rng.uniform(-decades, decades, (600, 1))).astype(dtype)
     grad = (random(x.shape, "f8") * 10 ** rng.uniform(-30, 20, x.shape) * (rng.random(x.shape) < 0.7)).astype(dtype)
@@ -140,12 +143,13 @@ def test_planes_of_every_shape(cpu, size, alpha):
 def without_room(tile_bytes, table_bytes):
     """Makes small arrays take the way of windows that are too large for scratch."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_lrn, "_SCRATCH_BYTES", -np.inf)
-        patch.setattr(_lrn, "_checked", _lrn.LrnCall)
-        patch.setattr(_wide_lrn, "_TILES_BYTES", tile_bytes)
-        patch.setattr(_wide_lrn, "_TABLES_BYTES", table_bytes)
-        patch.setattr(_wide_lrn, "_MOST_COST", 40)
+        execution.CACHE.clear()
+        patch.setattr(large_lrn, "scratch_limit", lambda _: -1)
+        patch.setattr(large_lrn, "_TILES_BYTES", tile_bytes)
+        patch.setattr(large_lrn, "_TABLES_BYTES", table_bytes)
+        patch.setattr(large_lrn, "_MOST_COST", 40)
         yield
+    execution.CACHE.clear()
 
 
 @given(st.data(), ar.shapes(max_rank=3, size=400), st.sampled_from([0, 300, 10**6]))
@@ -165,15 +169,17 @@ def test_a_window_too_large_for_scratch_keeps_the_range_and_confines_a_nan(nn, d
         check_gradient(nn, random(900, dtype), x, **PLAIN | {"size": 201, "bias": 0, "beta": 0.5})
 
 
-@pytest.mark.parametrize("alpha", [0.0, 1e-60, 1e60, 1e-250, 1e250])
+@pytest.mark.parametrize("alpha", [0.0, 1e-18, 1e-60, 1e60, 1e-250, 1e250])
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
 def test_extreme_alpha(nn, alpha, dtype):
+    if alpha > 1e100:
+        ar.skip_unless_exact_is_wider(dtype)
     x = random((5, 40), dtype)
     check_forward(nn, x, **PLAIN | {"alpha": alpha, "beta": 0.3})
     check_gradient(nn, x[::-1], x, **PLAIN | {"alpha": alpha, "beta": 0.3})
 
 
-@pytest.mark.parametrize("beta", [0.0, -0.5, -3.0, 1.7, 12.0, 400.0])
+@pytest.mark.parametrize("beta", [0.0, -0.5, -3.0, 1.7, 12.0, 400.0, 4e9])
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
 def test_any_finite_beta(nn, beta, dtype):
     x = random((5, 40), dtype)
@@ -218,7 +224,7 @@ def test_gradient_at_an_edge(nn):
 
 
 @pytest.mark.parametrize("dtype", ar.FLOATS)
-def test_black_windows_add_nothing_to_the_gradient(nn, dtype):
+def test_windows_of_zeros_add_nothing_to_the_gradient(nn, dtype):
     check_gradient(nn, np.ones(7, dtype), np.array([0, 0, 0, 0, 3, 4, 0], dtype), **PLAIN | {"bias": 0, "beta": 0.5})
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from arrays import random
 from interpreters import needs_linux, needs_openmp, needs_plain_malloc, output
-from operations import OPERATIONS, bind
+from operations import OPERATIONS, bind, taking
 
 import fastnn
 
@@ -31,7 +31,7 @@ def assert_scratch_is_bounded(call, x, out=None):
         assert 0 < tracemalloc.get_traced_memory()[1] <= (16 << 20) + x.nbytes / 20
 
 
-@pytest.mark.parametrize("name", OPERATIONS)
+@pytest.mark.parametrize("name", taking("u1"))
 @pytest.mark.parametrize("shape", [(2, 4, 2, 400_000), (400_000, 4, 2, 2), (2, 4, 400_000, 2), (40, 40, 40, 100)])
 def test_scratch_is_bounded(name, shape):
     x = np.ones(shape, "u1")
@@ -73,11 +73,13 @@ def test_adding_a_bias_in_place_needs_no_copy():
         ((1100, 1100), (0, 1), 10**9),
         ((1100, 1100), (0, 1), 301),
         ((100, 100, 100), (0, 1, 2), 31),
+        ((64, 64, 256), (0, 1), 9),
+        ((160, 100, 128), (0, 1), 16),
     ],
 )
 def test_scratch_is_bounded_for_any_window(shape, axis, size):
     x, out = np.ones(shape, "f4"), np.empty(shape, "f4")
-    x.flat[0] = np.inf  # which has its windows computed again, in the widest precision
+    x.flat[0] = 3e38  # which has its windows computed again, in a wider precision
     assert_scratch_is_bounded(lambda out: fastnn.lrn(x, size, axis=axis, out=out), x, out)
     assert_scratch_is_bounded(lambda out: fastnn.lrn_grad(x, x, size, axis=axis, out=out), x, out)
 
@@ -107,11 +109,12 @@ def test_a_hundred_thousand_calls_leak_nothing():
             fastnn.reduce_sum(large)  # on threads, in slices
             fastnn.lrn(x, axis=1, alpha=number)  # more than the cache of checked calls holds
             fastnn.fractional_max_pool(x, fastnn.fractional_regions(x.shape, 2, axis=1))
-        gc.collect()
+        gc.collect(), sys._clear_type_cache()  # which holds on to names that NumPy makes
         return tracemalloc.get_traced_memory()[0], sys.getrefcount(x)
 
     with traced():
-        (before, references), (after, references_after) = run(300), run(100_000 // len(calls) // 2)
+        before, references = run(1000)  # by when the cache has replaced its entries and its table with traced ones
+        after, references_after = run(100_000 // len(calls) // 2)
     assert after - before < 50_000
     assert references_after == references
 
@@ -151,24 +154,43 @@ def test_a_result_or_scratch_that_cannot_be_allocated_is_a_memory_error():
 @needs_linux
 @needs_openmp
 @needs_plain_malloc
-@pytest.mark.parametrize("room", [2, 20])
-def test_threads_that_cannot_be_started_are_done_without(room):
+@pytest.mark.parametrize(("room", "stack"), [(2, {}), (20, {}), (700, {"OMP_STACKSIZE": "512M"})])
+def test_threads_that_cannot_be_started_are_done_without(room, stack):
     code = f"""
     x = np.arange(10**7)
     print(capped(lambda: fastnn.reduce_sum(x), {room} << 20) == fastnn.reduce_sum(x) == x.sum())
     """
-    assert output(CAPPED + code, OMP_NUM_THREADS="64", **NO_SPARE_HEAP) == "True"
+    assert output(CAPPED + code, OMP_NUM_THREADS="64", **stack, **NO_SPARE_HEAP) == "True"
 
 
-def test_a_large_results_pages_are_reused_only_once_it_is_gone():
-    x = np.ones((9, 1 << 20), "f4")
-    first = fastnn.bias_add(x, np.arange(9), axis=0)
-    address, view = first.ctypes.data, first[3].reshape(2, -1).T
-    del first
-    second = fastnn.bias_add(x, np.zeros(9), axis=0)
-    assert (view == 4).all()
-    del view
-    third = fastnn.bias_add(x, np.ones(9), axis=0)
-    assert (second == 1).all()
-    assert (third == 2).all()
-    assert third.ctypes.data == address or sys.platform != "linux"
+@needs_linux
+@needs_plain_malloc
+def test_a_freed_result_is_free():
+    code = """
+    x = np.ones((50, 1 << 20), "f4")
+    def free_and_allocate():
+        fastnn.lrn(x, axis=0)
+        return (x + 1).shape
+    print(capped(free_and_allocate, 300 << 20))
+    """
+    assert output(CAPPED + code, OMP_NUM_THREADS="2", **NO_SPARE_HEAP) == "(50, 1048576)"
+
+
+def test_results_come_from_numpys_allocator():
+    x = np.ones((16, 1 << 20), "f4")
+    with traced():
+        y = fastnn.lrn(x, axis=0)
+        numpys = tracemalloc.take_snapshot().filter_traces([tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)])
+    assert sum(trace.size for trace in numpys.traces) == y.nbytes
+    assert (y.base, y.flags.owndata) == (None, True)
+
+
+@needs_linux
+@needs_plain_malloc
+def test_huge_pages_are_numpys_choice():
+    code = """
+        import numpy as np, fastnn
+        y = fastnn.lrn(np.ones((16, 1 << 20), "f4"), axis=0)
+        print(any(line.startswith("VmFlags") and " hg" in line for line in open("/proc/self/smaps")))
+    """
+    assert output(code, NUMPY_MADVISE_HUGEPAGE="0") == "False"

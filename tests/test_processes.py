@@ -1,12 +1,13 @@
 """Forks, spawned processes, and the frameworks that share a process with fastnn."""
 
-import importlib.util
+import sys
 
 import pytest
-from interpreters import needs_linux, needs_own_runtime, output
+from interpreters import needs, needs_fork, needs_linux, output
 from operations import digest
 
 THREADS = {"OMP_NUM_THREADS": "3"}
+FORK, FORKSERVER = (pytest.param(method, marks=needs_fork) for method in ("fork", "forkserver"))
 
 
 @pytest.fixture(scope="module")
@@ -14,25 +15,36 @@ def expected():
     return digest()
 
 
-def needs(*modules):
-    for module in modules:
-        if not importlib.util.find_spec(module):
-            pytest.skip(f"{module} is not installed")
-
-
-@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+@pytest.mark.parametrize("method", [FORK, "spawn", FORKSERVER])
 def test_a_child_of_a_process_whose_threads_ran(expected, method):
+    is_serial = sys.platform == "darwin" and method != "spawn"
     code = f"""
         import multiprocessing, fastnn, operations
         print(operations.digest())
         with multiprocessing.get_context("{method}").Pool(1) as pool:
             print(pool.apply_async(operations.digest).get(200))
-            assert pool.apply(fastnn.get_num_threads) == fastnn.get_num_threads()
+            assert pool.apply(fastnn.get_num_threads) == {1 if is_serial else "fastnn.get_num_threads()"}
         print(operations.digest())
     """
     assert output(code, **THREADS).split() == [expected] * 3
 
 
+@needs_linux
+def test_a_fork_from_c(expected):
+    code = """
+        import ctypes, os, signal, operations
+        operations.digest()
+        for generation in range(2):
+            if ctypes.PyDLL(None).fork():
+                os.wait()
+                break
+            signal.alarm(100)
+            print(operations.digest(), flush=True)
+    """
+    assert output(code, **THREADS).split() == [expected] * 2
+
+
+@needs_fork
 def test_a_fork_while_other_threads_compute(expected):
     code = """
         import os, threading, operations
@@ -62,7 +74,7 @@ def test_a_fork_after_only_pytorchs_threads_ran(expected, imports):
     assert output(code, **THREADS) == expected
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", [FORK, "spawn"])
 def test_data_loader_workers(tmp_path, method):
     needs("torch")
     (tmp_path / "images.py").write_text(
@@ -104,20 +116,3 @@ def test_either_order_of_imports(expected, other, imports):
             print(operations.digest())
     """
     assert output(code, **THREADS).split() == [expected] * 2
-
-
-@needs_own_runtime
-@pytest.mark.parametrize("imports", ["torch, fastnn", "fastnn, torch"])
-def test_only_pytorchs_layers_run_on_pytorchs_threads(imports):
-    needs("torch")
-    code = f"""
-        import os, {imports}
-        from fastnn.compat.torch import local_response_norm
-        x = torch.ones(4, 64, 64, 64).exp()
-        local_response_norm(x[:1, :1, :1], 1)
-        for call in (lambda: local_response_norm(x, 5), lambda: fastnn.lrn(x, axis=1)):
-            before = set(os.listdir("/proc/self/task"))
-            call()
-            print(len(set(os.listdir("/proc/self/task")) - before) > 0)
-    """
-    assert output(code, OMP_NUM_THREADS="2").split() == ["False", "True"]

@@ -12,10 +12,11 @@ import fastnn
 
 HERE = Path(__file__).parent
 LRN = "size=5, *, axis, alpha=0.0001, beta=0.75, bias=1.0, norm_by_size=True, origin=0, dtype=None, out=None"
+EPILOGUE = "bias=None, *, axis, negative_slope=0.0, lrn=None, regions=None, out=None"
 RELEASED = {
     "lrn": f"x, {LRN}",
     "lrn_grad": f"grad, x, {LRN}",
-    "bias_add": "x, bias, *, axis, dtype=None, out=None",
+    "bias_add": "x, bias, *, axis, scale=None, dtype=None, out=None",
     "bias_add_grad": "grad, *, axis, dtype=None, out=None",
     "fractional_regions": (
         "shape, ratio=None, *, axis, output_size=None, overlapping=False, pseudo_random=False, rng=None"
@@ -25,14 +26,20 @@ RELEASED = {
     "fractional_max_pool_grad": "grad, x, regions, *, out=None",
     "fractional_avg_pool": "x, regions, *, dtype=None, out=None",
     "fractional_avg_pool_grad": "grad, regions, *, out=None",
+    "regular_regions": "shape, stride, *, axis, overlapping=False",
+    "epilogue": f"x, {EPILOGUE}",
+    "epilogue_grad": f"grad, x, {EPILOGUE}",
     "set_num_threads": "n",
     "get_num_threads": "",
     "show_config": "",
 }
-for name in ("sum", "mean", "prod", "euclidean_norm"):
-    RELEASED[f"reduce_{name}"] = "x, axis=None, *, keepdims=False, dtype=None, out=None"
-for name in ("min", "max", "all", "any"):
-    RELEASED[f"reduce_{name}"] = "x, axis=None, *, keepdims=False, out=None"
+for names, own in {
+    "sum mean prod euclidean_norm": "keepdims=False, dtype=None, skipna=False",
+    "var std moments": "ddof=0, keepdims=False, dtype=None, skipna=False",
+    "min max minmax argmin argmax": "keepdims=False, skipna=False",
+    "all any": "keepdims=False",
+}.items():
+    RELEASED |= {f"reduce_{name}": f"x, axis=None, *, {own}, where=None, out=None" for name in names.split()}
 
 TF_LRN, TF_POOL = "depth_radius=5, bias=1, alpha=1, beta=0.5, name=None", "value, pooling_ratio, pseudo_random=False"
 TF_SEQUENCES = "out_backprop, row_pooling_sequence, col_pooling_sequence, overlapping=False, name=None"
@@ -60,7 +67,11 @@ for name in ("sum", "mean", "prod", "min", "max", "all", "any", "euclidean_norm"
 
 TORCH_LRN = "size, alpha=0.0001, beta=0.75, k=1.0"
 TORCH_POOL = "kernel_size, output_size=None, output_ratio=None, return_indices=False, _random_samples=None"
-TORCH = {"accelerate": "model", "local_response_norm": f"input, {TORCH_LRN}", "LocalResponseNorm": TORCH_LRN}
+TORCH = {
+    "accelerate": "model, *, fuse=False",
+    "local_response_norm": f"input, {TORCH_LRN}",
+    "LocalResponseNorm": TORCH_LRN,
+}
 for axes in (2, 3):
     TORCH |= {f"fractional_max_pool{axes}d": f"input, {TORCH_POOL}", f"FractionalMaxPool{axes}d": TORCH_POOL}
 
@@ -70,14 +81,18 @@ OPENCV = {
     "LRNLayer.flops": "self, shapes",
 }
 ONNX = {
-    "InferenceSession": "model, sess_options=None",
+    "InferenceSession": "model, sess_options=None, providers=None, provider_options=None, **kwargs",
     "InferenceSession.run": "self, output_names, input_feed, run_options=None",
     "InferenceSession.get_inputs": "self",
     "InferenceSession.get_outputs": "self",
 }
+JAX = {
+    name: RELEASED[name].removesuffix(", out=None").removesuffix(", *")
+    for name in ("lrn", "fractional_max_pool", "fractional_avg_pool", "epilogue")
+}
 MODULES = {"fastnn": RELEASED | {"Regions.output_shape": "self, shape"}}
 MODULES |= {"fastnn.compat.tensorflow": TENSORFLOW, "fastnn.compat.torch": TORCH}
-MODULES |= {"fastnn.compat.opencv": OPENCV, "fastnn.compat.onnx": ONNX}
+MODULES |= {"fastnn.compat.opencv": OPENCV, "fastnn.compat.onnx": ONNX, "fastnn.compat.jax": JAX}
 
 
 @pytest.mark.parametrize("name", MODULES)
@@ -86,7 +101,7 @@ def test_the_released_signatures(name):
         parameters = inspect.signature(function).parameters.values()
         return str(inspect.Signature([one.replace(annotation=one.empty) for one in parameters]))[1:-1]
 
-    if name.endswith(("torch", "onnx")):
+    if name.endswith(("torch", "onnx", "jax")):
         pytest.importorskip(name.rpartition(".")[2])
     module, released = importlib.import_module(name), MODULES[name]
     assert {path: plain(operator.attrgetter(path)(module)) for path in released} == released

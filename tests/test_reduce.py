@@ -7,13 +7,13 @@ import pytest
 from arrays import assert_same, assert_within, exact, random
 from hypothesis import given
 from hypothesis import strategies as st
+from operations import dtypes_of, suited_to
 
 import fastnn
 from fastnn import _reference as reference
 
-REAL = ar.FLOATS + ar.INTEGERS + ar.BOOL
-EVERY = REAL + ar.COMPLEX
-NAMES = [name for name in fastnn.__all__ if name.startswith("reduce_")]
+EVERY = dtypes_of("reduce_sum")
+NAMES = [f"reduce_{name}" for name in ("sum", "mean", "prod", "euclidean_norm", "min", "max", "all", "any")]
 FLOAT64 = 32 * ar.eps("f8")
 
 
@@ -21,7 +21,7 @@ def numpy_result(name, x, **options):
     """NumPy's answer, with its dtype: bfloat16 stays bfloat16."""
     if name == "reduce_euclidean_norm":
         return getattr(reference, name)(x.astype(ar.floating(x.dtype)), **options)
-    result = getattr(reference, name)(x.astype("f4" if x.dtype == ar.bfloat16 else ar.native(x.dtype)), **options)
+    result = getattr(np, name[7:])(x.astype("f4" if x.dtype == ar.bfloat16 else ar.native(x.dtype)), **options)
     return result.astype(ar.bfloat16) if x.dtype == ar.bfloat16 and result.dtype != bool else result
 
 
@@ -37,26 +37,10 @@ def check(nn, name, x, dtype=None, **options):
     assert_within(result, expected, ar.eps(result.dtype) * abs(expected) + FLOAT64 * max(chain, 1) * magnitudes)
 
 
-def suited_to(name):
-    """Makes random values into ones whose result is not a foregone conclusion."""
-
-    def transform(values):
-        if name in ("reduce_all", "reduce_any"):
-            rare = np.random.default_rng(0).random(values.shape) < 2 / max(values.shape, default=1)
-            return np.where(
-                rare == (name == "reduce_any"), values, -values * 0 if values.dtype != bool else False
-            ).astype(values.dtype)
-        if name == "reduce_prod" and values.dtype.kind != "b":
-            return values | 1 if values.dtype.kind in "iu" else (1 + values / 64).astype(values.dtype)
-        return values
-
-    return transform
-
-
 @pytest.mark.parametrize("name", NAMES)
 @given(st.data(), ar.shapes(0, 7, size=40000), st.booleans())
 def test_matches_numpy(nn, name, data, shape, keepdims):
-    x = data.draw(ar.arrays(shape, REAL if name[7:] in ("min", "max") else EVERY, suited_to(name)))
+    x = data.draw(ar.arrays(shape, dtypes_of(name), suited_to(name)))
     check(nn, name, x, axis=data.draw(st.none() | ar.axes(len(shape), 0)), keepdims=keepdims)
 
 
@@ -93,6 +77,8 @@ def test_bools_summed_and_multiplied_as_bools(nn):
     ],
 )
 def test_many_tiles_and_slices(nn, name, dtype, shape, axis):
+    if name == "reduce_euclidean_norm":
+        ar.skip_unless_exact_is_wider(dtype)
     check(nn, name, suited_to(name)(random(shape, dtype)), axis=axis)
 
 
@@ -151,6 +137,7 @@ def test_infinity_stays_infinite(nn, name, dtype):
 
 @pytest.mark.parametrize(("dtype", "decades"), [("f2", 3), (ar.bfloat16, 36), ("f4", 36), ("f8", 306), ("c16", 306)])
 def test_no_square_overflows_or_underflows(nn, dtype, decades):
+    ar.skip_unless_exact_is_wider(dtype)
     rng = np.random.default_rng(0)
     scales = 10 ** np.linspace(-decades, decades, 2000)[:, None]
     check(nn, "reduce_euclidean_norm", (rng.uniform(0.1, 9, (2000, 9)) * scales).astype(dtype), axis=1)

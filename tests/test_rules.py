@@ -4,10 +4,12 @@ import arrays as ar
 import numpy as np
 import pytest
 from arrays import assert_same_bits, random
+from devices import OnDevice
 from numpy.exceptions import AxisError
 from operations import OPERATIONS, bind
 
 import fastnn
+from fastnn import _reference
 
 SHAPE = (3, 11, 4, 19)
 every_operation = pytest.mark.parametrize("name", OPERATIONS)
@@ -41,7 +43,7 @@ def test_out_may_overlap_the_input(device, name, shift, step):
     size, memory = np.prod(SHAPE), device.put(random(20000))
     call = bind(name, memory[1000 : 1000 + size].reshape(SHAPE), device.put)
     expected = device.get(call())
-    out = memory[1000 + shift :].view(expected.dtype)[: expected.size][::step].reshape(expected.shape)
+    out = memory[1000 + shift :][:10000].view(expected.dtype)[: expected.size][::step].reshape(expected.shape)
     assert_same_bits(device.get(call(out=out)), expected)
 
 
@@ -62,7 +64,10 @@ def test_a_bad_out_is_refused_and_untouched(device, name):
         (np.ones(shape, "f8"), TypeError),
         (np.ones((*shape, 1), dtype), ValueError),
         (np.lib.stride_tricks.as_strided(np.ones(1, dtype), shape, [0] * len(shape)), ValueError),
-        (np.lib.stride_tricks.as_strided(np.ones(199, dtype), shape, [4] * (len(shape) - 1) + [0]), ValueError),
+        (
+            np.lib.stride_tricks.as_strided(np.ones(199, dtype), shape, [dtype.itemsize] * (len(shape) - 1) + [0]),
+            ValueError,
+        ),
     ]:
         out = device.put(out)
         with pytest.raises(error, match="out has"):
@@ -88,9 +93,25 @@ def test_an_empty_batch(device, name):
     assert empty.shape == tuple(0 if axis == 0 and length == 5 else length for axis, length in enumerate(full.shape))
 
 
-@pytest.mark.parametrize("name", [name for name in OPERATIONS if name != "reduce_prod"])
+@every_operation
 def test_subnormals_are_kept(device, name):
-    assert device.get(bind(name, device.put(np.full(SHAPE, 1e-40, "f4")), lambda a: device.put(a * 1e-40))()).any()
+    x = np.ones(SHAPE, "f4") if name == "reduce_prod" else random(SHAPE) * np.float32(1e-40)
+    x[:, :, 0] *= np.float32(1e-40 if name == "reduce_prod" else 1)
+    arguments, keywords = OPERATIONS[name](x)
+    arguments = [a * np.float32(1e-40) if isinstance(a, np.ndarray) and a is not x else a for a in arguments]
+    result = getattr(OnDevice(device), name)(*arguments, **keywords)
+    widened = [a.astype("f8") if isinstance(a, np.ndarray) else a for a in arguments]
+    expected = getattr(_reference, name)(*widened, **keywords)
+    assert np.count_nonzero(expected) > expected.size / 5
+    np.testing.assert_allclose(result, expected, rtol=0, atol=4 * 2.0**-149)  # each rounding is by half a step
+
+
+@pytest.mark.filterwarnings("error")
+def test_overflow_gives_inf_and_no_warning(nn):
+    x = np.full((2, 2), 3e38, "f4")
+    with np.errstate(all="raise"):
+        results = nn.reduce_sum(x, 0), nn.reduce_prod(x, 0), nn.bias_add(x, x[0], axis=0)
+    assert all(np.isposinf(result).all() for result in results)
 
 
 @every_operation
@@ -146,6 +167,8 @@ REGIONS = fastnn.Regions([[0, 2, 6]], axis=1)
         ("fractional_max_pool_grad", [X, X, REGIONS], {}, ValueError, "grad has shape"),
         ("fractional_avg_pool", [X, REGIONS], {"dtype": "c8"}, TypeError, "dtype=complex64"),
         ("fractional_avg_pool_grad", [X, REGIONS], {}, ValueError, "grad has length 6"),
+        ("reduce_mean", [X[0, 0, ...], 0], {}, AxisError, "axis 0"),
+        ("reduce_euclidean_norm", [X[0, 0, ...], -1], {}, AxisError, "axis -1"),
         ("reduce_sum", [X, -3], {}, AxisError, "axis -3"),
         ("reduce_sum", [X, [0, -2]], {}, ValueError, "twice"),
         ("reduce_sum", [X, 1.0], {}, TypeError, "axis"),
@@ -156,6 +179,20 @@ REGIONS = fastnn.Regions([[0, 2, 6]], axis=1)
         ("reduce_mean", [X.astype("i4")], {"dtype": "i4"}, TypeError, "dtype=int32"),
         ("reduce_max", [X.astype("c8")], {}, TypeError, "x has dtype complex64"),
         ("reduce_min", [X[:0], 0], {}, ValueError, "axis=0.*empty"),
+        ("reduce_argmax", [X[:0], 0], {}, ValueError, "axis=0.*empty"),
+        ("reduce_argmin", [X.astype("c8")], {}, TypeError, "x has dtype complex64"),
+        ("reduce_var", [X], {"ddof": -1}, ValueError, "ddof=-1"),
+        ("reduce_var", [X], {"ddof": np.nan}, ValueError, "ddof=nan"),
+        ("reduce_std", [X], {"ddof": "1"}, TypeError, "ddof"),
+        ("reduce_std", [X], {"dtype": "i8"}, TypeError, "dtype=int64"),
+        ("reduce_moments", [X.astype("c8")], {"dtype": "f4"}, TypeError, "dtype=float32"),
+        ("reduce_sum", [X], {"skipna": "yes"}, TypeError, "skipna"),
+        ("reduce_sum", [X], {"where": X}, TypeError, "where has dtype float32"),
+        ("reduce_sum", [X], {"where": X.T > 0}, ValueError, "where has shape"),
+        ("reduce_sum", [X[0]], {"where": X > 0}, ValueError, "where has shape"),
+        ("bias_add", [X, X[0]], {"axis": 1, "scale": X[:, 0]}, ValueError, "scale has shape"),
+        ("bias_add", [X, X[0]], {"axis": 1, "scale": X[0] * 1j}, TypeError, "scale has dtype"),
+        ("bias_add", [X.astype("u1"), [1] * 6], {"axis": 1, "scale": [1] * 6}, TypeError, "scale needs a floating"),
     ],
 )
 def test_errors_name_the_argument(nn, name, arguments, keywords, error, named):

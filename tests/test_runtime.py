@@ -1,7 +1,11 @@
 """Threads, instruction sets and the command line."""
 
 import concurrent.futures
+import importlib.metadata
+import os
+import re
 import shutil
+import sys
 import threading
 import time
 from pathlib import Path
@@ -10,11 +14,11 @@ import numpy as np
 import pytest
 import threadpoolctl
 from arrays import assert_same_bits, random
-from interpreters import needs_linux, needs_openmp, needs_own_runtime, output, python
-from operations import OPERATIONS, bind
+from interpreters import needs_linux, needs_openmp, output, python
+from operations import OPERATIONS, PAIRS, bind
 
 import fastnn
-from fastnn._cpu.quota import cpu_quota
+from fastnn._system import cpu_quota
 
 
 @pytest.mark.parametrize("name", OPERATIONS)
@@ -28,6 +32,17 @@ def test_same_bits_on_any_number_of_threads_and_at_any_address(cpu, name, shape,
         moved[...] = x
         results.append(bind(name, moved)())
         assert_same_bits(results[-1], results[0])
+
+
+def test_a_wheel_has_threads_and_the_licences_of_what_it_bundles():
+    if "FASTNN_TEST_WHEEL" not in os.environ:
+        pytest.skip("only for a repaired wheel")
+    assert fastnn.get_num_threads() > 1
+    files = {file.name for file in importlib.metadata.files("fastnn-kernels")}
+    bundled = {re.match("[a-z]+", name)[0] for name in files if re.match(r"lib.*\.(so|dll|dylib)", name)}
+    assert bundled == ({"libgomp"} if sys.platform == "linux" else set())
+    linked = {"linux": ["gcc-runtime"], "win32": ["gcc-runtime", "mingw-w64"], "darwin": []}[sys.platform]
+    assert {f"LICENSE-{name}.txt" for name in linked} <= files
 
 
 @needs_openmp
@@ -45,8 +60,26 @@ def test_caps():
 
 @pytest.mark.parametrize(("n", "error"), [(0, ValueError), (-1, ValueError), (1.5, TypeError), (True, TypeError)])
 def test_bad_caps(n, error):
-    with pytest.raises(error, match="n"):
+    fastnn.set_num_threads(1)
+    with pytest.raises(error, match=rf"^n\b(={n} must be at least 1| must be an integer, not {n}$)"):
         fastnn.set_num_threads(n)
+    assert fastnn.get_num_threads() == 1
+
+
+@needs_openmp
+def test_threadpool_limits_hold_for_the_thread_that_sets_them_and_the_cap_for_all():
+    def limited(threads):
+        with threadpoolctl.threadpool_limits(threads):
+            return fastnn.get_num_threads()
+
+    most = fastnn.get_num_threads()
+    with concurrent.futures.ThreadPoolExecutor(1) as other:
+        others = other.submit(fastnn.get_num_threads).result()
+        assert (other.submit(limited, 2).result(), fastnn.get_num_threads()) == (2, most)
+        with threadpoolctl.threadpool_limits(1):
+            assert other.submit(fastnn.get_num_threads).result() == others > 1
+        fastnn.set_num_threads(1)
+        assert other.submit(limited, 2).result() == 1
 
 
 @needs_linux
@@ -54,35 +87,40 @@ def test_bad_caps(n, error):
 def test_the_count_follows_the_environment():
     count = "import fastnn; print(fastnn.get_num_threads())"
     assert output(count, OMP_NUM_THREADS="3") == "3"
-    assert output(f"import fastnn; fastnn._cpu.team.set_quota(1); {count}") == "1"
+    assert output(f"import fastnn; fastnn._cpu.runtime.threads.configure(1, 0, False); {count}") == "1"
     assert output(f"import fastnn, os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); {count}") == "1"
 
 
+VERSION_2 = "/ /cg rw - cgroup2 cgroup2 rw"
+VERSION_1 = "/ /cg rw shared:9 - cgroup cgroup rw,cpu,cpuacct"
+
+
+@needs_linux
 @pytest.mark.parametrize(
-    ("groups", "files", "cpus"),
+    ("groups", "mount", "quotas", "cpus"),
     [
-        ("0::/", {"cpu.max": "150000 100000"}, 2),
-        ("0::/", {"cpu.max": "max 100000"}, None),
-        ("0::/a/b", {"a/b/cpu.max": "800000 100000", "a/cpu.max": "300000 100000"}, 3),
-        ("0::/not/mounted", {"cpu.max": "5000 100000"}, 1),
-        (
-            "4:cpu,cpuacct:/job",
-            {"cpu,cpuacct/job/cpu.cfs_quota_us": "400000", "cpu,cpuacct/job/cpu.cfs_period_us": "100000"},
-            4,
-        ),
-        (
-            "5:memory:/x\n4:cpu,cpuacct:/docker/1",
-            {"cpu/cpu.cfs_quota_us": "200000", "cpu/cpu.cfs_period_us": "100000"},
-            2,
-        ),
-        ("4:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, None),
-        ("nonsense", {"cpu.max": "1 0"}, None),
+        ("0::/", VERSION_2, {"cg": 150000}, 2),
+        ("0::/", VERSION_2, {"cg": "max"}, None),
+        ("0::/a/b", VERSION_2, {"cg/a/b": 800000, "cg/a": 300000}, 3),
+        ("0::/not/mounted", VERSION_2, {"cg": 5000}, 1),
+        ("0::/my job", r"/ /c\040g rw - cgroup2 none rw", {"c g/my job": 200000}, 2),
+        ("4:cpu,cpuacct:/job", VERSION_1, {"cg/job": 400000}, 4),
+        ("5:cpuset:/x\n4:cpu,cpuacct:/a/b c", VERSION_1, {"cg/a/b c": -1, "cg/a": 200000, "cg/x": 1}, 2),
+        ("4:cpu:/docker/1/inner", "/docker/1 /cg rw - cgroup cgroup rw,cpu", {"cg/inner": 300000, "cg": -1}, 3),
+        ("4:cpu:/", VERSION_1, {"cg": -1}, None),
+        ("nonsense", VERSION_2, {"cg": 1}, None),
     ],
 )
-def test_cgroup_quotas(tmp_path, groups, files, cpus):
-    for name, text in {"proc/self/cgroup": groups, **{f"sys/fs/cgroup/{n}": t for n, t in files.items()}}.items():
+def test_cgroup_quotas(tmp_path, groups, mount, quotas, cpus):
+    files = {"proc/self/cgroup": groups, "proc/self/mountinfo": f"1 1 0:1 / / rw - ext4 disk rw\n2 1 0:2 {mount}"}
+    for folder, quota in quotas.items():
+        if "cgroup2" in mount:
+            files[f"{folder}/cpu.max"] = f"{quota} 100000"
+        else:
+            files |= {f"{folder}/cpu.cfs_quota_us": quota, f"{folder}/cpu.cfs_period_us": 100000}
+    for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
+        (tmp_path / name).write_text(f"{text}\n")
     assert cpu_quota(str(tmp_path)) == cpus
 
 
@@ -99,6 +137,18 @@ def test_many_python_threads_at_once():
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
         for call, result in zip(calls, list(pool.map(lambda call: call(), calls)), strict=True):
             assert_same_bits(result, call())
+
+
+def test_workers_do_not_pile_up_as_calling_threads_come_and_go():
+    code = """
+        import threading, numpy as np, psutil, fastnn
+        x, before = np.ones((6, 50, 41, 67), "f4"), psutil.Process().num_threads()
+        for _ in range(60):
+            caller = threading.Thread(target=lambda: fastnn.lrn(x, axis=1))
+            caller.start(), caller.join()
+        print(psutil.Process().num_threads() - before)
+    """
+    assert int(output(code, OMP_NUM_THREADS="4", OMP_DYNAMIC="false")) < 30
 
 
 def test_the_gil_is_released():
@@ -121,24 +171,6 @@ def test_the_gil_is_released():
     assert any(start + margin < moment < end - margin for moment in ticks)
 
 
-@needs_own_runtime
-@pytest.mark.parametrize("first", ["os", "torch"])
-def test_idle_workers_go_to_sleep_and_other_runtimes_are_left_alone(first):
-    pytest.importorskip(first)
-    code = f"""
-        import {first}, os, time, numpy as np, fastnn
-        x, spent = np.ones((64, 50000), "f4"), []
-        for _ in range(9):
-            fastnn.lrn(x, axis=0)
-            start = time.process_time()
-            time.sleep(0.05)
-            spent.append(time.process_time() - start)
-        libraries = open("/proc/self/maps").read()
-        print(min(spent) < 1e-3, "libgomp.so" in libraries, os.system("test -z $GOMP_SPINCOUNT"))
-    """
-    assert output(code) == f"True {first == 'torch'} 0"
-
-
 def test_the_instruction_set_can_be_capped():
     assert "instruction set: baseline" in output("import fastnn; fastnn.show_config()", FASTNN_ISA="baseline")
     assert "FASTNN_ISA='sse9' must be one of" in python("import fastnn", FASTNN_ISA="sse9").stderr
@@ -156,11 +188,15 @@ def test_import_needs_only_numpy():
 
 
 def test_an_unbuilt_checkout_says_what_to_do(tmp_path):
-    shutil.copytree(Path(fastnn.__file__).parent, tmp_path / "fastnn", ignore=shutil.ignore_patterns("*.so"))
+    shutil.copytree(Path(fastnn.__file__).parent, tmp_path / "fastnn", ignore=shutil.ignore_patterns("*.so", "*.pyd"))
     assert "pip install -e ." in python("import fastnn", tmp_path).stderr
 
 
 def test_the_self_check_covers_every_operation():
     printed = output("import runpy; runpy.run_module('fastnn', run_name='__main__')")
     assert "threads:" in printed
-    assert {line.split()[0] for line in printed.splitlines() if line.endswith(" ok")} == set(OPERATIONS)
+    assert {line.split()[0] for line in printed.splitlines() if line.endswith(" ok")} == {
+        *OPERATIONS,
+        *PAIRS,
+        "epilogue_grad",
+    }

@@ -1,87 +1,95 @@
 """The back end for NumPy arrays: compiled kernels, for the best instruction set that the CPU runs."""
 
+import mmap
 import os
 from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
+from operator import attrgetter
+from typing import Any
 
 import numpy as np
 
-from fastnn._backend import Array, Backend, Call
-from fastnn._cpu import results
-from fastnn._cpu.openmp import team
-from fastnn._cpu.quota import cpu_quota
-from fastnn._plans import Plan
+from fastnn._core.arguments import Shape
+from fastnn._core.backend import Array, Backend
+from fastnn._core.dtypes import DType
+from fastnn._core.layout import Order, byte_bounds
+from fastnn._core.plans import Plan, ReducePlan, StagedPlan
+from fastnn._cpu.runtime import threads
+from fastnn._cpu.runtime.instruction_sets import INSTRUCTION_SETS
+from fastnn._cpu.tiles.kernel import Allocator, Kernel
+from fastnn._cpu.tiles.stages import StagedKernel
 
-INSTRUCTION_SETS = ("baseline", "avx2")
-_empty = np.empty
-_KERNELS = {
-    "lrn": ("lrn", "lrn_grad"),
-    "bias": ("bias_add",),
-    "pool": ("max_pool", "max_pool_grad", "avg_pool", "avg_pool_grad"),
-    "planes": ("plane_max", "plane_max_grad"),
-    "reduce": ("reduce",),
-}
+_SOURCES = {"lrn": "lrn", "lrn_grad": "lrn", "bias_add": "bias", "reduce": "reduce"}
+_SOURCES |= dict.fromkeys(["activate", "activate_grad"], "activate")
+_SOURCES |= dict.fromkeys(["max_pool", "max_pool_grad", "avg_pool", "avg_pool_grad"], "pool")
+_SOURCES |= dict.fromkeys(["plane_max", "plane_max_grad"], "planes")
 
 
-def runnable_instruction_sets() -> tuple[str, ...]:
-    """From the oldest to the best, up to the one that FASTNN_ISA names."""
-    cap = os.environ.get("FASTNN_ISA") or INSTRUCTION_SETS[-1]
-    if cap not in INSTRUCTION_SETS:
-        raise ValueError(f"FASTNN_ISA={cap!r} must be one of: {', '.join(INSTRUCTION_SETS)}")
-    if cap == "avx2" and team.runs_avx2() and find_spec("fastnn._cpu.avx2.lrn"):
-        return INSTRUCTION_SETS
-    return INSTRUCTION_SETS[:1]
+def runnable_instruction_sets() -> list[str]:
+    """Those that are built and that the CPU runs, from the oldest up to the one that FASTNN_ISA names."""
+    names = [*INSTRUCTION_SETS, "avx512"]  # as a cap, that allows all that there is
+    cap = os.environ.get("FASTNN_ISA") or names[-1]
+    if cap not in names:
+        raise ValueError(f"FASTNN_ISA={cap!r} must be one of: {', '.join(names)}")
+    built = [name for name in names[: names.index(cap) + 1] if find_spec(f"fastnn._cpu.kernels.convert_{name}")]
+    return [name for name in built if all(map(threads.cpu_has, INSTRUCTION_SETS[name].features))]
 
 
 class CpuBackend(Backend):
     array_type = np.ndarray
     name = "NumPy"
-    extended = np.dtype(np.longdouble) if np.finfo(np.longdouble).maxexp > 1024 else None
-    empty = staticmethod(results.empty)
-    may_overlap = staticmethod(np.may_share_memory)  # type: ignore[assignment]
+    tile_bytes = 5 << 18
+    describe = staticmethod(attrgetter("shape", "strides", "dtype", "flags.aligned"))  # type: ignore[assignment]
+    empty = staticmethod(np.empty)  # type: ignore[assignment]
 
-    def __init__(self) -> None:
-        self.load(runnable_instruction_sets()[-1])
-
-    def load(self, instruction_set: str) -> None:
-        package = f"fastnn._cpu.{instruction_set}"
-        self.instruction_set = instruction_set
-        convert = import_module(f"{package}.convert")
-        self.call_kernel, self.call_if_dense = convert.call_kernel, convert.call_if_dense
-        self.kernels: dict[str, Callable[..., None]] = {
-            name: getattr(import_module(f"{package}.{module}"), name)
-            for module, names in _KERNELS.items()
-            for name in names
+    def __init__(self, instruction_set: str | None = None) -> None:
+        self.instruction_set = instruction_set or runnable_instruction_sets()[-1]
+        self.modules = {
+            source: import_module(f"fastnn._cpu.kernels.{source}_{self.instruction_set}")
+            for source in {"convert", *_SOURCES.values()}
         }
 
-    def execute(self, call: Call, inputs: tuple[Array, ...], out: Array | None) -> Array:
-        # A tiny call that has been made before: the steps that this skips would be a third of its time.
-        if out is None and call.is_tiny and len(inputs) == 1 and (plan := call.plans.get(None)):
-            result = _empty(call.shape, call.dtype)
-            if self.call_if_dense(self.kernels[plan.kernel], plan, inputs[0], result):
-                return result
-        return super().execute(call, inputs, out)
+    def prepare(self, plan: Plan) -> Callable[..., None]:
+        if isinstance(plan, StagedPlan):
+            return StagedKernel(plan, self.job_for).run
+        return Kernel(partial(self.job_for, plan.in_parts() if isinstance(plan, ReducePlan) else plan)).run
 
-    def is_dense(self, array: Array) -> bool:
-        flags = array.flags
-        return flags.c_contiguous and flags.aligned and array.dtype.isnative  # type: ignore[no-any-return]
+    def job_for(self, plan: Plan) -> tuple[Any, tuple[Any, ...]]:
+        """A job, and the operands through which it sees its arrays."""
+        operands = tuple(map(self.modules["convert"].operand, plan.types))
+        kernel = getattr(self.modules[_SOURCES[plan.kernel]], plan.kernel)
+        if plan.activation:
+            kernel = partial(self.modules["activate"].with_activation, kernel)
+        return kernel(plan, *operands), operands
+
+    def allocator(self, shape: Shape, dtype: DType, order: Order) -> Callable[[], Array]:
+        return Allocator(shape, dtype, order).new
 
     def address(self, array: Array) -> int:
         return int(array.ctypes.data)
 
-    def check_out(self, call: Call, out: Array) -> None:
-        super().check_out(call, out)
-        if type(out) is not np.ndarray and isinstance(out, np.ma.MaskedArray):
-            raise TypeError("out is a masked array, whose mask would be ignored")
-        if not out.flags.writeable:
-            raise ValueError("out is read-only, but must be writable")
-
-    def launch(self, plan: Plan, inputs: tuple[Array, ...], out: Array) -> None:
-        if len(inputs) > 1 and not inputs[1].dtype.isnative:
-            inputs = inputs[0], self.densify(inputs[1]), *inputs[2:]
-        self.call_kernel(self.kernels[plan.kernel], plan, inputs, out)
+    def may_overlap(self, a: Array, b: Array) -> bool:
+        if a.flags.owndata and b.flags.owndata:
+            return a is b
+        if np.may_share_memory(a, b):
+            return True
+        if not ((one := _in_file(a)) and (other := _in_file(b))):
+            return False
+        return bool(one[0] == other[0] and one[1] < other[2] and other[1] < one[2])
 
 
-CPU = CpuBackend()
-team.set_quota(cpu_quota())
+def _in_file(array: Array) -> tuple[Any, int, int] | None:
+    """For a view of a `numpy.memmap`, the file and its bytes there: two maps of one file share no address."""
+    root = array
+    while isinstance(root.base, np.ndarray):
+        root = root.base
+    if not (isinstance(root, np.memmap) and isinstance(root.base, mmap.mmap)):
+        return None
+    try:
+        file: Any = attrgetter("st_dev", "st_ino")(os.stat(root.filename or ""))
+    except OSError:  # it has no name, or no longer
+        file = None
+    start = array.ctypes.data - root.ctypes.data + root.offset
+    return file, *byte_bounds(start, array.shape, array.strides, array.itemsize)

@@ -1,38 +1,49 @@
-"""Dask arrays: a checked call becomes a lazy graph whose tasks call the public functions on chunks."""
+"""Dask arrays: a checked call becomes a lazy graph whose tasks run the same operation on chunks."""
 
 import math
-from typing import Any
+from collections.abc import Callable
 
 import dask.array as da
 import numpy as np
 
-from fastnn._backend import Array, Call, Executor
-from fastnn._bias import BiasCall
+from fastnn._core.backend import Array
 from fastnn._dask import local, reductions
-from fastnn._lrn import LrnCall
-from fastnn._pool import PoolCall
-from fastnn._reduce import ReduceCall
+from fastnn._ops.bias import BiasAdd, BiasAddGrad, BiasAddScaled
+from fastnn._ops.call import Operation, Options
+from fastnn._ops.epilogue import BiasedEpilogue, BiasedEpilogueGrad, Epilogue, EpilogueGrad
+from fastnn._ops.lrn import Lrn, LrnGrad
+from fastnn._ops.pool import AvgPool, AvgPoolGrad, MaxPool, MaxPoolGrad
+from fastnn._ops.reduce import Reduce, ReduceWhere
+
+_GRAPHS: dict[Operation, Callable[..., Array]] = {Lrn: local.lrn, LrnGrad: local.lrn}
+_GRAPHS |= dict.fromkeys([BiasAdd, BiasAddScaled], local.bias_add)
+_GRAPHS |= dict.fromkeys([MaxPool, MaxPoolGrad, AvgPool, AvgPoolGrad], local.pool)
+_GRAPHS |= dict.fromkeys([Epilogue, BiasedEpilogue, EpilogueGrad, BiasedEpilogueGrad], local.epilogue)
+_GRAPHS |= dict.fromkeys([Reduce, ReduceWhere, BiasAddGrad], reductions.reduce)
 
 
-class DaskExecutor(Executor):
-    name = "Dask"
-    is_lazy = True
-
-    def execute(self, call: Call, inputs: tuple[Array, ...], out: Array | None) -> Array:
-        if out is not None:
-            raise TypeError("out must be None for a Dask array, whose result is lazy")
-        arrays = [_lazy(array, inputs) for array in inputs]
-        meta = np.empty_like(arrays[0]._meta, call.dtype, shape=(0,) * len(call.shape))
-        if call.has_no_input:
-            return da.full(call.shape, call.fill, dtype=call.dtype, meta=meta)
-        if isinstance(call, ReduceCall):
-            return reductions.reduce(call, arrays[0], meta)
-        if isinstance(call, LrnCall):
-            return local.lrn(call, arrays, meta)
-        if isinstance(call, BiasCall):
-            return local.bias_add(call, arrays, meta)
-        assert isinstance(call, PoolCall)
-        return local.pool(call, arrays, meta)
+def build(operation: Operation, inputs: tuple[Array, ...], options: Options, out: Array | None) -> Array:
+    if da.Array is not da.core.Array:
+        raise TypeError("Dask's array.query-planning is not supported: set it to False before importing dask.array")
+    for name, array in zip(operation.names, inputs, strict=True):
+        if any(map(math.isnan, array.shape)):
+            raise ValueError(f"{name} has shape {array.shape}, but chunk sizes must be known: see compute_chunk_sizes")
+        if isinstance(getattr(array, "_meta", None), np.ma.MaskedArray):
+            raise TypeError(f"{name} has masked chunks, whose masks would be ignored")
+    call = operation(*inputs, *options)
+    if call.check_values and not isinstance(inputs[-1], da.Array):
+        call.check_values(inputs[-1])
+    if out is not None:
+        raise TypeError("out must be None for a Dask array, whose result is lazy")
+    arrays = [_lazy(array, inputs) for array in inputs]
+    metas = [np.empty_like(arrays[0]._meta, one.dtype, shape=(0,) * len(one.shape)) for one in call.results()]
+    if 0 not in arrays[0].shape:
+        return _GRAPHS[operation](call, arrays, *metas)
+    filled = [
+        da.full(one.shape, one.fill, dtype=one.dtype, meta=meta, chunks=-1 if 0 in one.shape else "auto")
+        for one, meta in zip(call.results(), metas, strict=True)
+    ]
+    return tuple(filled) if call.second else filled[0]
 
 
 def _lazy(array: Array, inputs: tuple[Array, ...]) -> Array:
@@ -41,16 +52,3 @@ def _lazy(array: Array, inputs: tuple[Array, ...]) -> Array:
         return array
     alike = [other.chunks for other in inputs if isinstance(other, da.Array) and other.shape == array.shape]
     return da.from_array(array, alike[0] if alike else "auto" if array.size else -1, asarray=False)
-
-
-DASK = DaskExecutor()
-
-
-def adopt(name: str, array: Any) -> tuple[Executor, Array]:
-    if any(map(math.isnan, array.shape)):
-        raise ValueError(
-            f"{name} has shape {array.shape}, but its chunk sizes must be known: see compute_chunk_sizes()"
-        )
-    if isinstance(array._meta, np.ma.MaskedArray):
-        raise TypeError(f"{name} has masked chunks, whose masks would be ignored")
-    return DASK, array

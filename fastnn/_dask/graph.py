@@ -11,9 +11,11 @@ from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task, TaskRef
 
-from fastnn._backend import Array
-from fastnn._cpu.openmp import team
-from fastnn._dispatch import adopt
+from fastnn._core.backend import Array
+from fastnn._cpu.runtime import threads
+from fastnn._devices import adopt, adopt_all
+from fastnn._ops.call import Operation, Options
+from fastnn._ops.execution import CACHE, Cache
 
 Graph = dict[Any, Any]
 
@@ -26,18 +28,25 @@ class Step(NamedTuple):
     detail: Any = None  # for the function
 
 
-def spans(chunks: Sequence[int]) -> list[range]:
-    """Of the chunks along an axis, by number."""
-    return list(itertools.starmap(range, itertools.pairwise(itertools.accumulate(chunks, initial=0))))
-
-
 def alone(function: Callable[..., Any], *arguments: Any) -> Any:
     """Runs a task on the one thread that the scheduler gave it."""
-    was_alone = team.work_alone(True)
+    before = threads.set_team(1)
     try:
-        return function(*arguments)
+        with np.errstate(all="ignore"):
+            return function(*arguments)
     finally:
-        team.work_alone(was_alone)
+        threads.set_team(before)
+
+
+def run(operation: Operation, options: Options, *chunks: Array, cache: Cache = CACHE) -> Array:
+    backend, inputs = adopt_all(operation.names, chunks)
+    return cache.run(backend, operation, inputs, options, None, True)
+
+
+def on_one_device(*chunks: Array) -> list[Array]:
+    """A NumPy operand that was mixed in joins chunks that are on a GPU."""
+    resident = next((chunk for chunk in chunks if type(chunk) is not np.ndarray), chunks[0])
+    return [adopt("x", resident)[0].beside(resident, one) if type(one) is np.ndarray else one for one in chunks]
 
 
 def as_array(name: str, graph: Graph, chunks: Sequence[Sequence[int]], inputs: Sequence[Array], meta: Array) -> Array:
@@ -102,9 +111,6 @@ def _compute(function: Callable[..., Array], recipe: _Recipe, *pieces: Array) ->
         parts = [join(grid, axis + 1) for _ in range(grid[axis])]
         return parts[0] if len(parts) == 1 else np.concatenate(parts, axis)
 
-    boxes = [join(grid) for grid in recipe.grids]
-    # A NumPy operand that was mixed in joins chunks that are on a GPU.
-    resident = next((box for box in boxes if type(box) is not np.ndarray), boxes[0])
-    boxes = [adopt("x", resident)[0].beside(resident, box) if type(box) is np.ndarray else box for box in boxes]
+    boxes = on_one_device(*map(join, recipe.grids))
     result = function([step.detail for step in recipe.steps], *boxes)
     return _crop(result, tuple(slice(step.kept.start, step.kept.stop) for step in recipe.steps))

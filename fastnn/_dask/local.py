@@ -1,95 +1,79 @@
-"""The operations whose results depend on nearby inputs only: LRN, bias and pooling."""
+"""The operations whose results depend on nearby inputs only: LRN, bias, pooling and the epilogue."""
 
-import itertools
 import math
 from functools import partial
 from typing import Any
 
-import numpy as np
-
-import fastnn
-from fastnn._backend import Array
-from fastnn._bias import BiasCall
-from fastnn._dask.graph import Step, by_boxes, spans
-from fastnn._lrn import LrnCall
-from fastnn._pool import PoolCall
-from fastnn._regions import Boundaries
-
-
-def _call(name: str, options: dict[str, Any], _: Any, *boxes: Array) -> Array:
-    """A gradient's boxes come as (x, grad), and its function takes (grad, x)."""
-    return getattr(fastnn, name)(*(boxes[::-1] if name.endswith("_grad") else boxes), **options)
+from fastnn._core.backend import Array
+from fastnn._dask import reductions
+from fastnn._dask.graph import Step, by_boxes, run
+from fastnn._ops.bias import BiasAdd, BiasAddGrad
+from fastnn._ops.call import Call, Operation, Options
+from fastnn._ops.cuts import Cut, by_cells, cells_within, with_halo
+from fastnn._ops.epilogue import Epilogue
+from fastnn._ops.execution import CACHE, Cache
+from fastnn._ops.lrn import Lrn
+from fastnn._ops.pool import Pool
 
 
-def _with_halo(chunks: tuple[int, ...], before: int, after: int, inputs: int) -> list[Step]:
-    steps, length = [], sum(chunks)
-    for span in filter(None, spans(chunks)):
-        read = range(max(span.start - before, 0), min(span.stop + after, length))
-        steps.append(Step((read,) * inputs, range(span.start - read.start, span.stop - read.start)))
-    return steps
+def _run_boxes(operation: Operation, options: Options, _: Any, *boxes: Array) -> Array:
+    return run(operation, options, *boxes)
 
 
-def lrn(call: LrnCall, arrays: list[Array], meta: Array) -> Array:
+def _steps(call: Call, cuts: list[Cut], is_channel: bool = False) -> list[Step]:
+    """The detail is the boundaries within what a chunk reads."""
+
+    def read(name: str, cut: Cut) -> range | None:
+        return cut.cells if name == "grad" else cut.positions if name == "x" or is_channel else None
+
+    return [Step(tuple(read(name, cut) for name in call.names), cut.kept, cut.boundaries) for cut in cuts]
+
+
+def lrn(call: Lrn, arrays: list[Array], meta: Array) -> Array:
     is_gradient = len(arrays) == 2  # which reaches through two windows
     steps = [
-        _with_halo(chunks, before + after * is_gradient, after + before * is_gradient, len(arrays))
+        _steps(call, with_halo(chunks, before + after * is_gradient, after + before * is_gradient))
         for chunks, (before, after) in zip(arrays[0].chunks, call.reach, strict=True)
     ]
-    options = {
-        "size": tuple(before + after + 1 for before, after in call.reach),
-        "origin": tuple(before - (before + after + 1) // 2 for before, after in call.reach),
-        "axis": tuple(range(len(call.reach))),
-        "alpha": call.scale if call.scale or call.bias else math.ulp(0),
-        "norm_by_size": False,
-        "beta": call.beta,
-        "bias": call.bias,
-        "dtype": call.dtype,
-    }
-    name = "lrn_grad" if is_gradient else "lrn"
-    return by_boxes(name, partial(_call, name, options), arrays, steps, meta)
+    sizes = tuple(before + after + 1 for before, after in call.reach)
+    origins = tuple(before - size // 2 for (before, _), size in zip(call.reach, sizes, strict=True))
+    norm = (call.scale if call.scale or call.bias else math.ulp(0), call.beta, call.bias, False)
+    options = ((sizes, tuple(range(len(sizes))), origins), norm, call.dtype)
+    return by_boxes("lrn_grad" if is_gradient else "lrn", partial(_run_boxes, type(call), options), arrays, steps, meta)
 
 
-def bias_add(call: BiasCall, arrays: list[Array], meta: Array) -> Array:
-    steps = [
-        [Step((span, span if axis == call.axis else None), range(len(span))) for span in spans(chunks) if span]
-        for axis, chunks in enumerate(arrays[0].chunks)
-    ]
-    return by_boxes(
-        "bias_add", partial(_call, "bias_add", {"axis": call.axis, "dtype": call.dtype}), arrays, steps, meta
+def bias_add(call: BiasAdd, arrays: list[Array], meta: Array) -> Array:
+    steps = [_steps(call, with_halo(chunks), axis == call.axis) for axis, chunks in enumerate(arrays[0].chunks)]
+    return by_boxes("bias_add", partial(_run_boxes, type(call), (call.axis, call.dtype)), arrays, steps, meta)
+
+
+def pool(call: Pool, arrays: list[Array], meta: Array) -> Array:
+    def cut(axis: int, chunks: tuple[int, ...]) -> list[Cut]:
+        if axis not in call.boundaries:
+            return with_halo(chunks)
+        return by_cells(chunks, call.boundaries[axis], call.overlapping, "grad" in call.names, "x" not in call.names)
+
+    steps = [_steps(call, cut(*numbered)) for numbered in enumerate(arrays[0].chunks)]
+    function = partial(_pool_boxes, type(call), call.overlapping, call.dtype)
+    return by_boxes(f"fractional_{call.name}", function, arrays, steps, meta)
+
+
+def _pool_boxes(operation: Operation, overlapping: bool, dtype: Any, details: list[Any], *boxes: Array) -> Array:
+    return run(operation, (cells_within(details, overlapping), dtype), *boxes, cache=Cache(0))
+
+
+def epilogue(call: Epilogue, arrays: list[Array], meta: Array, *bias_meta: Array) -> Any:
+    steps = [_steps(call, call.cut(axis, chunks), axis == call.axis) for axis, chunks in enumerate(arrays[0].chunks)]
+    options = (call.axis, call.slope, call.lrn_options, call.overlapping)
+    result = by_boxes(
+        "epilogue" + "_grad" * call.is_gradient, partial(_epilogue_boxes, type(call), options), arrays, steps, meta
     )
+    if not call.is_gradient:
+        return result
+    return result, reductions.reduce(BiasAddGrad(result, call.axis, None), [result], *bias_meta)
 
 
-def pool(call: PoolCall, arrays: list[Array], meta: Array) -> Array:
-    steps = [
-        _by_cells(call, call.boundaries[axis], chunks)
-        if axis in call.boundaries
-        else _with_halo(chunks, 0, 0, len(arrays))
-        for axis, chunks in enumerate(arrays[0].chunks)
-    ]
-    options = {"dtype": call.dtype} if call.kernel == "avg_pool" else {}
-    name = f"fractional_{call.kernel}"
-    return by_boxes(name, partial(_pool_boxes, name, call.overlapping, options), arrays, steps, meta)
-
-
-def _by_cells(call: PoolCall, boundaries: Boundaries, chunks: tuple[int, ...]) -> list[Step]:
-    """Each chunk takes the cells that start in it. The detail is the boundaries within what it reads."""
-    edges, is_gradient, steps = np.cumsum([0, *chunks]), call.kernel.endswith("_grad"), []
-    cuts = edges if call.kernel == "avg_pool_grad" else np.searchsorted(boundaries[:-1], edges)
-    for first, end in itertools.pairwise(np.unique(cuts).tolist()):
-        # With overlap, the cell before adds to this chunk's gradient, and the one after lends its first position.
-        low = max(first - (call.overlapping and is_gradient), 0)
-        own = boundaries[low : end + 1].tolist()
-        own += [own[-1] + 1] * (call.overlapping and end < len(boundaries) - 1)
-        positions, cells = range(own[0], own[-1]), range(low, low + len(own) - 1)
-        reads = {"max_pool_grad": (positions, cells), "avg_pool_grad": (cells,)}.get(call.kernel, (positions,))
-        kept = (
-            range(int(boundaries[first]) - own[0], int(boundaries[end]) - own[0]) if is_gradient else range(end - first)
-        )
-        steps.append(Step(reads, kept, np.subtract(own, own[0])))
-    return steps
-
-
-def _pool_boxes(name: str, overlapping: bool, options: dict[str, Any], details: list[Any], *boxes: Array) -> Array:
-    axes = [axis for axis, detail in enumerate(details) if detail is not None]
-    regions = fastnn.Regions([details[axis] for axis in axes], axis=axes, overlapping=overlapping)
-    return _call(name, options | {"regions": regions}, None, *boxes)
+def _epilogue_boxes(operation: Operation, options: Options, details: list[Any], *boxes: Array) -> Array:
+    cells = cells_within(details, options[-1])
+    result = run(operation, (*options[:-1], cells), *boxes, cache=Cache(0) if cells else CACHE)
+    return result[0] if isinstance(result, tuple) else result  # a chunk's own dbias would count its halo

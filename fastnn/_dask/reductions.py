@@ -1,77 +1,32 @@
-"""Reductions as trees. Partial results stay wide, and are rounded to the result's dtype once, at the root."""
+"""Reductions as graphs: a tree of tasks for each chunk of the result."""
 
 import itertools
-import math
-from typing import Any, NamedTuple
+import operator
+from typing import Any
 
-import numpy as np
 from dask.base import tokenize
 from dask.task_spec import Task, TaskRef
 
-import fastnn
-from fastnn._arguments import Shape
-from fastnn._backend import Array
+from fastnn._core.backend import Array
 from fastnn._dask.graph import Graph, alone, as_array
-from fastnn._dtypes import DType, Kind, element_of
-from fastnn._plans import Operator
-from fastnn._reduce import ReduceCall
+from fastnn._dask.trees import tree_for
+from fastnn._ops.cuts import spans
+from fastnn._ops.reduce import Reduce
 
 _FAN_IN = 8
 
 
-class Tree(NamedTuple):
-    """The steps of one reduction. A partial norm is a norm, so it is scaled by nature."""
-
-    operator: Operator
-    axes: tuple[int, ...]
-    terms: int
-    wide: DType | None  # for the operators that take a dtype
-    dtype: DType
-
-    def apply(self, operator: Operator, values: Array, axis: Any, dtype: DType | None) -> Array:
-        function = getattr(
-            fastnn, "reduce_euclidean_norm" if operator == Operator.NORM else f"reduce_{operator.name.lower()}"
-        )
-        return function(values, axis, **({} if self.wide is None else {"dtype": dtype}))[...]
-
-    def leaf(self, chunk: Array) -> Array:
-        if self.operator != Operator.MEAN:
-            return self.apply(self.operator, chunk, self.axes, self.wide)
-        # The sum gives the exact mean of whole numbers. The chunk's share of the mean is for when a sum overflows.
-        total = self.apply(Operator.SUM, chunk, self.axes, self.wide)
-        if np.isfinite(total).all():
-            return np.stack([total, total / self.terms])
-        weight = math.prod(chunk.shape[axis] for axis in self.axes) / self.terms
-        with np.errstate(invalid="ignore"):
-            return np.stack([total, self.apply(Operator.MEAN, chunk, self.axes, self.wide) * weight])
-
-    def branch(self, *partials: Array) -> Array:
-        return self.apply(
-            Operator.SUM if self.operator == Operator.MEAN else self.operator, np.stack(partials), 0, self.wide
-        )
-
-    def root(self, shape: Shape, *partials: Array) -> Array:
-        result = self.branch(*partials)
-        if self.operator == Operator.MEAN:
-            with np.errstate(invalid="ignore"):
-                result = np.where(np.isfinite(result[0]), result[0] / self.terms, result[1])
-        return (result if self.wide is None else self.apply(Operator.SUM, result, (), self.dtype)).reshape(shape)
+def _chunked_like(x: Array, mask: Array) -> Array:
+    """The mask keeps its length of 1 along any axis on which it is broadcast."""
+    mask = mask[(None,) * (x.ndim - mask.ndim)]
+    return mask.rechunk(tuple((1,) if n == 1 else sizes for n, sizes in zip(mask.shape, x.chunks, strict=True)))
 
 
-def _wide_dtype(call: ReduceCall) -> DType | None:
-    if call.operator >= Operator.MIN:
-        return None
-    kind = element_of("the result", call.dtype).kind
-    if kind <= Kind.INTEGER:
-        return call.dtype  # wrapping loses nothing on the way
-    return np.dtype(
-        np.complex128 if call.source.kind == Kind.COMPLEX and call.operator != Operator.NORM else np.float64
-    )
-
-
-def reduce(call: ReduceCall, x: Array, meta: Array) -> Array:
-    tree = Tree(call.operator, tuple(sorted(call.axes)), call.count, _wide_dtype(call), call.dtype)
-    name = f"reduce_{call.operator.name.lower()}-{tokenize(x.name, tree.axes, call.shape, str(call.dtype))}"
+def reduce(call: Reduce, arrays: list[Array], *metas: Array) -> Any:
+    x, tree = arrays[0], tree_for(call)
+    masks = [_chunked_like(x, mask) for mask in arrays[1:]]
+    name = f"reduce_{call.operator}-{tokenize([array.name for array in arrays], repr(tree), call.shape)}"
+    starts = [[span.start for span in spans(sizes)] for sizes in x.chunks]
     filled = [[number for number, size in enumerate(sizes) if size] for sizes in x.chunks]
     chunks = [(1,) if axis in call.axes else [size for size in x.chunks[axis] if size] for axis in call.result_axes]
     graph: Graph = {}
@@ -80,16 +35,22 @@ def reduce(call: ReduceCall, x: Array, meta: Array) -> Array:
         graph[key] = Task(key, alone, *task)
         return TaskRef(key)
 
+    def leaf(block: tuple[int, ...]) -> Any:
+        origin = tuple(map(operator.getitem, starts, block))
+        own = [TaskRef((mask.name, *(i * (n > 1) for i, n in zip(block, mask.shape, strict=True)))) for mask in masks]
+        return add((f"leaf-{name}", *block), tree.start, origin, TaskRef((x.name, *block)), *own)
+
     for index in itertools.product(*(range(len(sizes)) for sizes in chunks)):
         place = dict(zip(call.result_axes, index, strict=True))
         blocks = [numbers if axis in call.axes else [numbers[place[axis]]] for axis, numbers in enumerate(filled)]
-        partials = [
-            add((f"leaf-{name}", *block), tree.leaf, TaskRef((x.name, *block))) for block in itertools.product(*blocks)
-        ]
+        partials = list(map(leaf, itertools.product(*blocks)))
         while len(partials) > _FAN_IN:
             partials = [
                 add((f"branch-{name}", *index, len(partials), start), tree.branch, *partials[start : start + _FAN_IN])
                 for start in range(0, len(partials), _FAN_IN)
             ]
         add((name, *index), tree.root, tuple(sizes[i] for sizes, i in zip(chunks, index, strict=True)), *partials)
-    return as_array(name, graph, chunks, [x], meta)
+    roots = as_array(name, graph, chunks, [x, *masks], metas[0])
+    if call.second is None:
+        return roots
+    return tuple(roots.map_blocks(operator.getitem, number, meta=meta) for number, meta in enumerate(metas))

@@ -1,34 +1,41 @@
 """The back end for CuPy arrays: CUDA kernels, compiled on first use."""
 
+import math
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import numpy as np
 
-from fastnn._arguments import Shape
-from fastnn._backend import Array, Backend, Call
-from fastnn._dtypes import DType
-from fastnn._gpu import bias, lrn, planes, pool, reduce
-from fastnn._gpu.arguments import MOST_STRIDES, Operand, merged_strides
+from fastnn._core.arguments import Shape
+from fastnn._core.backend import Array, Backend, Compute, Kernel
+from fastnn._core.dtypes import DType
+from fastnn._core.plans import LrnPlan, Plan, ReducePlan, StagedPlan
+from fastnn._gpu import activate, bias, large_lrn, lrn, planes, pool, reduce, stages
+from fastnn._gpu.arguments import MOST_STRIDES, Operand, merged
 from fastnn._gpu.driver import Driver
-from fastnn._plans import Plan
+from fastnn._gpu.variants import PACK_BYTES
 
-_KERNELS: dict[str, Callable[..., None]] = {
-    "lrn": lrn.lrn,
-    "lrn_grad": lrn.lrn_grad,
+_KERNELS: dict[str, Callable[..., Kernel]] = {
+    "lrn": lrn.prepare,
+    "lrn_grad": lrn.prepare,
     "bias_add": bias.bias_add,
-    "max_pool": pool.pool,
-    "avg_pool": pool.pool,
-    "max_pool_grad": pool.max_pool_grad,
-    "avg_pool_grad": pool.avg_pool_grad,
+    "activate": activate.activate,
+    "activate_grad": activate.activate,
+    "max_pool": pool.prepare,
+    "avg_pool": pool.prepare,
+    "max_pool_grad": pool.prepare,
+    "avg_pool_grad": pool.prepare,
     "plane_max": planes.planes,
     "plane_max_grad": planes.planes,
     "reduce": reduce.reduce,
 }
+_MOST_LAYOUTS = 16  # of its arrays, that a plan keeps launches for
 
 
 class GpuBackend(Backend):
     name = "CuPy"
+    tile_bytes = 64 << 20  # which takes the GPU longer than its launch takes the host
 
     def __init__(self, driver: Driver) -> None:
         self.driver, self.array_type = driver, driver.array_type
@@ -39,11 +46,13 @@ class GpuBackend(Backend):
     def may_overlap(self, a: Array, b: Array) -> bool:
         return self.driver.may_overlap(a, b)
 
-    def is_dense(self, array: Array) -> bool:
-        return bool(array.flags.c_contiguous) and self.is_aligned(array)
+    def describe(self, array: Array) -> tuple[Any, ...]:
+        if not isinstance(array, self.array_type):  # it was a Python list
+            return array.shape, array.strides, array.dtype, True
+        return array.shape, array.strides, array.dtype, self.is_aligned(array), self.driver.device_of(array)
 
     def is_aligned(self, array: Array) -> bool:
-        return not any(step % array.itemsize for step in (self.address(array), *array.strides))
+        return not math.gcd(self.driver.address(array), *array.strides) % array.itemsize
 
     def address(self, array: Array) -> int:
         return self.driver.address(array)
@@ -52,29 +61,65 @@ class GpuBackend(Backend):
         with self.driver.using(self.driver.device_of(array)):
             return self.driver.upload(values)
 
-    def execute(self, call: Call, inputs: tuple[Array, ...], out: Array | None) -> Array:
-        """An input that is still on the host was a Python list."""
-        resident = [array for array in (*inputs, out) if isinstance(array, self.array_type)]
-        devices = sorted({self.driver.device_of(array) for array in resident})
-        if len(devices) > 1:
-            raise TypeError(f"the arrays are on CUDA devices {devices}, but must all be on one")
-        if out is not None:
-            self.check_out(call, out)
-        with self.driver.using(devices[0]):
-            inputs = tuple(a if isinstance(a, self.array_type) else self.driver.upload(a) for a in inputs)
-            return super().execute(call, inputs, out)
+    def on_device(
+        self, device: int, compute: Compute, inputs: tuple[Array, ...], out: Array | None, new: Callable[[], Array]
+    ) -> Array:
+        driver = self.driver
+        if device != driver.current_device():
+            with driver.using(device):
+                return self.on_device(device, compute, inputs, out, new)
+        inputs = tuple([array if isinstance(array, self.array_type) else driver.upload(array) for array in inputs])
+        if not driver.is_capturing():
+            return compute(inputs, out)
+        result = new() if out is None else out
+        with driver.graph_memory():
+            return compute(inputs, result)
 
-    def launch(self, plan: Plan, inputs: tuple[Array, ...], out: Array) -> None:
-        inputs = tuple(array if self.is_addressable(array) else self.densify(array) for array in inputs)
-        target = out if self.is_addressable(out) else self.empty(out.shape, out.dtype)
-        operands = map(Operand, (*inputs, target), plan.types)
-        _KERNELS[plan.kernel](self.driver, plan, *operands)
-        if target is not out:
-            self.copy(out, target)
+    def prepare(self, plan: Plan) -> Kernel:
+        if isinstance(plan, StagedPlan):
+            return stages.prepare(self, plan)
+        if plan.activation and isinstance(plan, LrnPlan) and not lrn.is_small(plan):
+            return stages.after_activation(self, plan)
+        launches: dict[Any, Kernel] = {}
+        address = self.driver.address
+
+        def kernel(*arrays: Array) -> None:
+            layouts = tuple([(array.strides, address(array) % PACK_BYTES) for array in arrays])
+            if (launch := launches.get(layouts)) is None:
+                if len(launches) >= _MOST_LAYOUTS:
+                    launches.clear()
+                launch = launches[layouts] = self.bind(plan, arrays)
+            launch(*arrays)
+
+        return large_lrn.within_scratch(self, plan, kernel) if isinstance(plan, LrnPlan) else kernel
+
+    def bind(self, plan: Plan, arrays: tuple[Array, ...]) -> Kernel:
+        """The launches for arrays that lie like these."""
+        if all(map(self.is_addressable, arrays)):
+            plan = reduce.in_parts(plan) if isinstance(plan, ReducePlan) else plan
+            layouts = ((array.shape, array.strides, array.itemsize, self.address(array)) for array in arrays)
+            operands = (Operand.of(type, *layout) for type, layout in zip(plan.types, layouts, strict=True))
+            return _KERNELS[plan.kernel](self.driver, plan, *operands)
+        kernel = self.prepare(plan)
+
+        def through_copies(*arrays: Array) -> None:
+            inputs, outs = arrays[: -plan.results], arrays[-plan.results :]
+            targets = [out if self.is_addressable(out) else self.empty(out.shape, out.dtype) for out in outs]
+            kernel(*(array if self.is_addressable(array) else self.dense(array) for array in inputs), *targets)
+            for out, target in zip(outs, targets, strict=True):
+                if target is not out:
+                    self.copy(out, target)
+
+        return through_copies
+
+    def dense(self, array: Array) -> Array:
+        copy = self.empty(array.shape, array.dtype)
+        self.copy(copy, array)
+        return copy
 
     def is_addressable(self, array: Array) -> bool:
         # One axis is left for the parts of complex numbers.
-        return self.is_aligned(array) and len(merged_strides(array.shape, array.strides)) < MOST_STRIDES
+        return self.is_aligned(array) and len(merged(zip(array.shape, array.strides, strict=True))) < MOST_STRIDES
 
     def copy(self, to: Array, array: Array) -> None:
         # As bytes, since CuPy's own kernels fault on a misaligned element.

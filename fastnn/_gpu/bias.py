@@ -1,22 +1,17 @@
 """Launching cuda/bias.cu."""
 
-import numpy as np
+from fastnn._core.backend import Kernel
+from fastnn._core.dtypes import Element, Kind
+from fastnn._core.plans import BiasPlan
+from fastnn._gpu.arguments import Operand, formats, per_channel, storage_of
+from fastnn._gpu.driver import Driver, blocks_for, ceil_div
+from fastnn._gpu.variants import WORK_TYPES, variant
 
-from fastnn._dtypes import Element, Kind
-from fastnn._gpu.arguments import Operand, common_element, divisor, struct
-from fastnn._gpu.driver import THREADS, Driver, blocks_for, ceil_div
-from fastnn._gpu.variants import WORK_TYPES, pack_of, variant
-from fastnn._plans import BiasPlan
 
-
-def bias_add(driver: Driver, plan: BiasPlan, x: Operand, bias: Operand, out: Operand) -> None:
-    element = common_element(x, bias, out)
-    work = Element.UINT64 if plan.work.kind == Kind.INTEGER else plan.work
-    arguments = (*x.arguments, *bias.arguments, *out.arguments, np.int64(x.size))
-    driver.launch(
-        variant("bias.cu", element, WORK=WORK_TYPES[work]),
-        "bias_add",
-        blocks_for(ceil_div(x.size, pack_of(element))),
-        THREADS,
-        (*arguments, struct(divisor(plan.inner)), struct(divisor(bias.size))),
-    )
+def bias_add(driver: Driver, plan: BiasPlan, *operands: Operand) -> Kernel:
+    """Of x, the biases, perhaps the scales, and the result."""
+    (x, *others, out), storage = operands, storage_of(*operands)
+    work = WORK_TYPES[Element.UINT64 if plan.work.kind == Kind.INTEGER else plan.work]
+    build = variant("bias.cu", storage, WORK=work, SCALED=len(operands) == 4)
+    words = [*formats(x, out), x.size, *(word for one in others for word in per_channel(one, out.type, plan.inner))]
+    return driver.bind(build, "bias_add", blocks_for(ceil_div(x.size, storage.pack)), words)

@@ -1,22 +1,29 @@
 """The only file that touches CuPy."""
 
+import threading
 import warnings
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import cache
+from contextvars import ContextVar
+from functools import cache, lru_cache
+from operator import attrgetter
 from typing import Any
 
 import cupy
 from cupy_backends.cuda.libs import nvrtc
 from numpy.typing import NDArray
 
-from fastnn._arguments import Shape
-from fastnn._backend import Array
-from fastnn._dtypes import DType
+from fastnn._core.backend import Array, Kernel
+from fastnn._core.layout import byte_bounds
 from fastnn._gpu import variants
-from fastnn._gpu.driver import Driver
+from fastnn._gpu.arguments import Words, struct
+from fastnn._gpu.driver import THREADS, Driver
 from fastnn._gpu.variants import Variant
-from fastnn._layout import byte_bounds
+
+_extent = lru_cache(256)(byte_bounds)
+_LOADING = threading.Lock()  # CuPy's first use of NVRTC fails in two threads at once
+_ON_OWNERS_STREAM = ContextVar("on_owners_stream", default=False)
 
 
 def run_nvrtc(source: str, name: str, options: list[str]) -> tuple[bytes, str]:
@@ -25,7 +32,8 @@ def run_nvrtc(source: str, name: str, options: list[str]) -> tuple[bytes, str]:
     try:
         nvrtc.compileProgram(program, options)
         is_virtual = any("=compute_" in option for option in options)
-        return nvrtc.getPTX(program) if is_virtual else nvrtc.getCUBIN(program), nvrtc.getProgramLog(program)
+        # CuPy drops a binary's last byte, a zero, as if it ended a string. One too many does no harm.
+        return nvrtc.getPTX(program) if is_virtual else nvrtc.getCUBIN(program) + b"\0", nvrtc.getProgramLog(program)
     except nvrtc.NVRTCError as error:
         raise RuntimeError(f"NVRTC cannot compile {name}:\n{nvrtc.getProgramLog(program)}") from error
     finally:
@@ -34,80 +42,87 @@ def run_nvrtc(source: str, name: str, options: list[str]) -> tuple[bytes, str]:
 
 @cache
 def _kernel(variant: Variant, name: str, device: int) -> Any:
-    capability, known = int(cupy.cuda.Device(device).compute_capability), nvrtc.getSupportedArchs()
-    # For a GPU that is newer than NVRTC, the driver compiles the PTX.
-    architecture = f"sm_{capability}" if capability in known else f"compute_{max(known)}"
+    architecture = variants.architecture_for(
+        int(cupy.cuda.Device(device).compute_capability), nvrtc.getSupportedArchs()
+    )
     path = variants.cached_binary(variant, architecture, str(nvrtc.getVersion()), run_nvrtc)
     return cupy.RawModule(path=str(path)).get_function(name)
 
 
 @contextmanager
 def on_stream(device: int, handle: int) -> Iterator[None]:
-    """Makes another library's stream the current one."""
+    """Makes another library's stream the current one, for work on that library's arrays."""
     with cupy.cuda.Device(device), warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # its successor is only in CuPy 14
         stream = cupy.cuda.ExternalStream(handle, device)
-    with cupy.cuda.Device(device), stream:
-        yield
+    token = _ON_OWNERS_STREAM.set(True)
+    try:
+        with cupy.cuda.Device(device), stream:
+            yield
+    finally:
+        _ON_OWNERS_STREAM.reset(token)
 
 
 class CupyDriver(Driver):
     array_type = cupy.ndarray
+    # With no Python in between, since every call needs them.
+    empty = staticmethod(cupy.ndarray)
+    address = staticmethod(attrgetter("data.ptr"))  # type: ignore[assignment]
+    device_of = staticmethod(attrgetter("data.device_id"))  # type: ignore[assignment]
+
+    def __init__(self) -> None:
+        self.borrowed: dict[Any, Any] = {}  # other libraries' memory, by the event that ends its use
 
     def view(self, foreign: Any) -> Array:
-        return cupy.from_dlpack(foreign) if hasattr(foreign, "__dlpack__") else cupy.asarray(foreign)
+        array = cupy.from_dlpack(foreign) if hasattr(foreign, "__dlpack__") else cupy.asarray(foreign)
+        if _ON_OWNERS_STREAM.get():  # where the owner's allocator keeps the order
+            return array
+        with self.using(self.device_of(array)):
+            stream = cupy.cuda.get_current_stream()
+            if not stream.is_capturing():  # a graph's inputs are the caller's to keep, and no event may be queried
+                for event in [event for event in list(self.borrowed) if event.done]:
+                    self.borrowed.pop(event, None)
+                weakref.finalize(array, self.keep_until_read, array.data, self.device_of(array), stream).atexit = False
+        return array
 
-    def empty(self, shape: Shape, dtype: DType) -> Array:
-        return cupy.empty(shape, dtype)
+    def keep_until_read(self, memory: Any, device: int, stream: Any) -> None:
+        with self.using(device):
+            self.borrowed[stream.record(cupy.cuda.Event(disable_timing=True))] = memory
 
     def upload(self, array: NDArray[Any]) -> Array:
+        if self.is_capturing():
+            raise RuntimeError(
+                "a graph cannot capture a copy from the host: pass CuPy arrays, and use each Regions once beforehand"
+            )
         return cupy.asarray(array)
 
-    def share(self, array: Array) -> Callable[[], Array]:
-        pending = [cupy.cuda.get_current_stream().record()]
-
-        def ready() -> Array:
-            for event in pending[:]:
-                if event.done:
-                    pending.clear()
-                else:
-                    cupy.cuda.get_current_stream().wait_event(event)
-            return array
-
-        return ready
-
-    def address(self, array: Array) -> int:
-        return int(array.data.ptr)
+    def graph_memory(self) -> AbstractContextManager[Any]:
+        return cupy.cuda.using_allocator(cupy.cuda.malloc_async)  # type: ignore[no-any-return]
 
     def may_overlap(self, a: Array, b: Array) -> bool:
         # By address: CuPy's own test misses two views that came separately from another library.
-        (a_low, a_high), (b_low, b_high) = (self.bounds(array) for array in (a, b))
-        return a_low < b_high and b_low < a_high
-
-    def bounds(self, array: Array) -> tuple[int, int]:
-        return byte_bounds(self.address(array), array.shape, array.strides, array.itemsize)
-
-    def device_of(self, array: Array) -> int:
-        return int(array.device.id)
+        a_low, a_high = _extent(0, a.shape, a.strides, a.itemsize)
+        b_low, b_high = _extent(0, b.shape, b.strides, b.itemsize)
+        return bool(a_low - b_high < self.address(b) - self.address(a) < a_high - b_low)
 
     def using(self, device: int) -> AbstractContextManager[Any]:
         return cupy.cuda.Device(device)  # type: ignore[no-any-return]
 
-    def launch(
-        self, variant: Variant, name: str, blocks: int, threads: int, arguments: tuple[Any, ...], shared_bytes: int = 0
-    ) -> None:
-        _kernel(variant, name, cupy.cuda.runtime.getDevice())((blocks,), (threads,), arguments, shared_mem=shared_bytes)
+    def current_device(self) -> int:
+        return int(cupy.cuda.runtime.getDevice())
+
+    def current_stream(self) -> Hashable:
+        handle = cupy.cuda.get_current_stream().ptr
+        return (handle, threading.get_ident() if handle == cupy.cuda.runtime.streamPerThread else 0)
+
+    def bind(self, variant: Variant, name: str, blocks: int, parameters: Words, shared_bytes: int = 0) -> Kernel:
+        with _LOADING:
+            function, grid, block = _kernel(variant, name, self.current_device()), (blocks,), (THREADS,)
+        by_value = cupy.cuda.function.CNumpyArray(struct(parameters))  # or CuPy spends 4 µs on this in every launch
+        return lambda *arrays: function(grid, block, (*arrays, by_value), shared_mem=shared_bytes)
 
     def is_capturing(self) -> bool:
         return bool(cupy.cuda.get_current_stream().is_capturing())
-
-    def seconds(self, work: Callable[[], None]) -> float:
-        start, end = cupy.cuda.Event(), cupy.cuda.Event()
-        start.record()
-        work()
-        end.record()
-        end.synchronize()
-        return float(cupy.cuda.get_elapsed_time(start, end)) / 1000
 
 
 def describe() -> str:

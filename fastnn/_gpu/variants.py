@@ -8,20 +8,23 @@ import hashlib
 import os
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from fastnn._dtypes import Element
+from fastnn._core.dtypes import Element
+from fastnn._system import cache_folder
 
 SOURCES = Path(__file__).with_name("cuda")
 # Without contraction, every build of an algorithm rounds alike.
 OPTIONS = ["--std=c++17", "--ftz=false", "--fmad=false", "--device-as-default-execution-space"]
+OLDEST_CAPABILITY = 70
+PACK_BYTES = 16
+_CACHE_FORMAT = 2  # the binaries of the first lack their last byte
 
 # The element types that get builds of their own. Calls on any other, or on a mixture, share the build for Any.
-ANY = "Any"
-_OWN_BUILDS = {
+_OWN_BUILDS: dict[Element | None, str] = {
     Element.UINT8: "u8",
     Element.BOOL: "Bool",
     Element.FLOAT16: "Half",
@@ -29,6 +32,7 @@ _OWN_BUILDS = {
     Element.FLOAT32: "float",
     Element.FLOAT64: "double",
 }
+NARROW_FLOATS = (Element.FLOAT16, Element.BFLOAT16, Element.FLOAT32)  # which have kernels for small windows and cells
 WORK_TYPES = {
     Element.INT64: "i64",
     Element.UINT64: "u64",
@@ -45,19 +49,39 @@ class Variant(NamedTuple):
     macros: tuple[str, ...]
 
 
-def variant(file: str, element: Element | None, **macros: str) -> Variant:
-    macros["ELEMENT"] = ANY if element is None else _OWN_BUILDS[element]
-    return Variant(file, tuple(f"-D{name}={value}" for name, value in sorted(macros.items())))
+class Storage(NamedTuple):
+    """What a build knows of its arrays. The default serves any."""
+
+    element: Element | None = None
+    is_strided: bool = True  # or else dense, from the start of a pack
+    is_narrow: bool = False  # so offsets have 32 bits
+
+    @property
+    def pack(self) -> int:
+        """PACK in elements.cuh."""
+        return 4 if self.element is None else PACK_BYTES // self.element.size
+
+
+def variant(file: str, storage: Storage, **macros: str | int) -> Variant:
+    element, index = _OWN_BUILDS.get(storage.element, "Any"), "int" if storage.is_narrow else "i64"
+    macros |= {"ELEMENT": element, "STRIDED": storage.is_strided, "INDEX": index}
+    values = {name: value if isinstance(value, str) else int(value) for name, value in sorted(macros.items())}
+    return Variant(file, tuple(f"-D{name}={value}" for name, value in values.items()))
 
 
 def own_build(*types: Element) -> Element | None:
-    """The type of dense arrays, if they have only one and it has a build; None stands for Any."""
+    """The type of some arrays, if they have only one and it has a build; None stands for Any."""
     return types[0] if len(set(types)) == 1 and types[0] in _OWN_BUILDS else None
 
 
-def pack_of(element: Element | None) -> int:
-    """PACK in elements.cuh."""
-    return 4 if element is None else 16 // element.size
+def architecture_for(capability: int, known: Sequence[int]) -> str:
+    """For a GPU that NVRTC does not know, the driver compiles the PTX of an older one."""
+    oldest = max(OLDEST_CAPABILITY, min(known))
+    if capability < oldest:
+        raise RuntimeError(
+            f"this GPU has compute capability {capability / 10}, but fastnn here needs {oldest / 10} or later"
+        )
+    return f"sm_{capability}" if capability in known else f"compute_{max(one for one in known if one < capability)}"
 
 
 def options_for(variant: Variant, architecture: str) -> list[str]:
@@ -76,21 +100,17 @@ def _fallback_folder() -> Path:
     return Path(folder)
 
 
-def _cache_folder() -> Path:
-    base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(os.environ.get("FASTNN_CACHE_DIR") or Path(base, "fastnn"))
-
-
 def cached_binary(
     variant: Variant, architecture: str, compiler: str, run: Callable[[str, str, list[str]], tuple[bytes, str]]
 ) -> Path:
     """The file of a build, which `run` compiles unless an earlier process has."""
-    key = hashlib.sha256(repr((source_digest(), variant, OPTIONS, architecture, compiler)).encode()).hexdigest()[:32]
+    facts = _CACHE_FORMAT, source_digest(), variant, OPTIONS, architecture, compiler
+    key = hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
     name = f"{key}.{'cubin' if architecture.startswith('sm_') else 'ptx'}"
-    path = _cache_folder() / name
+    path = cache_folder() / name
     if os.path.isfile(path) and path.stat().st_size:
         return path
-    binary, _ = run((SOURCES / variant.file).read_text(), variant.file, options_for(variant, architecture))
+    binary, _ = run((SOURCES / variant.file).read_text("utf-8"), variant.file, options_for(variant, architecture))
     try:
         return _write_whole(path, binary)
     except OSError:  # a read-only or full home

@@ -1,1 +1,1 @@
-"""Drop-ins that keep another library's names, arguments and result dtypes: `torch`, `onnx`, `tensorflow`, `opencv`."""
+"""A module for each other library: `torch`, `onnx`, `tensorflow`, `jax` and `opencv`."""

@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 
 import fastnn
-from fastnn._arguments import axes_of, flag, integers
-from fastnn._backend import Array
-from fastnn._dispatch import adopt
-from fastnn._dtypes import NUMBERS, REALS_AND_BOOL, Kind, element_of
+from fastnn._core.arguments import axes_of, flag, integers
+from fastnn._core.backend import Array
+from fastnn._core.dtypes import NUMBERS, REALS_AND_BOOL, Kind, element_of
+from fastnn._dispatch import as_array, beside
 
 _KINDS = {"min": REALS_AND_BOOL, "max": REALS_AND_BOOL, "all": (Kind.BOOL,), "any": (Kind.BOOL,)}
 
 
 def reduce(name: str, x: Any, axis: Any, keepdims: Any) -> Array:
-    backend, x = adopt("the input", x)
+    x = as_array("the input", x)
     kind = element_of("the input", x.dtype, _KINDS.get(name, NUMBERS)).kind
     axes = tuple(range(x.ndim)) if axis is None else axes_of(integers("axis", axis), x.ndim)
     keepdims, count = flag("keepdims", keepdims), math.prod(x.shape[one] for one in axes)
@@ -26,7 +26,7 @@ def reduce(name: str, x: Any, axis: Any, keepdims: Any) -> Array:
 
     if count == 0 and name in ("min", "max", "mean"):
         shape = tuple(1 if one in axes else n for one, n in enumerate(x.shape) if keepdims or one not in axes)
-        return backend.beside(x, np.full(shape, _of_nothing(name, kind, x.dtype), x.dtype))
+        return beside(x, np.full(shape, _of_nothing(name, kind, x.dtype), x.dtype))
     if kind == Kind.INTEGER and name == "mean":
         return truncated_mean(x, lambda part: run("sum", part, dtype=np.int64), count)
     if kind == Kind.INTEGER and name == "euclidean_norm":

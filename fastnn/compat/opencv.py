@@ -3,16 +3,25 @@
 from collections.abc import Sequence
 
 import fastnn
-from fastnn import _arguments
-from fastnn._backend import Array
-from fastnn._dispatch import adopt
+from fastnn._core.arguments import as_tuple, integer, integers, shown
+from fastnn._core.backend import Array
+from fastnn._dispatch import as_array
 
 __all__ = ["LRNLayer"]
 _AXES = {"ACROSS_CHANNELS": (1,), "WITHIN_CHANNEL": (2, 3)}
 
 
 class LRNLayer:
-    """Normalises NCHW arrays across channels, or in a square within each channel."""
+    """Normalises NCHW arrays across channels, or in a square within each channel.
+
+    Examples
+    --------
+    >>> from fastnn.compat.opencv import LRNLayer
+    >>> layer = LRNLayer(local_size=3, alpha=1, beta=0.5, bias=0, norm_by_size=False)
+    >>> (y,) = layer.forward([np.reshape([3.0, 4.0], (1, 2, 1, 1))])
+    >>> y.ravel()
+    array([0.6, 0.8])
+    """
 
     def __init__(
         self,
@@ -25,17 +34,17 @@ class LRNLayer:
         norm_by_size: bool = True,
     ) -> None:
         if not isinstance(norm_region, str) or norm_region not in _AXES:
-            raise ValueError(f"norm_region={_arguments.shown(norm_region)} must be one of: {', '.join(_AXES)}")
-        local_size = _arguments.integer("local_size", local_size)
+            raise ValueError(f"norm_region={shown(norm_region)} must be one of: {', '.join(_AXES)}")
+        local_size = integer("local_size", local_size)
         if local_size < 1 or local_size % 2 == 0:
-            raise ValueError(f"local_size={_arguments.shown(local_size)} must be positive and odd")
+            raise ValueError(f"local_size={shown(local_size)} must be positive and odd")
         self.norm_region, self.local_size, self.norm_by_size = norm_region, local_size, norm_by_size
         self.alpha, self.beta, self.bias = alpha, beta, bias
         self._normalise([[[[]]]])  # reports a bad parameter now
 
     def forward(self, inputs: Sequence[Array]) -> list[Array]:
         """One result for each input."""
-        arrays = [adopt("each input", x)[1] for x in _listed("inputs", inputs)]
+        arrays = [as_array("each input", x) for x in _listed("inputs", inputs)]
         for x in arrays:
             _nchw(x.shape)
         return [self._normalise(x) for x in arrays]
@@ -72,7 +81,7 @@ def _listed(name: str, values: Array) -> Sequence[Array]:
 
 
 def _nchw(shape: Sequence[int]) -> tuple[int, ...]:
-    lengths = _arguments.as_tuple(_arguments.integers("shape", shape))
+    lengths = as_tuple(integers("shape", shape))
     if len(lengths) != 4 or min(lengths) < 0:
-        raise ValueError(f"an input has shape {_arguments.shown(shape)}, but must be NCHW")
+        raise ValueError(f"an input has shape {shown(shape)}, but must be NCHW")
     return lengths

@@ -1,5 +1,7 @@
 """Every drop-in, given anything at all, gives the right answer or a documented error."""
 
+from unittest import mock
+
 import arrays as ar
 import numpy as np
 import oracles
@@ -13,7 +15,7 @@ from fastnn.compat import tensorflow as tf
 from fastnn.compat.opencv import LRNLayer
 
 pytestmark = pytest.mark.filterwarnings("ignore:Mean of empty slice", "ignore::PendingDeprecationWarning")
-REDUCTIONS = {name: name[7:].title().replace("_", "") for name in fastnn.__all__ if name.startswith("reduce_")}
+REDUCTIONS = {name: name[7:].title().replace("_", "") for name in tf.__all__ if name.startswith("reduce_")}
 TF_LRN = {"depth_radius": 1, "bias": 1.0, "alpha": 0.5, "beta": 0.75}
 SEQUENCES = {"row_pooling_sequence": [0, 2, 5], "col_pooling_sequence": [0, 1, 4], "overlapping": True}
 
@@ -145,18 +147,24 @@ def tensors(torch):
 
 @given(st.data(), seeds)
 def test_pytorchs_lrn(torch, tensors, data, seed):
-    from fastnn.compat.torch import local_response_norm
+    from fastnn.compat.torch import _lrn, local_response_norm
 
     def verify(result, input, size, alpha, beta, k):
+        try:
+            _lrn.checked(input, size, alpha, beta, k)
+        except (TypeError, ValueError):
+            expected = torch.nn.functional.local_response_norm(input, size, alpha, beta, k)
+            return np.testing.assert_equal(*(np.array(one.tolist()) for one in (result, expected)))
         oracles.lrn(result.numpy(), input.resolve_neg().numpy(), size, 1, alpha, beta, k)
 
     x = torch.from_numpy(ar.random((2, 5, 4, 3), seed=seed))
     check(data, local_response_norm, {"input": x, "size": 3, "alpha": 0.5, "beta": 0.75, "k": 1.0}, verify, tensors)
 
 
+@pytest.mark.parametrize("small", [0, 1 << 16])
 @pytest.mark.parametrize("axes", [2, 3])
 @given(st.data(), seeds)
-def test_pytorchs_pooling(torch, tensors, axes, data, seed):
+def test_pytorchs_pooling(torch, tensors, small, axes, data, seed):
     from fastnn.compat import torch as ours
 
     def verify(result, input, kernel_size, return_indices, **_):
@@ -173,7 +181,8 @@ def test_pytorchs_pooling(torch, tensors, axes, data, seed):
     x = torch.from_numpy(ar.random((2, 5, 4, 6, 5)[: axes + 2], seed=seed))
     good = {"input": x, "kernel_size": 2, "return_indices": True, "_random_samples": None}
     good |= {"output_size": 2, "output_ratio": None} if seed % 2 else {"output_size": None, "output_ratio": 0.6}
-    check(data, getattr(ours, f"fractional_max_pool{axes}d"), good, verify, tensors)
+    with mock.patch.object(ours._pooling, "_SMALL", small):
+        check(data, getattr(ours, f"fractional_max_pool{axes}d"), good, verify, tensors)
 
 
 @pytest.mark.filterwarnings("ignore:accelerate found no")

@@ -1,9 +1,20 @@
+import concurrent.futures
+import os
+import pickle
+import re
+import subprocess
+import sys
+import threading
+import time
 from fractions import Fraction
+from pathlib import Path
 
 import numpy as np
 import pytest
-from arrays import random
+from arrays import assert_same_bits, random
+from interpreters import needs_linux
 
+import fastnn
 from fastnn import _reference
 
 onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
@@ -22,6 +33,13 @@ def assert_agree(actual, expected):
     for result, reference in zip(actual, expected, strict=True):
         assert (result.dtype, result.shape) == (reference.dtype, reference.shape)
         np.testing.assert_allclose(result, reference, rtol=1e-4, atol=1e-5)
+
+
+def options(**settings):
+    made = onnxruntime.SessionOptions()
+    for name, value in settings.items():
+        setattr(made, name, value)
+    return made
 
 
 def runtime(model):
@@ -63,6 +81,8 @@ X = "float[N, 4, 6, 6]"
 GRAPHS = {
     "no LRN": f"({X} x) => ({X} y) {{ y = Conv(x, w) }}",
     "only LRN": f"({X} x) => ({X} y) {{ y = LRN<size=3>(x) }}",
+    "a length of -1": "(float[-1, 4, 6, 6] x) => (float[] y) { a = LRN<size=3>(x)  y = Conv(a, w) }",
+    "a negative bias, which fastnn refuses": f"({X} x) => ({X} y) {{ y = LRN<size=3, alpha=9.0, bias=-0.0001>(x) }}",
     "branches": f"""({X} x) => ({X} y, {X} b, float[] a) {{
         a = Conv(x, w)  b = LRN<size=3, alpha=1.0>(a)  c = LRN<size=5, alpha=2.0>(x)  d = Conv(b, w)
         e = LRN<size=3, bias=2.0>(d)  f = LRN<size=3, alpha=1.0>(e)  dead = LRN<size=3>(c)  y = Sum(a, c, f, x) }}""",
@@ -80,14 +100,19 @@ GRAPHS = {
 
 
 @pytest.mark.parametrize("name", GRAPHS)
-@pytest.mark.parametrize("form", ["proto", "bytes", "path"])
-def test_sessions(tmp_path, monkeypatch, name, form):
+@pytest.mark.parametrize("form", ["proto", "bytes", "path", "text", "ort"])
+def test_sessions(tmp_path, name, form):
     model = source = parse(GRAPHS[name], weights={"w": random((4, 4, 1, 1))})
     theirs = runtime(model)
     if form == "path":
         onnx.save(model, source := tmp_path / "model.onnx", save_as_external_data=True, size_threshold=0)
+    if form == "text":
+        onnx.save(model, source := tmp_path / "model.txtpb")
+    if form == "ort":
+        source = str(tmp_path / "model.ort")
+        onnxruntime.InferenceSession(model.SerializeToString(), options(optimized_model_filepath=source))
+        theirs = onnxruntime.InferenceSession(source)
     session = InferenceSession(model.SerializeToString() if form == "bytes" else source)
-    assert not any(node.op_type == "LRN" for stage, _ in session._stages for node in stage.nodes)
     for batch in (1, 3):
         feed = {"x": random((batch, 4, 6, 6))} | (
             {"w": random((4, 4, 1, 1), seed=1)} if "input" in name and batch == 3 else {}
@@ -128,3 +153,149 @@ def test_a_feed_may_be_anything_like_a_dict_of_anything_like_numbers():
     model = parse(GRAPHS["only LRN"])
     expected = runtime(model).run(None, {"x": np.full((1, 4, 6, 6), 0.5, "f4")})
     assert_agree(InferenceSession(model).run(iter(["y"]), Feed()), expected)
+
+
+ONLY_LRN = parse(GRAPHS["only LRN"]).SerializeToString()
+WITH_A_NAN = np.where(np.arange(4)[:, None, None] == 0, np.nan, np.ones((1, 4, 6, 6), "f4"))
+
+
+def is_fastnns(run):
+    """ONNX Runtime's own LRN spreads a NaN over all channels."""
+    return bool(np.isfinite(run(WITH_A_NAN)[0, 2:]).all())
+
+
+def through_run(session):
+    return lambda x: session.run(None, {"x": x})[0]
+
+
+def test_every_way_to_run_takes_our_kernel():
+    session = InferenceSession(path_or_bytes=ONLY_LRN, providers=["CPUExecutionProvider"], provider_options=[{}])
+    as_value = onnxruntime.OrtValue.ortvalue_from_numpy
+
+    def bound(x):
+        binding = session.io_binding()
+        binding.bind_cpu_input("x", x), binding.bind_output("y")
+        session.run_with_iobinding(binding)
+        return binding.copy_outputs_to_cpu()[0]
+
+    def later(x):
+        done = concurrent.futures.Future()
+        threaded = InferenceSession(ONLY_LRN, options(intra_op_num_threads=2))
+        threaded.run_async(None, {"x": x}, lambda results, *_: done.set_result(results[0]), None)
+        return done.result(30)
+
+    assert isinstance(session, onnxruntime.InferenceSession)
+    assert session.get_modelmeta().graph_name == "graph"
+    assert is_fastnns(bound) and is_fastnns(later)
+    assert is_fastnns(lambda x: session.run_with_ort_values(None, {"x": as_value(x)})[0].numpy())
+    for form in (as_value, np.ndarray.tolist, lambda x: x.astype(">f4"), memoryview):
+        assert is_fastnns(lambda x, form=form: session.run(None, {"x": form(x)})[0])
+    session.set_providers(["CPUExecutionProvider"])
+    assert is_fastnns(through_run(session))
+
+
+def test_options_serve_again_and_a_plain_session_stays_plain():
+    shared = options()
+    kinds = [InferenceSession, onnxruntime.InferenceSession] * 2
+    sessions = [kind(ONLY_LRN, shared) for kind in kinds]
+    sessions.append(InferenceSession(ONLY_LRN, sessions[0].get_session_options()))
+    assert [is_fastnns(through_run(session)) for session in sessions] == [True, False, True, False, True]
+
+
+@pytest.mark.parametrize("suffix", ["onnx", "ort"])
+def test_an_optimised_model_serves_with_and_without_fastnn(tmp_path, suffix):
+    InferenceSession(ONLY_LRN, options(optimized_model_filepath=(path := str(tmp_path / f"model.{suffix}"))))
+    assert [is_fastnns(through_run(kind(path))) for kind in (InferenceSession, onnxruntime.InferenceSession)] == [
+        True,
+        False,
+    ]
+
+
+def test_a_node_in_a_body_takes_our_kernel():
+    text = f"""({X} x) => ({X} y) {{ s = Size(x)  yes = Equal(s, s)
+        y = If(yes)<then_branch = t () => (float[] o) {{ o = LRN<size=3>(x) }},
+                    else_branch = e () => (float[] o) {{ o = Neg(x) }}> }}"""
+    assert is_fastnns(through_run(InferenceSession(parse(text))))
+
+
+def test_weights_given_in_the_options():
+    weights, feed = random((4, 4, 1, 1)), {"x": random((1, 4, 6, 6))}
+    model = parse(GRAPHS["branches"], weights={"w": weights})
+    expected, given = runtime(model).run(None, feed), options()
+    onnx.external_data_helper.set_external_data(model.graph.initializer[0], "nowhere.bin")
+    model.graph.initializer[0].ClearField("raw_data")
+    given.add_external_initializers(["w"], [value := onnxruntime.OrtValue.ortvalue_from_numpy(weights)])
+    assert_agree(InferenceSession(model, given).run(None, feed), expected)
+    assert value.shape() == [4, 4, 1, 1]
+
+
+@pytest.mark.parametrize(("element", "dtype"), [("float", "f4"), ("float16", "f2"), ("double", "f8")])
+@pytest.mark.parametrize("size", [5, 41])
+def test_the_bits_are_those_of_the_core_on_any_threads(element, dtype, size):
+    model = parse(f"({element}[] x) => ({element}[] y) {{ y = LRN<size={size}, alpha=0.5>(x) }}")
+    arrays = [random(shape, dtype) for shape in [(3, 50, 40, 41), (2, 7), (0, 3, 2), (1, 96, 9, 9, 9)]]
+    arrays[0][0, 0, 0, 0] = np.finfo(dtype).max  # which a second pass repairs
+    for threads in (1, 3):
+        session = InferenceSession(model, options(intra_op_num_threads=threads))
+        with concurrent.futures.ThreadPoolExecutor(4) as callers:
+            for x, y in zip(arrays * 3, callers.map(through_run(session), arrays * 3), strict=True):
+                assert_same_bits(y, fastnn.lrn(x, size, axis=1, alpha=0.5))
+
+
+def chain(length):
+    nodes = "  ".join(f"v{i + 1} = LRN<size=3>(v{i})" for i in range(length))
+    return parse(f"(float[1, 64, 40, 40] v0) => (float[] v{length}) {{ {nodes} }}").SerializeToString()
+
+
+@needs_linux
+def test_a_session_has_no_more_threads_than_the_peers():
+    def new_threads(kind):
+        before = set(os.listdir("/proc/self/task"))
+        session = kind(chain(50), options(intra_op_num_threads=2))
+        session.run(None, {"v0": random((1, 64, 40, 40))})
+        return len(set(os.listdir("/proc/self/task")) - before)
+
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:  # which has started no OpenMP workers yet
+        assert list(thread.map(new_threads, [onnxruntime.InferenceSession, InferenceSession])) == [1, 1]
+
+
+def test_nodes_do_not_wait_for_the_gil():
+    session, feed = InferenceSession(chain(100), options(intra_op_num_threads=1)), {"v0": random((1, 64, 40, 40))}
+    session.run(None, feed)
+    runner, interval = threading.Thread(target=session.run, args=(None, feed)), sys.getswitchinterval()
+    sys.setswitchinterval(0.1)  # so that the nodes would take 10 s
+    try:
+        start = time.perf_counter()
+        runner.start()
+        while runner.is_alive():
+            pass
+    finally:
+        sys.setswitchinterval(interval)
+    assert time.perf_counter() - start < 5
+
+
+def test_an_error_is_the_peers_and_a_built_in_one():
+    invalid = onnxruntime.capi.onnxruntime_pybind11_state.InvalidArgument
+    with pytest.raises(invalid) as caught:
+        InferenceSession(ONLY_LRN).run(None, {"x": random((1, 5, 6, 6))})
+    for error in (caught.value, pickle.loads(pickle.dumps(caught.value))):
+        assert isinstance(error, ValueError) and isinstance(error, invalid) and "invalid dimensions" in str(error)
+    with pytest.raises(ValueError, match="alpha"):
+        InferenceSession(parse(f"({X} x) => ({X} y) {{ y = LRN<size=3, alpha=-1.0>(x) }}"))
+
+
+def test_our_declarations_match_the_real_header():
+    ours = Path(fastnn.__file__).parent / "compat/onnx/ort_api.h"
+    real = next(Path(__file__).parents[2].glob("build/onnxruntime/**/onnxruntime_c_api.h"), None)
+    if real is None or not ours.exists():
+        pytest.skip("needs a checkout, where `make test` fetches ONNX Runtime's header if it finds micromamba")
+    checks = [
+        f"CHECK({name}, {member})"
+        for name, body in re.findall(r"struct (\w+) \{(.*?)\};", ours.read_text("utf-8"), re.DOTALL)
+        for member in re.findall(r"(?m)^    \S[^(;]*\(\*(\w+)\)", body)
+    ]
+    assert len(checks) == 26
+    program = f'#include "{real}"\n#include "{ours}"\n#include "same_layout.hpp"\n' + "\n".join(checks)
+    command = [os.environ.get("CXX", "c++"), "-std=c++17", "-fsyntax-only", f"-I{Path(__file__).parent}", "-xc++", "-"]
+    done = subprocess.run(command, input=program, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

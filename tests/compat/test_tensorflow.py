@@ -163,7 +163,7 @@ def test_tensors_differentiate_eagerly_and_in_graphs(wrap):
         (lambda x: ours.lrn(x, -1), ValueError),
         (lambda x: ours.lrn(x.astype("i4")), TypeError),
         (lambda x: ours.raw_ops.LRNGrad(input_grads=x, input_image=x, output_image=x[1:]), ValueError),
-        (lambda x: ours.bias_add(x, np.ones(4)), TypeError),
+        (lambda x: ours.bias_add(x, np.ones(4, complex)), TypeError),
         (lambda x: ours.bias_add(x, x[0, 0, 0], "HWCN"), ValueError),
         (lambda x: ours.fractional_max_pool(x, [2, 1, 1, 1]), ValueError),
         (lambda x: ours.fractional_max_pool(x, 5), ValueError),

@@ -8,15 +8,23 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastnn import _planes
+from fastnn._devices import adopt
+from fastnn._ops import planes
 
 torch = pytest.importorskip("torch")
-from fastnn.compat import _torch_ops  # noqa: E402
 from fastnn.compat import torch as ours  # noqa: E402
+from fastnn.compat.torch import _bridge, _lrn, _pooling  # noqa: E402
 
 nn, F = torch.nn, torch.nn.functional
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+@pytest.fixture(autouse=True, scope="module")
+def our_kernels_at_any_size():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_pooling, "_SMALL", 0)
+        yield
 
 
 def random(*shape, dtype=torch.float64, seed=0):
@@ -80,17 +88,18 @@ def test_the_plane_kernels_on_every_back_end(device, pooling):
     (y, indices), dx = with_gradient(lambda x: pool(x, window, counts, None, True, samples), x)
     per_axis = (samples.flip(2) if len(window) == 2 else samples).split(1, 2)
     starts = torch.cat(
-        list(map(_torch_ops.window_starts, per_axis, np.subtract(x.shape[2:], window).tolist(), counts)), 2
+        list(map(_pooling.window_starts, per_axis, np.subtract(x.shape[2:], window).tolist(), counts)), 2
     )
 
     def array(tensor, blank=False):
-        tensor = (tensor * 0 if blank else tensor).detach().contiguous(memory_format=_torch_ops._format_of(x))
-        return device.put(_torch_ops.adopt("x", tensor)[1])
+        tensor = (tensor * 0 if blank else tensor).detach().contiguous(memory_format=_pooling._format_of(x))
+        return device.put(adopt("x", tensor)[1])
 
     results = array(indices, True), array(y, True), array(dx, True)
-    _planes.plane_max(array(x), device.put(starts.numpy()), window, *results[:2])
+    backend, _ = adopt("x", results[0])
+    planes.plane_max(backend, array(x), device.put(starts.numpy()), window, *results[:2])
     grad = array(random(*y.shape, seed=1).mul(4).round().to(y))
-    _planes.plane_max_grad(grad, device.put(starts.numpy()), window, results[0], results[2])
+    planes.plane_max_grad(backend, grad, device.put(starts.numpy()), window, results[0], results[2])
     for result, expected in zip(results, (indices, y, dx), strict=True):
         np.testing.assert_array_equal(device.get(result).astype("f8"), expected.detach().double())
 
@@ -128,13 +137,13 @@ def test_a_known_second_derivative():
 def test_opcheck(memory_format):
     x = random(2, 3, 6, 5).contiguous(memory_format=memory_format).requires_grad_()
     starts = torch.tensor([0, 2, 4, 0, 3], dtype=torch.int32).repeat(2, 3, 1)
-    y, indices = _torch_ops.plane_max(x, starts, [2, 2], [3, 2])
+    y, indices = _pooling.plane_max(x, starts, [2, 2], [3, 2])
     for operator, arguments in [
-        (_torch_ops.lrn, (x, 3, 1.0, 0.75, 1.0)),
-        (_torch_ops.lrn_grad, (x, random(*x.shape).requires_grad_(), 3, 1.0, 0.75, 1.0)),
-        (_torch_ops.window_starts, (torch.rand(2, 3, 1), 4, 3)),
-        (_torch_ops.plane_max, (x, starts, [2, 2], [3, 2])),
-        (_torch_ops.plane_max_grad, (y.detach().requires_grad_(), starts, indices, [2, 2], [6, 5])),
+        (_lrn.lrn, (x, 3, torch.tensor([1, 0.75, 1]))),
+        (_lrn.lrn_grad, (x, random(*x.shape).requires_grad_(), 3, torch.tensor([1, 0.75, 1]))),
+        (_pooling.window_starts, (torch.rand(2, 3, 1), 4, 3)),
+        (_pooling.plane_max, (x, starts, [2, 2], [3, 2])),
+        (_pooling.plane_max_grad, (y.detach().requires_grad_(), starts, indices, [2, 2], [6, 5])),
     ]:
         assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
 
@@ -142,8 +151,7 @@ def test_opcheck(memory_format):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_channels_last_is_kept_and_not_copied(dtype):
     x = random(2, 6, 9, 9, dtype=dtype).contiguous(memory_format=torch.channels_last)
-    with _torch_ops._viewed(x) as (view,):
-        assert view.ctypes.data == x.data_ptr()
+    assert _bridge.viewed(x).ctypes.data == x.data_ptr()
     for layer in (ours.LocalResponseNorm(3), ours.FractionalMaxPool2d(2, 5)):
         for tensor in with_gradient(layer, x):
             assert tensor.dtype == dtype
@@ -233,14 +241,15 @@ def test_a_swapped_model_saves_loads_and_copies():
     [
         (lambda x: ours.local_response_norm(x[0, 0], 3), ValueError),
         (lambda x: ours.local_response_norm(x, 1.5), TypeError),
-        (lambda x: ours.local_response_norm(x, 3, -1), ValueError),
-        (lambda x: ours.local_response_norm(x.long(), 3), TypeError),
+        (lambda x: ours.local_response_norm(x, 0), ValueError),
+        (lambda x: ours.local_response_norm(x, 3, "1"), TypeError),
+        (lambda x: ours.fractional_max_pool2d(x.long(), 2, 3), TypeError),
         (lambda x: ours.local_response_norm(x.numpy(), 3), TypeError),
         (lambda x: ours.fractional_max_pool2d(x, 2), ValueError),
         (lambda x: ours.fractional_max_pool2d(x, 2, 6), ValueError),
         (lambda x: ours.fractional_max_pool2d(x, 2, output_ratio=np.nan), ValueError),
         (lambda x: ours.fractional_max_pool2d(x, 2, 3, _random_samples=x[0]), ValueError),
-        (lambda x: _torch_ops.plane_max(x, torch.zeros(1, dtype=torch.int32), [2, 2], [3, 3]), ValueError),
+        (lambda x: _pooling.plane_max(x, torch.zeros(1, dtype=torch.int32), [2, 2], [3, 3]), ValueError),
     ],
 )
 def test_errors(call, error):
@@ -248,7 +257,7 @@ def test_errors(call, error):
         call(random(2, 3, 6, 6))
 
 
-@pytest.mark.parametrize("framework", ["torch", "onnx"])
+@pytest.mark.parametrize("framework", ["torch", "onnx", "jax"])
 def test_a_missing_framework_names_its_extra(framework):
     code = f"import sys; sys.modules['{framework}'] = None; import fastnn.compat.{framework}"
     assert (

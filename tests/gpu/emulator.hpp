@@ -23,7 +23,9 @@
 #define __shared__ static __attribute__((section("emulated_shared")))
 
 extern char __start_emulated_shared[] __attribute__((weak)), __stop_emulated_shared[] __attribute__((weak));
-inline struct { unsigned x; } threadIdx, blockIdx, blockDim, gridDim;
+inline struct {
+    unsigned x;
+} threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulator {
 
@@ -166,7 +168,6 @@ extern "C" void __ubsan_handle_type_mismatch_v1(void*, void*) {
 #define __syncthreads() emulator::wait(emulator::AT_BARRIER, __LINE__)
 #define __syncthreads_or(value) emulator::wait(emulator::AT_BARRIER, __LINE__, bool(value))
 #define __shfl_xor_sync(mask, value, distance) emulator::wait(emulator::AT_SHUFFLE, __LINE__, value, distance)
-#define __logf logf
 
 using std::fabs, std::memcpy;
 inline char* dynamic_shared_memory() { return emulator::shared; }
@@ -179,10 +180,19 @@ inline long long __double_as_longlong(double value) { return emulator::bits_as<l
 inline float half_to_float(unsigned short bits) { return emulator::bits_as<_Float16>(bits); }
 inline unsigned short float_to_half(float value) { return emulator::bits_as<unsigned short>(_Float16(value)); }
 
-// A GPU's is approximate, so this one errs too: by up to 1.5 of the 2 ulp that CUDA allows.
-inline float approximate_rsqrtf(float value) {
-    const unsigned error = std::isnormal(value) ? __float_as_uint(value) % 3 - 1 : 0;
-    return __uint_as_float(__float_as_uint(1 / std::sqrt(double(value))) + error);
+inline int computed_here(int value) { return value; }
+inline float larger_or_nan(float a, float b) { return a > b || a != a ? a : b; }
+
+// A GPU's are approximate, so these err too: by up to 1.5 of the 2 ulp that CUDA allows, or 2**-22 in the logarithm.
+inline float flushed(float value) { return std::fpclassify(value) == FP_SUBNORMAL ? 0 * value : value; }
+inline float roughly(double exact, float value) {
+    const unsigned error = std::isnormal(float(exact)) ? __float_as_uint(value) % 3 - 1 : 0;
+    return flushed(__uint_as_float(__float_as_uint(exact) + error));
 }
-#define rsqrtf approximate_rsqrtf
+inline float quick_rsqrt(float value) { return roughly(1 / std::sqrt(double(flushed(value))), value); }
+inline float quick_reciprocal(float value) { return roughly(1 / double(flushed(value)), value); }
+inline float quick_exp2(float value) { return roughly(std::exp2(double(value)), value); }
+inline float quick_log2(float value) {
+    return std::log2(double(flushed(value))) + 0x1p-22 * (int(__float_as_uint(value) % 3) - 1);
+}
 #define rsqrt(value) (1 / std::sqrt(value))

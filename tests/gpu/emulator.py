@@ -6,20 +6,21 @@ import functools
 import hashlib
 import os
 import re
+import shutil
 import subprocess
 import tempfile
 import threading
-import time
 from pathlib import Path
 
 import numpy as np
 
+from fastnn._core.layout import byte_bounds
 from fastnn._gpu import variants
+from fastnn._gpu.arguments import struct
 from fastnn._gpu.driver import THREADS, Driver
-from fastnn._layout import byte_bounds
 
 HEADER = Path(__file__).with_name("emulator.hpp")
-CACHE = Path(__file__).parents[2] / "build/emulator"
+CACHE = Path(__file__).parents[2] / "build/cuda"
 COMPILE = [os.environ.get("CXX", "g++"), "-xc++", "-std=c++17", "-O1", "-fPIC", "-fvisibility=hidden", "-w"]
 COMPILE += ["-ffp-contract=off", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE", "-fsanitize=alignment"]
 GUARD = 4096
@@ -37,6 +38,19 @@ class DeviceArray(np.ndarray):
     def __array_finalize__(self, parent):
         self.ordinal = getattr(parent, "ordinal", 0)
 
+    def __getitem__(self, index):
+        """CuPy has no scalars."""
+        item = super().__getitem__(index)
+        return item if isinstance(item, np.ndarray) else super().__getitem__((*np.index_exp[index], ...))
+
+    def __array_function__(self, function, types, arguments, keywords):
+        """CuPy takes NumPy's functions over, so their results stay on the device."""
+        result = super().__array_function__(function, types, arguments, keywords)
+        if function in (np.broadcast_to, np.stack, np.where, np.concatenate):
+            result = result.view(DeviceArray)
+            result.ordinal = self.ordinal
+        return result
+
 
 def bounds(array):
     return byte_bounds(array.ctypes.data, array.shape, array.strides, array.itemsize)
@@ -46,22 +60,40 @@ def memory_at(low, high):
     return np.frombuffer((ctypes.c_uint8 * (high - low)).from_address(low), np.uint8)
 
 
-@functools.cache
-def library(source, macros):
-    """The kernels of a source file, built by the host's compiler."""
-    text = source.read_text()
-    exports = re.sub(r"(?m)^KERNEL (\w+)\(.*$|^(#(?:if|elif|else|endif).*)$|^.*$", export_line, text)
-    program = f'#include "{HEADER}"\n#include "{source}"\n{exports}'
-    key = hashlib.sha256(repr((program, text, macros, COMPILE, HEADER.read_text(), variants.source_digest())).encode())
-    path = CACHE / f"{key.hexdigest()[:24]}.so"
+def built_once(settings, suffix, build):
+    """The file that build(path) makes from today's CUDA sources. All workers and later runs share it."""
+    key = hashlib.sha256(repr((settings, variants.source_digest())).encode()).hexdigest()[:24]
+    path = CACHE / f"{key}{suffix}"
     if not path.exists():
         CACHE.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=CACHE) as folder:
-            command = [*COMPILE, *macros, f"-I{variants.SOURCES}", "-c", "-", "-o", f"{folder}/kernels.o"]
-            subprocess.run(command, input=program, text=True, check=True)
-            subprocess.run([COMPILE[0], "-shared", f"{folder}/kernels.o", "-o", f"{folder}/kernels.so"], check=True)
-            Path(folder, "kernels.so").replace(path)
-    return ctypes.CDLL(str(path))
+            build(Path(folder, path.name))
+            Path(folder, path.name).replace(path)
+    return path
+
+
+@functools.cache
+def precompiled_header():
+    """Parsing it takes longer than compiling most kernels. GCC finds `name.gch` where `name` is included."""
+    settings = (COMPILE, HEADER.read_text("utf-8"))
+    command = [*COMPILE, "-xc++-header", "-c", HEADER, "-o"]
+    built_once(settings, ".hpp.gch", lambda path: subprocess.run([*command, path], check=True))
+    return built_once(settings, ".hpp", lambda path: shutil.copy(HEADER, path))
+
+
+@functools.cache
+def library(source, macros):
+    """The kernels of a source file, built by the host's compiler."""
+    text = source.read_text("utf-8")
+    exports = re.sub(r"(?m)^KERNEL (\w+)\(.*$|^(#(?:if|elif|else|endif).*)$|^.*$", export_line, text)
+    program = f'#include "{precompiled_header()}"\n#include "{source}"\n{exports}'
+
+    def build(path):
+        command = [*COMPILE, *macros, f"-I{variants.SOURCES}", "-c", "-", "-o", f"{path}.o"]
+        subprocess.run(command, input=program, text=True, check=True)
+        subprocess.run([COMPILE[0], "-shared", f"{path}.o", "-o", path], check=True)
+
+    return ctypes.CDLL(str(built_once((program, text, macros), ".so", build)))
 
 
 def export_line(match):
@@ -117,7 +149,8 @@ class Emulator(Driver):
     lock = threading.Lock()  # a library has one set of fibers
 
     def __init__(self):
-        self.current, self.capturing, self.uploads, self.timings = 0, False, 0, 0
+        self.current, self.capturing, self.uploads = 0, False, 0
+        self.stream, self.in_graph = 0, False
 
     def view(self, foreign):
         return foreign.memory.view(DeviceArray)
@@ -135,8 +168,13 @@ class Emulator(Driver):
         copy[...] = array
         return copy
 
-    def share(self, array):
-        return lambda: array
+    @contextlib.contextmanager
+    def graph_memory(self):
+        self.in_graph = True
+        try:
+            yield
+        finally:
+            self.in_graph = False
 
     def address(self, array):
         return array.ctypes.data
@@ -155,15 +193,18 @@ class Emulator(Driver):
         finally:
             self.current = before
 
+    def current_device(self):
+        return self.current
+
+    def current_stream(self):
+        return self.stream
+
+    def bind(self, variant, name, blocks, parameters, shared_bytes=0):
+        by_value = struct(parameters)
+        return lambda *arrays: self.launch(variant, name, blocks, THREADS, (*arrays, by_value), shared_bytes)
+
     def is_capturing(self):
         return self.capturing
-
-    def seconds(self, work):
-        assert not self.capturing, "a capturing stream cannot be waited for"
-        self.timings += 1
-        start = time.perf_counter()
-        work()
-        return time.perf_counter() - start
 
     def launch(self, variant, name, blocks, threads, arguments, shared_bytes=0):
         kernels = library(variants.SOURCES / variant.file, variant.macros)

@@ -1,64 +1,113 @@
-"""NVRTC compiles every build that any call can ask for. This needs no GPU."""
+"""NVRTC compiles the builds that calls ask for, within their budgets. This needs no GPU."""
 
 import itertools
 import re
+import struct
 
 import arrays as ar
 import numpy as np
 import pytest
+from operations import REDUCTIONS
 
 import fastnn
-from fastnn import _planes
-from fastnn._dispatch import BACKENDS
-from fastnn._gpu import GpuBackend, variants
-from gpu.emulator import DeviceArray, Emulator
+from fastnn._core.dtypes import Element
+from fastnn._devices import BACKENDS
+from fastnn._gpu import arguments, variants
+from fastnn._ops import planes
+from gpu.emulator import DeviceArray, built_once
+from gpu.recorder import recording
 
 DTYPES = ar.FLOATS + ar.INTEGERS + ar.COMPLEX + ar.BOOL
-
-
-class Recorder(Emulator):
-    def __init__(self):
-        super().__init__()
-        self.builds = {}
-
-    def launch(self, variant, name, *_):
-        self.builds.setdefault(variant, set()).add(name)
+BIAS = variants.variant("bias.cu", variants.Storage(Element.FLOAT32, False, True), WORK="float", SCALED=False)
 
 
 def every_call(x, other):
-    regions, out = fastnn.Regions([[0, 1, 2]], axis=0), {"dtype": other.dtype}
-    for options in ({}, {"beta": 9.0}, {"alpha": 1e300}):
-        yield fastnn.lrn, [x], {"axis": 0} | out | options
-        yield fastnn.lrn_grad, [other, x], {"axis": 0} | out | options
+    out, regions = {"dtype": other.dtype}, [fastnn.Regions([[0, 8]], axis=0)]
+    windows = [{"axis": (0, 1)} | options for options in ({}, {"beta": 9.0}, {"alpha": 1e300})]
+    if x.dtype == other.dtype:
+        windows += [{"axis": a, "size": n, "beta": b} for a, n, b in itertools.product((0, 1), (5, 9, 11), (0.75, 0.6))]
+        regions += [fastnn.Regions([[*range(0, 8, width), 8]], axis=a) for width in (2, 3, 4) for a in (0, 1)]
+    for options in windows:
+        yield fastnn.lrn, [x], out | options
+        yield fastnn.lrn_grad, [other, x], out | options
     yield fastnn.bias_add, [x, other[0]], {"axis": 0} | out
-    yield fastnn.fractional_max_pool, [x, regions], {}
-    yield fastnn.fractional_max_pool_grad, [other, x, regions], {}
-    yield fastnn.fractional_avg_pool, [x, regions], out
-    yield fastnn.fractional_avg_pool_grad, [x, regions], {}
-    for name in ("sum", "mean", "prod", "euclidean_norm", "min", "max", "all", "any"):
-        yield getattr(fastnn, f"reduce_{name}"), [x], out if name in ("sum", "mean", "prod", "euclidean_norm") else {}
+    yield fastnn.bias_add, [x, other[0]], {"axis": 0, "scale": other[0]} | out
+    for bias, lrn in itertools.product([[other[0]], []], [None, {"size": 3}, {"size": 9, "beta": 0.6}, {"size": 11}]):
+        for axis in 0, 1:
+            yield fastnn.epilogue, [x, *bias], {"axis": axis, "lrn": lrn}
+        yield fastnn.epilogue_grad, [other, x, *bias], {"axis": 0, "lrn": lrn}
+    for one in regions:
+        yield fastnn.epilogue, [x, other[0]], {"axis": 1 - one.axis[0], "regions": one}
+        grad = np.ones(one.output_shape(x.shape), other.dtype).view(DeviceArray)
+        yield fastnn.fractional_max_pool, [x, one], {}
+        yield fastnn.fractional_max_pool_grad, [grad, x, one], {}
+        yield fastnn.fractional_avg_pool, [x, one], out
+        yield fastnn.fractional_avg_pool_grad, [grad, one], {}
+    for name, gaps in itertools.product(REDUCTIONS, [{}, {"where": np.ones(8, bool).view(DeviceArray)}]):
+        if name[7:] in ("sum", "prod") or x.dtype == other.dtype:
+            yield getattr(fastnn, name), [x], gaps | (out if name[7:] in ("sum", "prod") else {})
+
+
+def ask_for(pairs_of_dtypes):
+    for dtypes in pairs_of_dtypes:
+        for function, arrays, keywords in every_call(*(np.ones((8, 8), d).view(DeviceArray) for d in dtypes)):
+            try:
+                result = function(*arrays, **keywords)
+            except TypeError:
+                continue
+            if not isinstance(result, tuple):
+                strided = np.empty((*result.shape, 2), result.dtype).view(DeviceArray)[..., 0]
+                function(*arrays, **keywords, out=strided)
 
 
 def every_build():
-    recorder = Recorder()
-    BACKENDS[DeviceArray] = GpuBackend(recorder)
-    for dtypes in itertools.product(DTYPES, repeat=2):
-        for function, arguments, keywords in every_call(*(np.ones((2, 2), d).view(DeviceArray) for d in dtypes)):
-            try:
-                result = function(*arguments, **keywords)
-            except TypeError:
-                continue
-            strided = np.empty((*result.shape, 2), result.dtype).view(DeviceArray)[..., 0]
-            function(*arguments, **keywords, out=strided)
-    for dtype in ar.FLOATS:
-        x, starts, indices = (np.zeros((1, 1, 1, 1), d).view(DeviceArray) for d in (dtype, "i4", "i8"))
-        for function in (_planes.plane_max, _planes.plane_max_grad):
-            function(x, starts[0].repeat(2, 2), [1, 1], indices, x.copy())
-    del BACKENDS[DeviceArray]
-    return recorder.builds
+    with recording() as first:
+        ask_for(itertools.product(DTYPES, repeat=2))
+        for dtype in ar.FLOATS:
+            x, starts, indices = (np.zeros((1, 1, 1, 1), d).view(DeviceArray) for d in (dtype, "i4", "i8"))
+            for function in (planes.plane_max, planes.plane_max_grad):
+                function(BACKENDS[DeviceArray], x, starts[0].repeat(2, 2), [1, 1], indices, x.copy())
+    with recording() as huge, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(arguments, "NARROW_LIMIT", 0)
+        ask_for([("f4", "f4")])
+    return sorted({launch.build for launch in first + huge})
+
+
+def covering(builds, together):
+    """Few builds, among which any so many of a file's macros that occur together still do."""
+    unseen = {
+        build: {(build.file, *some) for some in itertools.combinations(build.macros, together)} for build in builds
+    }
+    while unseen[best := max(unseen, key=lambda build: len(unseen[build]))]:
+        yield best
+        unseen = {build: left - unseen[best] for build, left in unseen.items()}
+
+
+def budget(build):
+    """The registers of a thread, in the builds for dense arrays of float32 and the half types."""
+    macros = dict(macro[2:].split("=") for macro in build.macros)
+    is_narrow = macros["INDEX"] == "int" and macros["ELEMENT"] in ("float", "Half", "BFloat")
+    if build.file == "reduce.cu":
+        return 40 if is_narrow and macros["GAPS"] == "0" and macros["REDUCER"] != "RealProduct" else 255
+    if not is_narrow or macros["STRIDED"] == "1":
+        return 255
+    if macros.get("GRADIENT") != "1":
+        return 40
+    has_more_slots = macros.get("REACH", "2") != "2" or (
+        "REACH" in macros and macros["ADJACENT"] == "1" and macros["ELEMENT"] != "float"
+    )
+    return 128 if has_more_slots else 64
 
 
 BUILDS = every_build()
+# There are too many reducers to try each with every element type, but each is tried, and with float32.
+USUAL = {(build, 90) for build in covering([one for one in BUILDS if one.file != "reduce.cu"], 2)}
+USUAL |= {
+    (build, 90)
+    for build in BUILDS
+    if build.file == "reduce.cu" and budget(build) == 40 and "-DELEMENT=float" in build.macros
+}
+USUAL |= {(build, 70) for build in covering(BUILDS, 1)}
 
 
 @pytest.fixture(scope="module")
@@ -73,24 +122,67 @@ def test_every_source_is_asked_for():
     assert {build.file for build in BUILDS} == {path.name for path in variants.SOURCES.glob("*.cu")}
 
 
-@pytest.mark.parametrize("capability", [70, 90])
-@pytest.mark.parametrize("build", sorted(BUILDS), ids=lambda build: "".join([build.file, *build.macros]))
-def test_compiles_without_spills(run_nvrtc, build, capability):
+@pytest.mark.parametrize(
+    ("build", "capability"),
+    [
+        pytest.param(
+            *case,
+            id="".join([case[0].file, *case[0].macros, f"-{case[1]}"]),
+            marks=[pytest.mark.slow] * (case not in USUAL),
+        )
+        for case in itertools.product(BUILDS, (70, 90))
+    ],
+)
+def test_compiles_within_its_registers(run_nvrtc, build, capability):
     from fastnn._gpu.cupy_driver import nvrtc
 
     if capability not in nvrtc.getSupportedArchs():
         pytest.skip(f"NVRTC {nvrtc.getVersion()} has no sm_{capability}")
     options = [*variants.options_for(build, f"sm_{capability}"), "--ptxas-options=--verbose"]
-    binary, log = run_nvrtc((variants.SOURCES / build.file).read_text(), build.file, options)
-    assert binary.startswith(b"\x7fELF")
-    assert set(re.findall(r"entry function '(\w+)'", log)) >= BUILDS[build]
+
+    def compile_to(path):
+        binary, log = run_nvrtc((variants.SOURCES / build.file).read_text("utf-8"), build.file, options)
+        assert binary.startswith(b"\x7fELF")
+        path.write_text(log)
+
+    log = built_once((build, options, nvrtc.getVersion()), ".log", compile_to).read_text("utf-8")
     assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}, log
+    assert capability < 90 or max(map(int, re.findall(r"Used (\d+) registers", log))) <= budget(build), log
+
+
+def test_sums_ask_for_several_wide_loads_before_they_add(run_nvrtc):
+    storage = variants.Storage(Element.FLOAT32, is_narrow=True)
+    build = variants.variant("reduce.cu", storage, REDUCER="Sum", WIDE=4, GAPS=False)
+    source = (variants.SOURCES / build.file).read_text("utf-8")
+    ptx = run_nvrtc(source, build.file, variants.options_for(build, "compute_90"))[0].decode()
+    kernels = dict(re.findall(r"\.entry (\w+)\((.*?)(?=\.entry|\Z)", ptx, re.DOTALL))
+    for name in ("rows", "columns", "short_rows"):
+        for prefix, load, count in [("wide_", r"ld\.global\.v4", 4), ("", r"ld\.global\.[fub]32", 8)]:
+            assert len(re.findall(load, kernels[prefix + name].partition("cvt.f64.f32")[0])) == count, prefix + name
+
+
+def test_a_cached_binary_holds_all_its_tables(run_nvrtc, tmp_path, monkeypatch):
+    monkeypatch.setenv("FASTNN_CACHE_DIR", str(tmp_path))
+    elf = variants.cached_binary(BIAS, "sm_90", "", run_nvrtc).read_bytes()
+    segments_start, sections_start = struct.unpack_from("<QQ", elf, 0x20)
+    segment_size, segments, section_size, sections = struct.unpack_from("<HHHH", elf, 0x36)
+    assert len(elf) >= max(segments_start + segments * segment_size, sections_start + sections * section_size)
+
+
+@pytest.mark.parametrize(("capability", "expected"), [(70, "sm_70"), (87, "compute_86"), (120, "compute_90")])
+def test_code_is_never_newer_than_the_gpu(capability, expected):
+    assert variants.architecture_for(capability, [50, 61, 70, 86, 90]) == expected
+
+
+@pytest.mark.parametrize(("capability", "known", "needed"), [(61, [50, 61, 70], "7.0"), (70, [75, 90], "7.5")])
+def test_an_older_gpu_is_refused(capability, known, needed):
+    with pytest.raises(RuntimeError, match=f"capability {capability / 10}, but .* needs {needed} or later"):
+        variants.architecture_for(capability, known)
 
 
 def test_a_newer_gpu_gets_ptx_that_keeps_subnormals(run_nvrtc, tmp_path, monkeypatch):
     monkeypatch.setenv("FASTNN_CACHE_DIR", str(tmp_path))
-    build = variants.variant("bias.cu", fastnn._dtypes.Element.FLOAT32, WORK="float")
-    ptx = variants.cached_binary(build, "compute_90", "", run_nvrtc).read_text()
+    ptx = variants.cached_binary(BIAS, "compute_90", "", run_nvrtc).read_text("utf-8")
     assert "ld.global.v4" in ptx
     assert "st.global.v4" in ptx
     assert ".ftz" not in ptx

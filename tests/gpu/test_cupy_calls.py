@@ -1,10 +1,12 @@
 """Holds the one file that touches CuPy to the installed CuPy's signatures. This needs no GPU."""
 
 import ast
+import contextlib
 import inspect
 import re
 import sys
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -22,9 +24,7 @@ TREE = ast.parse(inspect.getsource(cupy_driver))
 METHODS = {
     "get_function": cupy.RawModule.get_function,
     "record": cupy.cuda.Stream.record,
-    "wait_event": cupy.cuda.Stream.wait_event,
     "is_capturing": cupy.cuda.Stream.is_capturing,
-    "synchronize": cupy.cuda.Event.synchronize,
     "copy": cupy.ndarray.copy,
 }
 
@@ -54,28 +54,22 @@ def test_each_call_fits_cupys_signature(function, positional, keywords):
     assert signature(function).bind(*range(positional), **dict.fromkeys(keywords)) is not None
 
 
-def test_each_attribute_exists():
-    used = {node.attr for node in ast.walk(TREE) if isinstance(node, ast.Attribute)}
-    owners = [
-        cupy.ndarray,
-        cupy.cuda.Device,
-        cupy.cuda.Event,
-        cupy.cuda.MemoryPointer,
-        *map(vars(cupy_driver).get, ["variants", "CupyDriver"]),
-    ]
-    owners += [
-        cupy,
-        cupy.cuda,
-        cupy.cuda.runtime,
-        cupy_driver.nvrtc,
-        cupy.cuda.Stream,
-        cupy.RawModule,
-        cupy_driver.warnings,
-        str,
-        bytes,
-        list,
-    ]
-    assert {name for name in used if not any(hasattr(owner, name) for owner in owners)} == set()
+# The type of each expression in the file that holds an object of CuPy's.
+TYPES = {
+    r"array|a|b|cupy.arange.*\]": cupy.ndarray,
+    r"cupy.cuda.Device\(\w+\)": cupy.cuda.Device,
+    "event": cupy.cuda.Event,
+    r"stream|cupy.cuda.get_current_stream\(\)": cupy.cuda.Stream.null,
+    r"cupy.RawModule\(.*\)": cupy.RawModule,
+}
+NOT_CUPYS = r"self.*|_[A-Z_]+|weakref.*|threading|warnings|variants|', '|str\(error\).*|.*\['name'\]"
+
+
+def test_each_attribute_exists_on_its_own_owner():
+    for node in ast.walk(TREE):
+        if isinstance(node, ast.Attribute) and not re.fullmatch(NOT_CUPYS, owner := ast.unparse(node.value)):
+            known = [kind for pattern, kind in TYPES.items() if re.fullmatch(pattern, owner)]
+            assert hasattr(known[0] if known else eval(owner, vars(cupy_driver)), node.attr), ast.unparse(node)
     assert "shared_mem" in cupy.RawKernel.__call__.__doc__
 
 
@@ -92,8 +86,81 @@ def test_a_launch_loads_the_compiled_file(tmp_path, monkeypatch):
     monkeypatch.setattr(cupy, "RawModule", module)
     monkeypatch.setattr(cupy.cuda.runtime, "getDevice", lambda: 99)
     monkeypatch.setattr(cupy.cuda, "Device", lambda _: types.SimpleNamespace(compute_capability="80"))
-    cupy_driver.CupyDriver().launch(variants.variant("bias.cu", None, WORK="float"), "bias_add", 5, 64, (), 16)
-    assert seen == {"start": b"\x7fELF", "bias_add": ((5,), (64,), (), {"shared_mem": 16})}
+    build = variants.variant("bias.cu", variants.Storage(), WORK="float", SCALED=False)
+    cupy_driver.CupyDriver().bind(build, "bias_add", 5, [1, 2], 16)("x")
+    by_value = seen["bias_add"][2][1]
+    assert isinstance(by_value, cupy.cuda.function.CPointer)  # which a launch takes as it is
+    assert seen == {"start": b"\x7fELF", "bias_add": ((5,), (256,), ("x", by_value), {"shared_mem": 16})}
+
+
+class Stream:
+    """Its work ends when a test says so."""
+
+    ptr, capturing = 7, False
+
+    def __init__(self):
+        self.events = []
+
+    def is_capturing(self):
+        return self.capturing
+
+    def record(self, event):
+        assert not self.capturing
+        self.events.append(event)
+        return event
+
+
+class Foreign:
+    def __dlpack__(self):
+        return cupy.ndarray((4,), "f4", cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(4096, 16, self, 0), 0))
+
+
+@pytest.fixture
+def stream(monkeypatch):
+    stream = Stream()
+    monkeypatch.setattr(cupy.cuda, "get_current_stream", lambda: stream)
+    monkeypatch.setattr(cupy.cuda, "Event", lambda **_: type("Event", (), {"done": False})())
+    monkeypatch.setattr(cupy.cuda, "Device", contextlib.nullcontext)
+    monkeypatch.setattr(cupy.cuda, "ExternalStream", lambda *_: contextlib.nullcontext())
+    monkeypatch.setattr(cupy, "from_dlpack", Foreign.__dlpack__)
+    return stream
+
+
+def test_a_foreign_array_lives_until_its_kernels_have_run(stream):
+    driver, foreign = cupy_driver.CupyDriver(), Foreign()
+    view, alive = driver.view(foreign)[::-1].view("i4"), weakref.ref(foreign)
+    del foreign
+    assert not stream.events  # kernels may yet be launched
+    del view
+    driver.view(Foreign())
+    assert alive()
+    stream.events[0].done = stream.capturing = True
+    driver.view(Foreign())
+    assert alive()  # since a capture forbids asking an event
+    stream.capturing = False
+    driver.view(Foreign())
+    assert not alive()
+
+
+def test_overlap_goes_by_address():
+    first, again = Foreign().__dlpack__(), Foreign().__dlpack__()
+    pairs = [(first[:2], again[2:]), (first[:3], again[2:]), (first[:1:-1], again[:2]), (first[:0:-1], again[:2])]
+    for order in (1, -1):
+        assert [cupy_driver.CupyDriver().may_overlap(*pair[::order]) for pair in pairs] == [False, True, False, True]
+
+
+def test_an_array_on_its_owners_stream_is_not_held(stream):
+    with cupy_driver.on_stream(0, 7):
+        cupy_driver.CupyDriver().view(Foreign())
+    assert not stream.events
+
+
+def test_a_capture_takes_graph_memory_and_refuses_uploads(stream):
+    driver, stream.capturing = cupy_driver.CupyDriver(), True
+    with driver.graph_memory():
+        assert cupy.cuda.get_allocator() is cupy.cuda.malloc_async
+    with pytest.raises(RuntimeError, match="use each Regions once"):
+        driver.upload(np.ones(3))
 
 
 def test_the_configuration_says_what_is_missing(monkeypatch, capsys):

@@ -8,7 +8,7 @@ import pytest
 from fastnn._gpu.variants import Variant
 from gpu.emulator import DeviceArray, Emulator, KernelFault
 
-FAULTY = Variant(str(Path(__file__).with_name("faulty.cu")), ())
+FAULTY = Variant(str(Path(__file__).with_name("faulty.cu")), ("-DINDEX=int",))
 X = np.arange(64, dtype="f4")
 
 

@@ -16,6 +16,12 @@ def cupy():
 
 
 @pytest.mark.parametrize("name", OPERATIONS)
+def test_an_operation_agrees_with_the_cpu(cupy, name):
+    x = random((8, 64, 50, 72))
+    np.testing.assert_allclose(bind(name, cupy.asarray(x), cupy.asarray)().get(), bind(name, x)(), rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
 def test_work_is_ordered_on_the_current_stream(cupy, name):
     values = random((8, 64, 50, 70))
     expected = bind(name, cupy.asarray(values), cupy.asarray)().get()
@@ -30,14 +36,32 @@ def test_work_is_ordered_on_the_current_stream(cupy, name):
         assert_same_bits(result.get(), expected)
 
 
-def test_the_bias_gradient_can_be_captured(cupy):
-    fastnn.bias_add_grad(cupy.ones((3, 3), "f4"), axis=0)  # compiles
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_a_captured_call_touches_no_memory_of_the_pool(cupy, name):
     with cupy.cuda.Stream(non_blocking=True) as stream:
-        grad, out = cupy.ones((37, 1001), "f4"), cupy.zeros(37, "f4")
-        stream.begin_capture()
-        fastnn.bias_add_grad(grad, axis=0, out=out)
-        stream.end_capture().launch(stream)
-        assert out.get().tolist() == [1001] * 37
+        call = bind(name, cupy.asarray(random((4, 20, 3000, 7))), cupy.asarray)
+        expected = call().get()
+        out = cupy.zeros(expected.shape, expected.dtype)
+        stream.begin_capture(cupy.cuda.runtime.streamCaptureModeGlobal)
+        call(out=out)
+        graph = stream.end_capture()
+        others = [cupy.full(1 << size, 7, "u1") for size in range(9, 24) for _ in range(4)]
+        graph.launch(stream), graph.launch(stream)
+        assert_same_bits(out.get(), expected)
+        assert all((other == 7).all() for other in others)
+
+
+def test_a_tensor_that_is_dropped_at_once_is_still_read(cupy):
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("this torch has no CUDA")
+    with cupy.cuda.Stream(non_blocking=True):
+        ballast = cupy.ones(1 << 27, "f4")
+        for _ in range(100):
+            ballast += 1
+        total = fastnn.reduce_sum(torch.ones(1 << 20, device="cuda"))
+        torch.zeros(1 << 20, device="cuda")  # would take the same memory, on a stream that is idle
+        assert total.get() == 1 << 20
 
 
 def test_more_than_two_to_the_31_elements(cupy):
@@ -64,7 +88,7 @@ def test_other_libraries_arrays_enter_without_a_copy(cupy, library):
         pytest.skip(f"this {library} has no CUDA")
     x = module.ones((1024, 1024), device="cuda") if library == "torch" else module.numpy.ones((1024, 1024), "f4")
     before = cupy.get_default_memory_pool().used_bytes()
-    _, view = fastnn._dispatch.adopt("x", x)
+    _, view = fastnn._devices.adopt("x", x)
     assert cupy.get_default_memory_pool().used_bytes() == before
     assert isinstance(view, cupy.ndarray)
     np.testing.assert_array_equal(fastnn.reduce_sum(x, 0).get(), 1024)

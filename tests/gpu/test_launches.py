@@ -1,22 +1,23 @@
-"""Devices, tuning, uploads and caches, on the emulator."""
+"""Devices, streams, graphs, uploads and caches, on the emulator."""
 
-import concurrent.futures
+import gc
+import weakref
 
 import numpy as np
 import pytest
-from arrays import assert_same, assert_same_bits, random
+from arrays import assert_same, assert_same_bits, laid_out, random
 from devices import emulated
+from operations import OPERATIONS, bind
+from test_lrn import without_room
 
 import fastnn
 from fastnn import _gpu, _reference
-from fastnn._gpu import pool, reduce, variants
-from fastnn._gpu.tuning import Tuner
+from fastnn._gpu import pool, variants
 from gpu.emulator import DeviceArray
 
 
 @pytest.fixture
-def gpu(monkeypatch):
-    monkeypatch.setattr(reduce, "TUNER", Tuner())
+def gpu():
     with emulated() as device:
         yield device
 
@@ -58,52 +59,64 @@ def test_regions_are_uploaded_once_for_each_device(gpu):
 
 @pytest.mark.parametrize("cells", [8, 30, 200])
 @pytest.mark.parametrize("axis", [(0, 1, 2), (1,), (0, 3)])
-def test_maxima_are_noted_in_parts(gpu, monkeypatch, cells, axis):
-    monkeypatch.setattr(pool, "NOTED_CELLS", cells)
-    x = random((7, 6, 5, 9))
+def test_argmax_is_stored_in_parts(gpu, monkeypatch, cells, axis):
+    monkeypatch.setattr(pool, "ARGMAX_CELLS", cells)
+    x = random((7, 6, 5, 9), "f8")
     regions = fastnn.fractional_regions(x.shape, 1.5, axis=axis, overlapping=True, rng=0)
     grad = random(regions.output_shape(x.shape))
     dx = fastnn.fractional_max_pool_grad(gpu.put(grad), gpu.put(x), regions)
     assert_same(gpu.get(dx), _reference.fractional_max_pool_grad(grad, x, regions))
 
 
-@pytest.mark.parametrize("axis", [0, 1, 2])
-def test_every_launch_plan_gives_the_same_bits(gpu, monkeypatch, axis):
-    grad, results = gpu.put(random((90, 13, 150), "f8")), []
-    for launch_plan in reduce.LAUNCH_PLANS:
-        monkeypatch.setattr(reduce.TUNER, "best", lambda *_, chosen=launch_plan: chosen)
-        results.append(gpu.get(fastnn.bias_add_grad(grad, axis=axis)))
-        assert_same_bits(results[-1], results[0])
+def test_each_stream_has_its_own_regions_and_a_graph_keeps_them(gpu, monkeypatch):
+    regions, x, tables = fastnn.Regions([[0, 2, 4]], axis=0), gpu.put(random(4)), []
+    monkeypatch.setattr(gpu.driver, "launch", lambda *given: tables.append(weakref.ref(given[4][3])))
+    for gpu.driver.stream, gpu.driver.capturing in [(0, False), (1, False), (1, False), (2, True)]:
+        fastnn.fractional_max_pool(x, regions)
+    assert gpu.driver.uploads == 2
+    assert tables[0]() is tables[3]() is not tables[1]() is tables[2]()
+    del regions
+    gc.collect()
+    assert [table() is None for table in tables] == [False, True, True, False]
 
 
-def test_the_bias_gradient_is_timed_once_and_never_while_capturing(gpu):
-    def timings(grad, axis):
-        before = gpu.driver.timings
-        fastnn.bias_add_grad(grad, axis=axis)
-        return (gpu.driver.timings - before) / len(reduce.LAUNCH_PLANS)
+@pytest.mark.parametrize("name", OPERATIONS)
+@pytest.mark.parametrize("layout", ["c", "misaligned"])
+def test_a_graph_owns_its_scratch_and_frees_it(gpu, monkeypatch, name, layout):
+    call = bind(name, gpu.put(laid_out(random((2, 5, 700, 3)), layout)), gpu.put)
+    expected, empty, allocations = call(), gpu.driver.empty, []
 
-    grad = random((5, 7))
+    def noted(shape, dtype):
+        array = empty(shape, dtype)
+        allocations.append((gpu.driver.in_graph, weakref.ref(array)))
+        return array
+
+    monkeypatch.setattr(gpu.driver, "empty", noted)
     gpu.driver.capturing = True
-    assert timings(on(0, grad), 0) == 0
-    gpu.driver.capturing = False
-    calls = [(on(0, grad), 0), (on(0, grad), 1), (on(1, grad), 0), (on(0, grad[1:]), 0), (on(0, grad.astype("f2")), 0)]
-    assert [timings(*call) for call in calls * 2] == [1] * 5 + [0] * 5
+    assert_same_bits(result := call(), expected)
+    (result_is_in_graph, first), *scratch = allocations
+    assert (result_is_in_graph, first().ctypes.data) == (False, result.ctypes.data)
+    assert [(in_graph, array()) for in_graph, array in scratch] == [(True, None)] * max(len(scratch), layout != "c")
 
 
-def test_the_tuner_picks_the_quickest_and_is_bounded_and_thread_safe(gpu, monkeypatch):
-    tuner, launched = Tuner(capacity=3), []
-    monkeypatch.setattr(gpu.driver, "seconds", lambda work: work() or abs(launched[-1] - 5))
-    with concurrent.futures.ThreadPoolExecutor(8) as threads:
-        winners = set(threads.map(lambda _: tuner.best(gpu.driver, "key", [1, 4, 9], launched.append), range(99)))
-    assert (winners, len(launched)) == ({4}, 4)
-    for key in range(9):
-        tuner.best(gpu.driver, key, [1], launched.append)
-    assert list(tuner.winners) == [6, 7, 8]
+def test_a_window_too_large_for_scratch_frees_its_tables_at_once(gpu, monkeypatch):
+    empty, arrays, x = gpu.driver.empty, [], gpu.put(random(900))
+    monkeypatch.setattr(gpu.driver, "empty", lambda *given: (a := empty(*given), arrays.append(weakref.ref(a)))[0])
+    gc.disable()
+    try:
+        with without_room(10_000, 10**6):
+            fastnn.lrn_grad(x, x, 201, axis=0)
+        assert len(arrays) > 10
+        assert not any(array() is not None for array in arrays)
+    finally:
+        gc.enable()
 
 
 def test_builds_are_cached_on_disk_if_it_is_writable(tmp_path, monkeypatch):
     def binary(architecture):
-        return variants.cached_binary(variants.variant("bias.cu", None), architecture, "12", compile).read_bytes()
+        return variants.cached_binary(
+            variants.variant("bias.cu", variants.Storage()), architecture, "12", compile
+        ).read_bytes()
 
     def compile(source, name, options):
         compiled.append(name)

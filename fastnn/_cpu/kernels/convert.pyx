@@ -1,15 +1,19 @@
-"""Operands that convert between element types with this instruction set."""
+"""Operands that copy and convert with this instruction set."""
 
 cimport cython
 from libc.stdint cimport int64_t
 
-from fastnn._cpu.operand cimport ElementType, Operand
+from fastnn._cpu.tiles.operand cimport ElementType, Operand, Strides
 
 
 cdef extern from "convert.hpp" nogil:
+    const int VECTOR_BYTES "fastnn::VECTOR_BYTES"
     void convert_row "fastnn::convert"(
         void* to, ElementType to_type, const void* values, ElementType type, int64_t count
     )
+
+cdef extern from "strided.hpp" namespace "fastnn" nogil:
+    void copy_strided(void* packed, void* origin, const Strides&, int64_t offset, int64_t count, int size, bint packing)
 
 
 @cython.no_gc
@@ -20,23 +24,9 @@ cdef class ConvertingOperand(Operand):
     ) noexcept nogil:
         convert_row(to, to_type, values, type, count)
 
-
-cdef Operand operand(array, ElementType type):
-    cdef Operand made = ConvertingOperand.__new__(ConvertingOperand)
-    made.view(array, type)
-    return made
+    cdef void copy(self, int64_t offset, int64_t count, void* packed, bint packing) noexcept nogil:
+        copy_strided(packed, self.origin, self.strides, offset, count, self.itemsize, packing)
 
 
-def call_kernel(kernel, plan, tuple inputs, out):
-    cdef tuple types = plan.types
-    kernel(plan, *[operand(inputs[i], types[i]) for i in range(len(inputs))], operand(out, types[len(inputs)]))
-
-
-def call_if_dense(kernel, plan, x, out):
-    """The same for one input, if that is dense and of native byte order. Returns whether it is."""
-    cdef tuple types = plan.types
-    cdef Operand source = operand(x, types[0])
-    if not (source.dense and x.dtype.isnative):
-        return False
-    kernel(plan, source, operand(out, types[1]))
-    return True
+operand = ConvertingOperand
+vector_bytes = VECTOR_BYTES

@@ -7,11 +7,12 @@ cimport cython
 from libc.stdint cimport int32_t, int64_t, uint8_t
 from libc.string cimport memset
 
-from fastnn._cpu.operand cimport FLOAT32, FLOAT64, ElementType, Operand
-from fastnn._cpu.team cimport Job, padded_bytes
+from fastnn._cpu.tiles.operand cimport FLOAT32, FLOAT64, ElementType, Operand
+from fastnn._cpu.runtime.threads cimport Job, padded_bytes
 
 
 cdef extern from "plane_rows.hpp" namespace "fastnn" nogil:
+    const int MOST_LANES
     cdef struct Window:
         int64_t depth, height, width, layer, row, lanes
     cdef struct PlaneRows:
@@ -29,16 +30,15 @@ ctypedef fused real:
     double
 
 cdef enum:
-    RUN = 1 << 10  # shares that are converted at a time
-    SLACK = 8  # the most lanes of a vector
+    RUN = 1 << 10  # gradients that are converted at a time
 
 
 def plane_max(plan, Operand x, Operand starts, Operand indices, Operand out):
-    Planes(plan, x, starts, indices, out).pool()
+    return Planes(False, plan, x, starts, indices, out)
 
 
 def plane_max_grad(plan, Operand grad, Operand starts, Operand indices, Operand out):
-    Planes(plan, grad, starts, indices, out).route()
+    return Planes(True, plan, grad, starts, indices, out)
 
 
 @cython.final
@@ -51,13 +51,17 @@ cdef class Planes(Job):
     cdef int64_t places  # where a window can start in a row
     cdef PlaneRows rows
     cdef Window shape
-    cdef bint routing, picking
+    cdef bint is_gradient, picking
 
-    def __cinit__(self, plan, Operand source, Operand starts, Operand indices, Operand out):
+    def __cinit__(self, bint is_gradient, plan, Operand source, Operand starts, Operand indices, Operand out):
+        self.is_gradient = is_gradient
         self.source, self.starts, self.indices, self.out = source, starts, indices, out
         self.lengths, self.counts, self.window, self.lanes = plan.lengths, plan.counts, plan.window, plan.lanes
         self.positions = self.lengths[0] * self.lengths[1] * self.lengths[2]
         self.outputs = self.counts[0] * self.counts[1] * self.counts[2]
+
+    cdef int compute(self) except -1:
+        return self.gradient() if self.is_gradient else self.pool()
 
     cdef int pool(self) except -1:
         """A task is one row of output."""
@@ -66,13 +70,12 @@ cdef class Planes(Job):
         self.rows, self.places = plane_rows(self.out.type), self.lengths[2] - self.window[2] + 1
         cdef int64_t layer = self.lengths[1] * self.lengths[2]
         self.shape = Window(self.window[0], self.window[1], self.window[2], layer, self.lengths[2], self.lanes)
-        self.picking = self.lanes == 1 and SLACK <= self.places <= 4 * row
-        cdef int64_t scratch = padded_bytes(4 * (row + SLACK)) + 16 * self.places * self.picking
+        self.picking = self.lanes == 1 and MOST_LANES <= self.places <= 4 * row
+        cdef int64_t scratch = padded_bytes(4 * (row + MOST_LANES)) + 16 * self.places * self.picking
         return self.run(self.out.size // row, 16 * taps * self.out.size, scratch, 0)
 
-    cdef int route(self) except -1:
+    cdef int gradient(self) except -1:
         """A task is one sample."""
-        self.routing = True
         cdef int64_t sample = self.positions * self.lanes
         cdef int64_t totals = 0 if self.out.itemsize > 2 else sample * sizeof(float)
         return self.run(self.out.size // sample, 8 * self.out.size, padded_bytes(RUN * 8) + totals, 20 * self.out.size)
@@ -88,12 +91,12 @@ cdef class Planes(Job):
             self.pick_rows(first, last, scratch)
             return
         for task in range(first, last):
-            if not self.routing:
+            if not self.is_gradient:
                 self.gather_row(task, <int32_t*>scratch)
             elif self.out.type == FLOAT64:
-                route_sample[double](self, task, <double*>scratch)
+                scatter_sample[double](self, task, <double*>scratch)
             else:
-                route_sample[float](self, task, <float*>scratch)
+                scatter_sample[float](self, task, <float*>scratch)
 
     cdef inline const int32_t* starts_of(self, int64_t plane) noexcept nogil:
         return <const int32_t*>self.starts.address(plane * (self.counts[0] + self.counts[1] + self.counts[2]))
@@ -115,7 +118,7 @@ cdef class Planes(Job):
                 self.out.address(row * count), <int64_t*>self.indices.address(row * count),
                 self.source.address(plane * self.positions),
                 self.row_corner(starts, line // self.counts[1], line % self.counts[1]), columns, count, self.places,
-                self.shape, scratch + padded_bytes(4 * (count + SLACK)))
+                self.shape, scratch + padded_bytes(4 * (count + MOST_LANES)))
 
     cdef void gather_row(self, int64_t row, int32_t* corners) noexcept nogil:
         cdef int64_t lanes = self.lanes, columns = self.counts[2], count = columns * lanes, lane, column, corner
@@ -128,23 +131,24 @@ cdef class Planes(Job):
             starts += self.counts[0] + self.counts[1]
             for column in range(columns):
                 corners[column * lanes + lane] = corner + max(min(<int64_t>starts[column], farthest), 0)
-        memset(corners + count, 0, SLACK * sizeof(int32_t))
+        memset(corners + count, 0, MOST_LANES * sizeof(int32_t))
         self.rows.gather(
             self.out.address(row * count), <int64_t*>self.indices.address(row * count),
             self.source.address(sample * self.positions * lanes), corners, count, self.shape)
 
 
-cdef void route_sample(Planes job, int64_t sample, real* scratch) noexcept nogil:
-    cdef int64_t lanes = job.lanes, size = job.positions * lanes, shares = job.outputs * lanes, done = 0, count, i
+cdef void scatter_sample(Planes job, int64_t sample, real* scratch) noexcept nogil:
+    cdef int64_t lanes = job.lanes, size = job.positions * lanes, outputs = job.outputs * lanes, done = 0, count, i
     cdef int64_t lane = 0, index, positions = job.positions
     cdef ElementType precision = FLOAT64 if real is double else FLOAT32
-    cdef real* totals = <real*>job.out.target(sample * size, <uint8_t*>scratch + padded_bytes(RUN * 8), precision)
-    cdef const int64_t* indices = <const int64_t*>job.indices.address(sample * shares)
+    cdef real* totals = <real*>job.out.target(
+        sample * size, size, <uint8_t*>scratch + padded_bytes(RUN * 8), precision)
+    cdef const int64_t* indices = <const int64_t*>job.indices.address(sample * outputs)
     cdef const real* grad
     memset(totals, 0, size * sizeof(real))
-    while done < shares:
-        count = min(<int64_t>RUN, shares - done)
-        grad = <const real*>job.source.fetch(sample * shares + done, count, scratch, precision)
+    while done < outputs:
+        count = min(<int64_t>RUN, outputs - done)
+        grad = <const real*>job.source.fetch(sample * outputs + done, count, scratch, precision)
         for i in range(count):
             index = indices[done + i]
             if 0 <= index < positions:

@@ -2,7 +2,7 @@
 
 Pooling is separable: a tile takes one pass for each pooled axis, in cache. The average's gradient is the
 same with the roles of cells and positions swapped. The maximum's gradient finds where each maximum came
-from, and adds the shares up within the part of the result that the tile owns.
+from, and routes the gradients to the part of the result that the tile owns.
 
 A cell too large for the cache is a tile by itself. It is pooled in pieces, and then the pieces' results are.
 """
@@ -10,33 +10,38 @@ A cell too large for the cache is a tile by itself. It is pooled in pieces, and 
 cimport cython
 from libc.math cimport exp2
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t, uintptr_t
-from libc.string cimport memcpy, memset
+from libc.string cimport memcpy
 
-from fastnn._cpu.boxes cimport (
-    Box, Run, copy_box, count_tiles, even_extent, fetch_box, find_tile, locate, next_run, run_length, stride_of,
-    volume, volume_between, write_box,
+from fastnn._cpu.tiles.boxes cimport (
+    Box, copy_box, count_tiles, even_extent, fetch_box, find_tile, locate, run_length, stride_of, volume,
+    volume_between, write_box,
 )
-from fastnn._cpu.cell_tiles cimport AVERAGE, AVERAGE_GRAD, MAXIMUM, MAXIMUM_GRAD, Kind, choose_tiles, tiled
-from fastnn._cpu.cells cimport Grid, cell_end, cells_of, in_index_order, list_cells, list_positions, positions_of
-from fastnn._cpu.operand cimport FLOAT32, FLOAT64, INT64, ElementType, Operand, size_of
-from fastnn._cpu.shares cimport add_all_shares
-from fastnn._cpu.team cimport Job, padded_bytes
+from fastnn._cpu.tiles.cell_tiles cimport (
+    AVERAGE, AVERAGE_GRAD, MAXIMUM, MAXIMUM_GRAD, Kind, choose_tiles, line_of, tiled,
+)
+from fastnn._cpu.tiles.cells cimport Grid, cell_end, cells_of, in_index_order, list_cells, list_positions, positions_of
+from fastnn._cpu.tiles.operand cimport FLOAT32, FLOAT64, INT64, ElementType, Operand, size_of
+from fastnn._cpu.tiles.routes cimport Routes, gather_gradients, scatter_gradients
+from fastnn._cpu.runtime.threads cimport Job, padded_bytes
 
 
 cdef extern from "pool_rows.hpp" namespace "fastnn" nogil:
     const int VECTOR_BYTES
-    cdef struct Backlog:
+    cdef struct Prefetcher:
         uintptr_t next, end
     cdef struct Pass:
         int64_t outer, length, inner, outputs
         const int32_t* first
         const int32_t* last
-        Backlog* backlog
+        Prefetcher* prefetcher
+        void* spare
+        int64_t spare_bytes
     void pool_maximum[T](T* to, const T* values, const Pass& p)
-    void pool_first_maximum[T](T* to, const T* values, void* origins_to, const void* origins, const Pass& p)
+    void pool_first_maximum[T](T* to, const T* values, void* indices_to, const void* indices, const Pass& p)
     void pool_total[T](T* to, const T* values, const Pass& p, bint compensated)
     void multiply_row[T](T* to, const T* values, T factor, int64_t count)
-    bint divide_rows[T](T* to, const T* values, const T* row_factors, int64_t rows, const T* factors, int64_t count)
+    void divide_rows[T](T* to, const T* values, const T* row_factors, int64_t rows, const T* factors, int64_t count)
+    bint has_overflowed()
     void keep_finite[T](T* second, const T* first, int64_t count)
 
 ctypedef fused real:
@@ -55,49 +60,50 @@ cdef enum:
 
 # A thread's scratch. Passes take turns between the two of a pair.
 cdef enum:
-    INPUT, VALUES, OTHER_VALUES, ORIGINS, OTHER_ORIGINS, EXTRA, PIECE_VALUES, PIECE_ORIGINS
-    FIRST, LAST, BACKLOG
-    COUNTED  # where the line starts whose counts are in OTHER_ORIGINS, and its extents
+    INPUT, VALUES, OTHER_VALUES, INDICES, OTHER_INDICES, EXTRA, PIECE_VALUES, PIECE_INDICES
+    FIRST, LAST, TRANSPOSED, PREFETCHER
+    COUNTED  # where the line starts whose counts are in OTHER_INDICES, and its extents
     RESULT  # no buffer, but where the last pass writes, if not null
     BUFFERS
 
 cdef struct Pooled:
     const void* values
-    void* origins  # for the maximum's gradient: where in the input box each value stands
+    void* indices  # for the maximum's gradient: where in the input box each value stands
 
 
 def max_pool(plan, Operand x, Operand out):
-    Pooling(MAXIMUM, plan, x, None, out).compute()
+    return Pooling(MAXIMUM, plan, x, None, out)
 
 
 def max_pool_grad(plan, Operand x, Operand grad, Operand out):
-    Pooling(MAXIMUM_GRAD, plan, x, grad, out).compute()
+    return Pooling(MAXIMUM_GRAD, plan, x, grad, out)
 
 
 def avg_pool(plan, Operand x, Operand out):
-    Pooling(AVERAGE, plan, x, None, out).compute()
+    return Pooling(AVERAGE, plan, x, None, out)
 
 
 def avg_pool_grad(plan, Operand grad, Operand out):
-    Pooling(AVERAGE_GRAD, plan, None, grad, out).compute()
+    return Pooling(AVERAGE_GRAD, plan, None, grad, out)
 
 
 @cython.final
 cdef class Pooling(Job):
     cdef Kind kind
     cdef Operand x, grad, out
-    cdef Operand full  # x, or else the result that has its shape
-    cdef ElementType type, share_type  # that values, and the shares of a gradient, are computed in
+    cdef Operand full, source  # x; or else the result that has its shape, and the gradient
+    cdef ElementType type, grad_type  # that values, and gradients, are computed in
     cdef Grid grid
     cdef Box shape  # the extents of a tile
     cdef int by_pass[3]
     cdef bint large_cells
     cdef int64_t capacity  # the elements of a buffer
+    cdef int64_t tiles, transposed_bytes
     cdef int64_t buffer_start[BUFFERS]
 
     def __cinit__(self, Kind kind, plan, Operand x, Operand grad, Operand out):
         self.kind, self.x, self.grad, self.out, self.grid.overlap = kind, x, grad, out, plan.overlapping
-        self.full = out if x is None else x
+        self.full, self.source = (out, grad) if x is None else (x, x)
         cdef const int64_t[::1] boundaries
         cdef int axis = 0, i
         cdef int64_t cell, cell_volume = 1
@@ -128,37 +134,47 @@ cdef class Pooling(Job):
                 self.by_pass[i] = self.grid.by_index[self.grid.axes - 1 - i]
 
         self.type = plan.work
-        self.share_type = plan.share_work
-        # Origins are as wide as the values, and a large cell's need 64 bits. So does the count of its elements.
+        self.grad_type = plan.grad_work
+        # Indices are as wide as the values, and a large cell's need 64 bits. So does the count of its elements.
         if cell_volume > LARGE_CELL and self.type == FLOAT32 and kind != MAXIMUM:
             self.type = FLOAT64
+        self.lay_out_scratch()
 
-    cdef int compute(self) except -1:
+    cdef void lay_out_scratch(self) noexcept:
         self.capacity = choose_tiles(&self.shape, &self.grid, self.kind, self.large_cells)
         cdef int64_t longest = 1, pieces = 1, total = 0, size
         cdef int axis, buffer
         for axis in range(self.shape.rank):
             if self.grid.boundaries[axis]:
-                longest = max(longest, self.shape.extent[axis] + 1)
+                longest = max(longest, (self.shape.extent[axis] + 1) * self.grid.widest[axis])
                 pieces *= self.grid.widest[axis]
         # A piece is at least a quarter of a buffer, or else a whole cell.
-        cdef int64_t lanes = volume(&self.shape)
+        cdef int64_t lanes = volume(&self.shape), line = line_of(&self.grid, &self.shape)
         pieces = (4 * pieces * lanes // self.capacity + 1) * lanes if self.large_cells else 0
         for buffer in range(BUFFERS):
             self.buffer_start[buffer] = total
-            size = (self.capacity + 1) * max(size_of(self.type), size_of(self.share_type))
+            size = (self.capacity + 1) * max(size_of(self.type), size_of(self.grad_type))
             if buffer == FIRST or buffer == LAST:
-                size = 4 * longest
-            elif buffer == PIECE_VALUES or buffer == PIECE_ORIGINS:
+                size = 4 * min(longest, self.capacity + 1)
+            elif buffer == PIECE_VALUES or buffer == PIECE_INDICES:
                 size = 8 * pieces
-            elif buffer >= BACKLOG:
+            elif buffer == TRANSPOSED:
+                size = min(2 * size, 4 * VECTOR_BYTES * longest * line) + 512 * VECTOR_BYTES
+                size *= (1 + (self.kind == MAXIMUM_GRAD)) * (line * size_of(self.type) < VECTOR_BYTES)
+                self.transposed_bytes = size
+            elif buffer in (PREFETCHER, COUNTED, RESULT):
                 size = 3 * sizeof(int64_t)
-            elif buffer >= ORIGINS and self.kind == MAXIMUM:
+            elif buffer in (INDICES, OTHER_INDICES, EXTRA) and self.kind == MAXIMUM:
                 size = 0
             total += padded_bytes(size)
-        cdef int64_t tiles = count_tiles(tiled(&self.grid, self.kind), &self.shape)
-        cdef Operand source = self.grad if self.x is None else self.x
-        return self.run(tiles, 8 * self.full.size, total, source.size * source.itemsize)
+        self.scratch_bytes, self.tiles = total, count_tiles(tiled(&self.grid, self.kind), &self.shape)
+
+    cdef int compute(self) except -1:
+        return self.run(self.tiles, 8 * self.full.size, self.scratch_bytes, self.source.size * self.source.itemsize)
+
+    cdef int compute_unlocked(self) except -1 nogil:
+        cdef int64_t input_bytes = self.source.size * self.source.itemsize
+        return self.run_unlocked(self.tiles, 8 * self.full.size, self.scratch_bytes, input_bytes)
 
     cdef void work(self, int64_t first, int64_t last, uint8_t* scratch) noexcept nogil:
         cdef Box tile
@@ -170,22 +186,22 @@ cdef class Pooling(Job):
         (<int64_t*>buffers[COUNTED])[0] = -1
         for number in range(first, last):
             find_tile(&tile, tiled(&self.grid, self.kind), &self.shape, number)
-            self.look_ahead(<Backlog*>buffers[BACKLOG], &tile)
+            self.look_ahead(<Prefetcher*>buffers[PREFETCHER], &tile)
             if self.kind == MAXIMUM:
                 buffers[RESULT] = self.place_for(&tile, &self.grid.cells, NULL)
                 write_box(self.out, &self.grid.cells, &tile, self.pool_cells(&tile, 1, buffers).values, self.type)
             elif self.kind == MAXIMUM_GRAD:
-                self.route_shares(&tile, buffers)
+                self.max_gradient(&tile, buffers)
             elif self.kind == AVERAGE and self.type == FLOAT32:
                 average[float](self, &tile, <float**>buffers)
             elif self.kind == AVERAGE:
                 average[double](self, &tile, <double**>buffers)
             elif self.type == FLOAT32:
-                spread_average[float](self, &tile, <float**>buffers)
+                average_gradient[float](self, &tile, <float**>buffers)
             else:
-                spread_average[double](self, &tile, <double**>buffers)
+                average_gradient[double](self, &tile, <double**>buffers)
 
-    cdef void look_ahead(self, Backlog* backlog, const Box* tile) noexcept nogil:
+    cdef void look_ahead(self, Prefetcher* prefetcher, const Box* tile) noexcept nogil:
         """The part of the large array that is wanted next: the next tile's input, or else this one's result."""
         cdef Box box
         if self.x is None:
@@ -193,35 +209,35 @@ cdef class Pooling(Job):
         else:
             positions_of(&self.grid, &box, tile, True)
         cdef int64_t size = volume(&box), start = locate(&box, 0, &self.grid.positions) + (self.x is not None) * size
-        backlog.next = backlog.end = <uintptr_t>self.full.hint(start)
+        prefetcher.next = prefetcher.end = <uintptr_t>self.full.address(start)
         if run_length(&box, &self.grid.positions) == size:
-            backlog.end = <uintptr_t>self.full.hint(start + size)
+            prefetcher.end = <uintptr_t>self.full.address(start + size)
 
     cdef void* place_for(self, const Box* tile, const Box* whole, void* otherwise) noexcept nogil:
         """A tile's own place in the result, if it can be computed there."""
         if self.large_cells or run_length(tile, whole) < volume(tile):
             return otherwise
-        return self.out.target(locate(tile, 0, whole), otherwise, self.type)
+        return self.out.target(locate(tile, 0, whole), volume(tile), otherwise, self.type)
 
     cdef Pooled fold(self, Pooled source, const Pass* p, int64_t terms, void* to, void** buffers) noexcept nogil:
         """One pass, in which an output has at most `terms` terms. It writes to scratch unless given `to`."""
         cdef bint other = source.values == buffers[VALUES]
         if to == NULL or p.outputs * p.inner * size_of(self.type) < VECTOR_BYTES:  # such a short row is overshot
             to = buffers[VALUES + other]
-        cdef void* origins = buffers[ORIGINS + other] if self.kind == MAXIMUM_GRAD else NULL
-        if self.kind >= AVERAGE and self.type == FLOAT32:
+        cdef void* indices = buffers[INDICES + other] if self.kind == MAXIMUM_GRAD else NULL
+        if self.kind in (AVERAGE, AVERAGE_GRAD) and self.type == FLOAT32:
             pool_total(<float*>to, <const float*>source.values, p[0], terms > PLAIN_TERMS)
-        elif self.kind >= AVERAGE:
+        elif self.kind in (AVERAGE, AVERAGE_GRAD):
             pool_total(<double*>to, <const double*>source.values, p[0], terms > PLAIN_TERMS)
         elif self.type == FLOAT32:
-            find_maxima[float](<float*>to, origins, source, p)
+            find_maxima[float](<float*>to, indices, source, p)
         elif self.type == FLOAT64:
-            find_maxima[double](<double*>to, origins, source, p)
+            find_maxima[double](<double*>to, indices, source, p)
         elif self.type == INT64:
-            find_maxima[int64_t](<int64_t*>to, origins, source, p)
+            find_maxima[int64_t](<int64_t*>to, indices, source, p)
         else:
-            find_maxima[uint64_t](<uint64_t*>to, origins, source, p)
-        return Pooled(to, origins)
+            find_maxima[uint64_t](<uint64_t*>to, indices, source, p)
+        return Pooled(to, indices)
 
     cdef Pooled fold_axes(
         self, const void* values, const Box* source, const Box* target, void** buffers
@@ -232,7 +248,8 @@ cdef class Pooling(Job):
         cdef Pooled pooled = Pooled(values, NULL)
         cdef Box current
         copy_box(&current, source)
-        cdef Pass p = Pass(0, 0, 0, 0, first, last, <Backlog*>buffers[BACKLOG])
+        cdef Pass p = Pass(
+            0, 0, 0, 0, first, last, <Prefetcher*>buffers[PREFETCHER], buffers[TRANSPOSED], self.transposed_bytes)
         cdef int axis, step
         cdef int64_t terms
         for step in range(self.grid.axes):
@@ -274,61 +291,55 @@ cdef class Pooling(Job):
             shape.extent[axis] = even_extent(source.extent[axis], room)
             room = room // shape.extent[axis] if shape.extent[axis] == source.extent[axis] else 1
         cdef int64_t pieces = count_tiles(&source, &shape)
-        cdef int64_t* origins = <int64_t*>buffers[PIECE_ORIGINS]
+        cdef int64_t* indices = <int64_t*>buffers[PIECE_INDICES]
         cdef Pooled pooled
         for number in range(pieces):
             find_tile(&piece, &source, &shape, in_index_order(&self.grid, number, &source, &shape))
             pooled = self.pool_piece(&piece, cells, scale, buffers)
             memcpy(<uint8_t*>buffers[PIECE_VALUES] + number * lanes * size, pooled.values, lanes * size)
-            if pooled.origins:
+            if pooled.indices:
                 for lane in range(lanes):
-                    origins[number * lanes + lane] = locate(&piece, (<int64_t*>pooled.origins)[lane], &source)
+                    indices[number * lanes + lane] = locate(&piece, (<int64_t*>pooled.indices)[lane], &source)
         cdef int32_t first = 0, last = pieces - 1
-        cdef Pass p = Pass(1, pieces, lanes, 1, &first, &last, <Backlog*>buffers[BACKLOG])
-        return self.fold(Pooled(buffers[PIECE_VALUES], origins), &p, pieces, NULL, buffers)
+        cdef Pass p = Pass(1, pieces, lanes, 1, &first, &last, <Prefetcher*>buffers[PREFETCHER], NULL, 0)
+        return self.fold(Pooled(buffers[PIECE_VALUES], indices), &p, pieces, NULL, buffers)
 
-    cdef const void* find_origins(self, const Box* cells, const Box* source, void** buffers) noexcept nogil:
+    cdef const void* find_argmax(self, const Box* cells, const Box* source, void** buffers) noexcept nogil:
         """Where in `source` the first maximum of each cell stands."""
         if not self.large_cells:
-            return self.pool_cells(cells, 1, buffers).origins
-        cdef int64_t* origins = <int64_t*>buffers[EXTRA]
+            return self.pool_cells(cells, 1, buffers).indices
+        cdef int64_t* indices = <int64_t*>buffers[EXTRA]
         cdef const int64_t* found
         cdef Box cell, held
         cdef int64_t number, lane
         for number in range(count_tiles(cells, &self.shape)):
             find_tile(&cell, cells, &self.shape, number)
             positions_of(&self.grid, &held, &cell, False)
-            found = <const int64_t*>self.pool_cells(&cell, 1, buffers).origins
+            found = <const int64_t*>self.pool_cells(&cell, 1, buffers).indices
             for lane in range(volume(&cell)):
-                origins[number * volume(&cell) + lane] = locate(&held, found[lane], source)
-        return origins
+                indices[number * volume(&cell) + lane] = locate(&held, found[lane], source)
+        return indices
 
-    cdef void route_shares(self, const Box* tile, void** buffers) noexcept nogil:
+    cdef void max_gradient(self, const Box* tile, void** buffers) noexcept nogil:
         """The maximum's gradient at the positions that a tile of cells owns."""
-        cdef Box owned, cells, source
-        positions_of(&self.grid, &owned, tile, True)
-        cells_of(&self.grid, &cells, &owned)
-        positions_of(&self.grid, &source, &cells, False)
-        cdef const void* origins = self.find_origins(&cells, &source, buffers)
-        cdef const void* shares = fetch_box(self.grad, &self.grid.cells, &cells, buffers[VALUES], self.share_type)
-
-        # The totals cover as much of `source` as fits, which is all of it unless the cells are large.
-        cdef uint8_t* totals = <uint8_t*>buffers[INPUT]
-        cdef int64_t size = size_of(self.share_type), start = 0, count = 0, at
-        cdef Run run = Run(0, 0, 0)
-        while next_run(&run, &owned, &self.grid.positions, self.capacity):
-            at = locate(&owned, run.packed, &source)
-            if at + run.count > start + count:
-                start, count = at, min(self.capacity, volume(&source) - at)
-                memset(totals, 0, (count + 1) * size)
-                add_all_shares(
-                    &self.grid, self.share_type, totals, start, count, origins, size_of(self.type) == 8, shares, &cells)
-            self.out.write(run.offset, run.count, totals + (at - start) * size, self.share_type)
+        cdef Routes r
+        positions_of(&self.grid, &r.owned, tile, True)
+        cells_of(&self.grid, &r.cells, &r.owned)
+        positions_of(&self.grid, &r.source, &r.cells, False)
+        r.indices, r.index_size = self.find_argmax(&r.cells, &r.source, buffers), size_of(self.type)
+        r.type = self.grad_type
+        r.grads = fetch_box(self.grad, &self.grid.cells, &r.cells, buffers[VALUES], r.type)
+        cdef int64_t line_bytes = line_of(&self.grid, tile) * r.index_size
+        if line_bytes < 2 * VECTOR_BYTES or r.index_size != size_of(r.type) or self.large_cells:
+            scatter_gradients(&self.grid, &r, self.out, buffers[INPUT], self.capacity)
+        else:
+            gather_gradients(
+                &self.grid, &r, self.out, <uint8_t*>buffers[INPUT], <int32_t*>buffers[FIRST], <int32_t*>buffers[LAST])
 
 
-cdef void find_maxima(ordered* to, void* origins, Pooled source, const Pass* p) noexcept nogil:
-    if origins:
-        pool_first_maximum(to, <const ordered*>source.values, origins, source.origins, p[0])
+cdef void find_maxima(ordered* to, void* indices, Pooled source, const Pass* p) noexcept nogil:
+    if indices:
+        pool_first_maximum(to, <const ordered*>source.values, indices, source.indices, p[0])
     else:
         pool_maximum(to, <const ordered*>source.values, p[0])
 
@@ -350,25 +361,26 @@ cdef void count_elements(const Grid* grid, real* counts, const Box* cells, int f
         done *= cells.extent[axis]
 
 
-cdef bint divide_by_counts(Pooling job, real* to, const void* values, const Box* cells, real** buffers) noexcept nogil:
-    """Returns whether all quotients are finite. Most tiles have the same lines, whose counts are then kept."""
+cdef void divide_by_counts(Pooling job, real* to, const void* values, const Box* cells, real** buffers) noexcept nogil:
+    """Most tiles have the same lines, whose counts are then kept."""
     cdef int axis = cells.rank - 1 - (job.grid.boundaries[cells.rank - 1] == NULL)  # the innermost pooled one
     cdef int64_t line = volume_between(cells, axis, cells.rank)
     cdef int64_t* counted = <int64_t*>buffers[COUNTED]
     if counted[0] != cells.start[axis] or counted[1] != cells.extent[axis] or counted[2] != line:
-        count_elements(&job.grid, buffers[OTHER_ORIGINS], cells, axis, cells.rank)
+        count_elements(&job.grid, buffers[OTHER_INDICES], cells, axis, cells.rank)
         counted[0], counted[1], counted[2] = cells.start[axis], cells.extent[axis], line
-    count_elements(&job.grid, buffers[ORIGINS], cells, 0, axis)
-    return divide_rows(
-        to, <const real*>values, <const real*>buffers[ORIGINS], volume(cells) // line,
-        <const real*>buffers[OTHER_ORIGINS], line)
+    count_elements(&job.grid, buffers[INDICES], cells, 0, axis)
+    divide_rows(
+        to, <const real*>values, <const real*>buffers[INDICES], volume(cells) // line,
+        <const real*>buffers[OTHER_INDICES], line)
 
 
 cdef void average(Pooling job, const Box* tile, real** buffers) noexcept nogil:
     cdef real* means = <real*>job.place_for(tile, &job.grid.cells, buffers[EXTRA])
     cdef real* rescued = buffers[INPUT]
-    if not divide_by_counts(job, means, job.pool_cells(tile, 1, <void**>buffers).values, tile, buffers):
-        # A sum may have overflowed where its mean does not.
+    has_overflowed()
+    divide_by_counts(job, means, job.pool_cells(tile, 1, <void**>buffers).values, tile, buffers)
+    if has_overflowed():  # as a sum can where its mean does not
         divide_by_counts(job, rescued, job.pool_cells(tile, exp2(-64), <void**>buffers).values, tile, buffers)
         multiply_row(rescued, <const real*>rescued, <real>exp2(64), volume(tile))
         keep_finite(rescued, <const real*>means, volume(tile))
@@ -376,7 +388,7 @@ cdef void average(Pooling job, const Box* tile, real** buffers) noexcept nogil:
     write_box(job.out, &job.grid.cells, tile, means, job.type)
 
 
-cdef void spread_average(Pooling job, const Box* tile, real** buffers) noexcept nogil:
+cdef void average_gradient(Pooling job, const Box* tile, real** buffers) noexcept nogil:
     cdef Box cells
     cells_of(&job.grid, &cells, tile)
     divide_by_counts(

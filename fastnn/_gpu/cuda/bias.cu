@@ -1,26 +1,31 @@
 // Adding a bias, as one flat stream of packs. WORK is the type that the addition is made in.
-#include "elements.cuh"
+// With SCALED, the sum is multiplied by a scale, which lies like the bias.
+#include "channels.cuh"
 
-KERNEL bias_add(INPUT(x), INPUT(bias), OUTPUT(out), i64 size, BY_VALUE Divisor inner, BY_VALUE Divisor channels) {
-    ARRAY(ELEMENT, x);
-    ARRAY(ELEMENT, bias);
-    ARRAY(ELEMENT, out);
-    const auto bias_of = [&](i64 channel) {
-        const WORK value = bias.get<WORK>(channel);
-        return same<ELEMENT, Any> ? rounded_to(out_format.type, value) : value;
-    };
-    for (i64 at = thread_number() * PACK; at < size; at += thread_count() * PACK) {
-        const int count = lesser<i64>(PACK, size - at);
-        Pack<WORK> values = x.load<WORK>(at, count);
+constexpr int RESIDENT_BLOCKS = 1;
 
-        // Only a pack's first element needs a division. The biases are few, and come from the first-level cache.
-        i64 rest = at, within = inner.peel(rest), channel = channels.peel(rest);
-        for_each_item([&](int i) {
-            values[i] = values[i] + bias_of(channel);
-            if (++within < inner.value) return;
-            within = 0;
-            if (++channel == channels.value) channel = 0;
-        });
-        out.store(at, values, count);
-    }
+struct Parameters {
+    Format x, out;
+    i64 size;
+    PerChannel bias[1 + SCALED];
+};
+
+#if SCALED
+KERNEL bias_add(const void* x_data, const void* bias, const void* scale, void* out_data, BY_VALUE Parameters p) {
+#else
+KERNEL bias_add(const void* x_data, const void* bias, void* out_data, BY_VALUE Parameters p) {
+#endif
+    ARRAY(x);
+    ARRAY(out);
+    const Index at = thread_number() * PACK;
+    if (at >= Index(p.size)) return;
+    const int count = lesser<Index>(PACK, p.size - at);
+    Pack<WORK, PACK> values = x.load<WORK>(at, count);
+    const auto biases = p.bias[0].pack_at<WORK>(bias, at);
+    for_each_item([&](int i) { values[i] = values[i] + biases[i]; });
+#if SCALED
+    const auto scales = p.bias[1].pack_at<WORK>(scale, at);
+    for_each_item([&](int i) { values[i] *= scales[i]; });
+#endif
+    out.store(at, values, count);
 }

@@ -1,16 +1,23 @@
 // Arrays as kernels see them: elements numbered in C order, read and written in packs of any type.
 //
 // Every kernel is compiled with ELEMENT set to the type of its large arrays. A pack is then 16 bytes.
-// With ELEMENT set to Any, it takes each array's type and strides from a Format instead.
+// With ELEMENT set to Any, it takes each array's type from a Format instead.
+// With STRIDED it takes the strides from there too; without, every array is dense and starts on a pack.
 #pragma once
 
 #include "indexing.cuh"
 #include "intrinsics.cuh"
 
 struct Any {};
-struct Bool { unsigned char byte; };
-struct Half { unsigned short bits; };
-struct BFloat { unsigned short bits; };
+struct Bool {
+    unsigned char byte;
+};
+struct Half {
+    unsigned short bits;
+};
+struct BFloat {
+    unsigned short bits;
+};
 using u8 = unsigned char;
 
 template <class T> struct alignas(2 * sizeof(T)) Complex {
@@ -57,7 +64,7 @@ template <class To, class From> INLINE To convert(From value) {
     }
 }
 
-// Calls body with a value of the type that has this number in fastnn/_dtypes.py.
+// Calls body with a value of the type that has this number in fastnn/_core/dtypes.py.
 template <class Body> INLINE void with_type(i64 type, Body body) {
     switch (type) {
         case 0: return body(Bool{});
@@ -86,78 +93,94 @@ template <class T> INLINE T rounded_to(i64 type, T value) {
 
 constexpr int PACK = same<ELEMENT, Any> ? 4 : 16 / sizeof(ELEMENT);
 
-template <class T, int N = PACK> struct Pack {
-    T item[N];
-    INLINE T& operator[](int i) { return item[i]; }
-    INLINE const T& operator[](int i) const { return item[i]; }
-};
+template <class Body> INLINE void for_each_item(Body body) { for_each_item<PACK>(body); }
 
-template <int N = PACK, class Body> INLINE void for_each_item(Body body) {
-#pragma unroll
-    for (int i = 0; i < N; i++) body(i);
+// Adjacent elements that move in one access.
+template <class S, int N> struct alignas(sizeof(S) * N < 16 ? sizeof(S) * N : 16) Aligned : Pack<S, N> {};
+
+template <class To, class From, int N> INLINE Pack<To, N> convert_pack(const Pack<From, N>& pack) {
+    Pack<To, N> converted;
+    for_each_item<N>([&](int i) { converted[i] = convert<To>(pack[i]); });
+    return converted;
+}
+
+// Calls body with a value of type E, or for Any, of the type with this number.
+template <class E, class Body> INLINE void with_element(i64 type, Body body) {
+    if constexpr (same<E, Any>) with_type(type, body);
+    else body(E{});
 }
 
 struct Format {
     i64 type;
-    Axes<6> strides;  // in elements; of rank 0 if the array is dense
+    Axes<8> strides;  // in elements
 };
 
-template <class E> struct Array {
+template <class E, bool HAS_STRIDES = STRIDED> struct Array {
     const void* data;
     const Format& format;
 
-    template <class S, int N> struct alignas(sizeof(S) * N < 16 ? sizeof(S) * N : 16) Aligned {
-        S item[N];
-    };
-
     // Items `first` to `end` - 1 of the pack at `offset`; the others are zero. A whole pack at an aligned
     // address is one access. Any other goes item by item, which changes the time and never the result.
-    template <class T, int N = PACK> INLINE Pack<T, N> load(i64 offset, int end = N, int first = 0) const {
+    template <class T, int N = PACK> INLINE Pack<T, N> load(Index offset, int end = N, int first = 0) const {
         Pack<T, N> pack{};
-        access<N>(offset, first, end, [&](int i, auto& item) { pack[i] = convert<T>(item); }, [&](auto* whole) {
-            const auto items = *whole;
-            for_each_item<N>([&](int i) { pack[i] = convert<T>(items.item[i]); });
-        });
+        const auto get = [&](int i, auto& item) { pack[i] = convert<T>(item); };
+        access<N>(offset, first, end, get, [&](auto whole) { pack = convert_pack<T>(whole); });
         return pack;
     }
 
-    template <class T, int N> INLINE void store(i64 offset, const Pack<T, N>& pack, int end = N, int first = 0) const {
-        const auto put = [&](int i, auto& item) { assign(item, pack[i]); };
-        access<N>(offset, first, end, put, [&](auto* whole) {
-            decltype(blank(whole)) items;
-            for_each_item<N>([&](int i) { put(i, items.item[i]); });
-            *whole = items;
-        });
+    template <class T, int N>
+    INLINE void store(Index offset, const Pack<T, N>& pack, int end = N, int first = 0) const {
+        access<N>(
+            offset, first, end, [&](int i, auto& item) { assign(item, pack[i]); },
+            [&](auto& whole) { assign(whole, pack); });
     }
 
-    template <class T> INLINE T get(i64 offset) const { return load<T, 1>(offset)[0]; }
-    template <class T> INLINE void set(i64 offset, T value) const { store(offset, Pack<T, 1>{value}); }
+    // For an offset that is a multiple of N. With no branch, several such loads are in flight at once.
+    template <class T, int N = PACK> INLINE Pack<T, N> load_whole(Index offset) const {
+        if constexpr (HAS_STRIDES) return load<T, N>(offset);
+        else return convert_pack<T>(Aligned<E, N>(*(const Aligned<E, N>*)((const E*)data + offset)));
+    }
+
+    template <class T, int N> INLINE void store_whole(Index offset, const Pack<T, N>& pack) const {
+        if constexpr (HAS_STRIDES) store(offset, pack);
+        else assign(*(Aligned<E, N>*)((E*)data + offset), pack);
+    }
+
+    template <class T> INLINE T get(Index offset) const { return load<T, 1>(offset)[0]; }
+    template <class T> INLINE void set(Index offset, T value) const { store(offset, Pack<T, 1>{value}); }
 
   private:
     template <class S, class T> static INLINE void assign(S& item, T value) { item = convert<S>(value); }
-    template <class P> static INLINE P blank(P*) { return {}; }
+    template <class S, class T, int N> static INLINE void assign(Aligned<S, N>& whole, Pack<T, N> pack) {
+        whole = Aligned<S, N>{convert_pack<S>(pack)};
+    }
 
     template <int N, class Single, class Whole>
-    INLINE void access(i64 offset, int first, int end, Single single, Whole whole) const {
-        const bool dense = !same<E, Any> || format.strides.rank == 0;
-        Pack<i64, N> at;
-        for_each_item<N>([&](int i) { at[i] = dense ? offset + i : format.strides.offset(offset + i); });
-        const auto typed = [&](auto element) {
+    INLINE void access(Index offset, int first, int end, Single single, Whole whole) const {
+        Pack<Index, N> at;
+        Index start = offset, step = 1;
+        bool in_one_row = true;
+        if constexpr (HAS_STRIDES) {
+            const auto& row = format.strides.axis[0];
+            start = format.strides.offset(offset), step = row.stride;
+            in_one_row =
+                N == 1 || offset - row.length.quotient(offset) * Index(row.length.value) + N <= row.length.value;
+        }
+        for_each_item<N>([&](int i) { at[i] = start + i * step; });
+        if (!in_one_row) at = format.strides.template offsets<N>(offset, 1);
+        with_element<E>(format.type, [&](auto element) {
             using S = decltype(element);
             S* items = (S*)data;
             if constexpr (N > 1)
-                if (dense && end - first == N && u64(items + offset) % alignof(Aligned<S, N>) == 0)
-                    return whole((Aligned<S, N>*)(items + offset));
+                if (in_one_row && step == 1 && end - first == N && u64(items + start) % alignof(Aligned<S, N>) == 0)
+                    return whole(*(Aligned<S, N>*)(items + start));
             for_each_item<N>([&](int i) {
                 if (first <= i && i < end) single(i, items[at[i]]);
             });
-        };
-        if constexpr (same<E, Any>) with_type(format.type, typed);
-        else typed(E{});
+        });
     }
 };
 
-// Declares an array among a kernel's parameters, and in its body.
-#define INPUT(name) const void* name##_data, BY_VALUE Format name##_format
-#define OUTPUT(name) void* name##_data, BY_VALUE Format name##_format
-#define ARRAY(element, name) const Array<element> name{name##_data, name##_format}
+// A kernel takes its arrays' addresses, and then one struct, which holds their formats.
+#define ARRAY(name) \
+    const Array<ELEMENT> name { name##_data, p.name }

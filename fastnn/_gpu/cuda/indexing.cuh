@@ -2,52 +2,80 @@
 #pragma once
 
 #define INLINE __device__ __forceinline__
-// Asking for only one block on a multiprocessor keeps the assembler from spilling registers to fit more.
-#define KERNEL extern "C" __global__ void __launch_bounds__(256, 1)
+// A file says how many blocks must fit a multiprocessor: 6 leave a thread 40 registers, 4 leave 64, and 1 sets no
+// limit. The code for older GPUs would spill within those.
+#define KERNEL extern "C" __global__ void __launch_bounds__(THREADS, __CUDA_ARCH__ >= 900 ? RESIDENT_BLOCKS : 1)
 #define BY_VALUE const __grid_constant__  // so that taking its address copies nothing
+
+constexpr int THREADS = 256;
 
 using i64 = long long;
 using u64 = unsigned long long;
+using Index = INDEX;  // int where that holds every offset
 
 template <class A, class B> constexpr bool same = false;
 template <class A> constexpr bool same<A, A> = true;
-template <class T> INLINE T lesser(T a, T b) { return a < b ? a : b; }
-template <class T> INLINE T greater(T a, T b) { return a < b ? b : a; }
+template <bool FIRST, class A, class B> struct Choice {
+    using type = A;
+};
+template <class A, class B> struct Choice<false, A, B> {
+    using type = B;
+};
+template <bool FIRST, class A, class B> using Either = typename Choice<FIRST, A, B>::type;
 
-INLINE i64 thread_number() { return i64(blockIdx.x) * blockDim.x + threadIdx.x; }
-INLINE i64 thread_count() { return i64(gridDim.x) * blockDim.x; }
+template <class T> INLINE constexpr T lesser(T a, T b) { return a < b ? a : b; }
+template <class T> INLINE constexpr T greater(T a, T b) { return a < b ? b : a; }
+template <class T> INLINE constexpr T clamped(T value, T low, T high) { return greater(lesser(value, high), low); }
 
-// A GPU has no integer divider, so this multiplies by ceil(2**(63 + shift) / value).
+template <class T, int N> struct Pack {
+    T item[N];
+    INLINE T& operator[](int i) { return item[i]; }
+    INLINE const T& operator[](int i) const { return item[i]; }
+};
+
+template <int N, class Body> INLINE void for_each_item(Body body) {
+#pragma unroll
+    for (int i = 0; i < N; i++) body(i);
+}
+
+INLINE Index thread_number() { return Index(blockIdx.x) * THREADS + threadIdx.x; }
+INLINE Index thread_count() { return Index(gridDim.x) * THREADS; }
+
+// A GPU has no integer divider, so this multiplies by 2**(63 + shift) / value, or 2**(31 + shift) / value, rounded up.
 struct Divisor {
     i64 value;
     u64 magic;
-    i64 shift;
+    unsigned shift, short_magic;
 
     INLINE i64 quotient(i64 n) const { return __umul64hi(u64(n) << 1, magic) >> shift; }
-    INLINE int quotient(int n) const {
-        return __umulhi(unsigned(n) << 1, unsigned((magic + 0xffffffffu) >> 32)) >> shift;
-    }
+    INLINE int quotient(int n) const { return __umulhi(unsigned(n) << 1, short_magic) >> shift; }
 
     // Takes the innermost coordinate off a flat index.
-    template <class Index> INLINE Index peel(Index& n) const {
-        const Index rest = quotient(n), coordinate = n - rest * Index(value);
+    template <class I> INLINE I peel(I& n) const {
+        const I rest = quotient(n), coordinate = n - rest * I(value);
         n = rest;
         return coordinate;
     }
 };
 
-// Up to N axes, innermost first.
-template <int N> struct Axes {
+// Up to MOST axes, innermost first.
+template <int MOST> struct Axes {
     i64 rank;
     struct {
         Divisor length;
         i64 stride;
-    } axis[N];
+    } axis[MOST];
 
-    INLINE i64 offset(i64 index) const {
-        i64 total = 0;
+    // Of the elements numbered first, first + step, ...
+    template <int N> INLINE Pack<Index, N> offsets(Index first, Index step) const {
+        Pack<Index, N> rest, total{};
+        for_each_item<N>([&](int i) { rest[i] = first + i * step; });
+        const int outermost = int(rank) - 1;
 #pragma unroll 1
-        for (int a = 0; a < rank; a++) total += axis[a].length.peel(index) * axis[a].stride;
+        for (int a = 0; a < outermost; a++)
+            for_each_item<N>([&](int i) { total[i] += axis[a].length.peel(rest[i]) * Index(axis[a].stride); });
+        for_each_item<N>([&](int i) { total[i] += rest[i] * Index(axis[outermost].stride); });
         return total;
     }
+    INLINE Index offset(Index number) const { return offsets<1>(number, 0)[0]; }
 };

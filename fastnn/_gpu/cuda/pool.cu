@@ -1,6 +1,10 @@
 // Fractional pooling and its gradients. Each output is gathered by one thread or team, so nothing needs atomics.
-// FOLD is what a cell's values go through, and SHARE is the type that a gradient adds up in.
+// FOLD is what a cell's values go through, and GRAD is the type that a gradient adds up in.
+// With ACTIVATES, the largest value is that of a bias and an activation, which keeps the order of the sums.
+#include "channels.cuh"
 #include "reducers.cuh"
+
+constexpr int RESIDENT_BLOCKS = 1;
 
 // Keeps the first maximum or NaN, in the order that ranks give.
 template <class T> struct FirstMaximum {
@@ -21,21 +25,28 @@ struct Geometry {
     i64 width;         // the box's extent along that axis
     struct Axis {
         i64 start;
-        Divisor extent;              // in packs, for the contiguous axis
-        i64 pooled;                  // its place among the pooled axes in index order, or -1
+        Divisor extent;  // in packs, for the contiguous axis
+        i64 pooled;      // its place among the pooled axes in index order, or -1
         i64 full_stride, cell_stride;
-        i64 noted_start, noted_stride;  // of the box of cells whose maxima are noted
-    } axis[7];                       // innermost first
+        i64 argmax_start, argmax_stride;  // of the box of cells whose argmax is stored
+    } axis[7];                            // innermost first
     struct {
-        i64 length, full_stride, cell_stride, noted_stride;
-        i64 boundaries, cell_of;     // where these start in the tables
-    } pooled[3];                     // in index order; with fewer axes, the first ones have length 1
+        i64 length, full_stride, cell_stride, argmax_stride;
+        i64 boundaries, cell_of;  // where these start in the tables
+    } pooled[3];                  // in index order; with fewer axes, the first ones have length 1
+};
+
+struct Parameters {
+    Format source, out;
+    i64 team;
+    Geometry geometry;
+    Either<ACTIVATES, Activation, NoActivation> activation;
 };
 
 // A pack of the box: its index on each pooled axis, and what the other axes add to its offsets.
 struct Place {
     int index[3] = {}, count;
-    i64 full = 0, cell = 0, noted = 0;
+    i64 full = 0, cell = 0, stored = 0;
 
     INLINE Place(const Geometry& g, i64 pack) {
         for (int a = 0; a < g.rank; a++) {
@@ -45,9 +56,9 @@ struct Place {
             for_each_item<3>([&](int p) {
                 if (axis.pooled == p) index[p] = i;
             });
-            noted -= axis.noted_start * axis.noted_stride;
+            stored -= axis.argmax_start * axis.argmax_stride;
             if (axis.pooled < 0)
-                full += i * axis.full_stride, cell += i * axis.cell_stride, noted += i * axis.noted_stride;
+                full += i * axis.full_stride, cell += i * axis.cell_stride, stored += i * axis.argmax_stride;
         }
     }
 };
@@ -69,8 +80,11 @@ template <class T> INLINE void take(FirstMaximum<T>& state, T value, i64 rank, i
 
 // Calls done(place, states, count of elements) for each pack of cells. A team of lanes shares a large cell.
 template <class State, class Done>
-INLINE void fold_cells(const Array<ELEMENT>& x, const Regions& regions, int team, Done done) {
-    const Geometry& g = regions.g;
+INLINE void fold_cells(const Array<ELEMENT>& x, const void* bias, const int* tables, const Parameters& p, Done done) {
+    using T = typename State::Input;
+    const Geometry& g = p.geometry;
+    const Regions regions{g, tables};
+    const int team = p.team;
     const int member = threadIdx.x % team, seat = threadIdx.x % 32 / team, teams = 32 / team;
     for (i64 first = thread_number() / 32 * teams; first < g.packs; first += thread_count() / 32 * teams) {
         Place place(g, lesser(first + seat, g.packs - 1));
@@ -79,21 +93,23 @@ INLINE void fold_cells(const Array<ELEMENT>& x, const Regions& regions, int team
             width[p] = regions.width(p, place.index[p]);
             place.full += regions.start(p, place.index[p]) * g.pooled[p].full_stride;
             place.cell += place.index[p] * g.pooled[p].cell_stride;
-            place.noted += place.index[p] * g.pooled[p].noted_stride;
+            place.stored += place.index[p] * g.pooled[p].argmax_stride;
         });
         const i64 volume = i64(width[0]) * width[1] * width[2];
 
-        Pack<State> states;
+        Pack<State, PACK> states;
         for_each_item([&](int i) { states[i] = State::identity(); });
+        Pack<T, PACK> biases;
+        for_each_item<PACK * ACTIVATES>([&](int i) { biases[i] = p.activation.bias_at<T>(bias, place.full + i); });
         int a = 0, b = 0, c = member;
         for (i64 rank = member; rank < volume; rank += team, c += team) {
             for (; c >= width[2]; c -= width[2])
                 if (++b == width[1]) b = 0, a++;
             const i64 offset =
                 place.full + a * g.pooled[0].full_stride + b * g.pooled[1].full_stride + c * g.pooled[2].full_stride;
-            const auto values = x.template load<typename State::Input>(offset, place.count);
+            const auto values = x.template load<T>(offset, place.count);
             for_each_item([&](int i) {
-                if (i < g.lanes) take(states[i], values[i], rank, offset + i);
+                if (i < g.lanes) take(states[i], ACTIVATES ? values[i] + biases[i] : values[i], rank, offset + i);
             });
         }
         for_each_item([&](int i) {
@@ -103,10 +119,10 @@ INLINE void fold_cells(const Array<ELEMENT>& x, const Regions& regions, int team
     }
 }
 
-// For each pack of positions, adds up share(cell offset, noted offset, cell's count, place) over the cells that hold
+// For each pack of positions, adds up term(cell offset, argmax offset, cell's count, place) over the cells that hold
 // it, in index order.
-template <class T, class Share>
-INLINE void gather_shares(const Array<ELEMENT>& dx, const Regions& regions, Share share) {
+template <class T, class Term>
+INLINE void gather_gradients(const Array<ELEMENT>& dx, const Regions& regions, Term term) {
     const Geometry& g = regions.g;
     for (i64 pack = thread_number(); pack < g.packs; pack += thread_count()) {
         Place place(g, pack);
@@ -117,60 +133,63 @@ INLINE void gather_shares(const Array<ELEMENT>& dx, const Regions& regions, Shar
             first[p] = last[p] - (g.overlap && position && regions.start(p, last[p]) == position);
             place.full += position * g.pooled[p].full_stride;
         });
-        Pack<T> totals{};
+        Pack<T, PACK> totals{};
         for (int a = first[0]; a <= last[0]; a++)
             for (int b = first[1]; b <= last[1]; b++)
                 for (int c = first[2]; c <= last[2]; c++) {
-                    const Pack<T> shares =
-                        share(place.cell + a * g.pooled[0].cell_stride + b * g.pooled[1].cell_stride +
-                                  c * g.pooled[2].cell_stride,
-                              place.noted + a * g.pooled[0].noted_stride + b * g.pooled[1].noted_stride +
-                                  c * g.pooled[2].noted_stride,
-                              i64(regions.width(0, a)) * regions.width(1, b) * regions.width(2, c), place);
-                    for_each_item([&](int i) { totals[i] += shares[i]; });
+                    const Pack<T, PACK> terms =
+                        term(place.cell + a * g.pooled[0].cell_stride + b * g.pooled[1].cell_stride +
+                                 c * g.pooled[2].cell_stride,
+                             place.stored + a * g.pooled[0].argmax_stride + b * g.pooled[1].argmax_stride +
+                                 c * g.pooled[2].argmax_stride,
+                             i64(regions.width(0, a)) * regions.width(1, b) * regions.width(2, c), place);
+                    for_each_item([&](int i) { totals[i] += terms[i]; });
                 }
         dx.store(place.full, totals, place.count);
     }
 }
 
 #if defined(FOLD)
-KERNEL pool(INPUT(x), OUTPUT(out), BY_VALUE Geometry g, const int* tables, i64 team) {
-    ARRAY(ELEMENT, out);
-    fold_cells<FOLD>({x_data, x_format}, {g, tables}, team,
-                     [&](const Place& place, const Pack<FOLD>& states, i64 count) {
-                         Pack<decltype(states[0].result(1))> results;
-                         for_each_item([&](int i) { results[i] = states[i].result(count); });
-                         out.store(place.cell, results, place.count);
-                     });
+KERNEL pool(const void* source_data, const void* bias, void* out_data, const int* tables, BY_VALUE Parameters p) {
+    ARRAY(source);
+    ARRAY(out);
+    fold_cells<FOLD>(source, bias, tables, p, [&](const Place& place, const auto& states, i64 count) {
+        Pack<decltype(states[0].result({})), PACK> results;
+        for_each_item([&](int i) { results[i] = p.activation(states[i].result({double(count)})); });
+        out.store(place.cell, results, place.count);
+    });
 }
 #elif defined(WORK)
-// Notes the offset of each cell's first maximum.
-KERNEL note_maxima(INPUT(x), i64* notes, BY_VALUE Geometry g, const int* tables, i64 team) {
-    using State = FirstMaximum<WORK>;
-    fold_cells<State>({x_data, x_format}, {g, tables}, team, [&](const Place& place, const Pack<State>& states, i64) {
+// Stores the offset of each cell's first maximum.
+KERNEL find_argmax(const void* source_data, i64* argmax, const int* tables, BY_VALUE Parameters p) {
+    ARRAY(source);
+    fold_cells<FirstMaximum<WORK> >(source, nullptr, tables, p, [&](const Place& place, const auto& states, i64) {
         for_each_item([&](int i) {
-            if (i < place.count) notes[place.noted + i] = states[i].offset;
+            if (i < place.count) argmax[place.stored + i] = states[i].offset;
         });
     });
 }
 #else
-KERNEL route_shares(INPUT(grad), OUTPUT(dx), BY_VALUE Geometry g, const int* tables, const i64* notes) {
-    ARRAY(ELEMENT, grad);
-    gather_shares<SHARE>({dx_data, dx_format}, {g, tables}, [&](i64 cell, i64 noted, i64, const Place& place) {
-        Pack<SHARE> shares = grad.load<SHARE>(cell, place.count);
+KERNEL max_gradient(const void* source_data, void* out_data, const int* tables, const i64* argmax,
+                    BY_VALUE Parameters p) {
+    ARRAY(source);
+    ARRAY(out);
+    gather_gradients<GRAD>(out, {p.geometry, tables}, [&](i64 cell, i64 stored, i64, const Place& place) {
+        auto terms = source.load<GRAD>(cell, place.count);
         for_each_item([&](int i) {
-            if (i >= place.count || notes[noted + i] != place.full + i) shares[i] = 0;
+            if (i >= place.count || argmax[stored + i] != place.full + i) terms[i] = 0;
         });
-        return shares;
+        return terms;
     });
 }
 
-KERNEL spread_shares(INPUT(grad), OUTPUT(dx), BY_VALUE Geometry g, const int* tables) {
-    ARRAY(ELEMENT, grad);
-    gather_shares<SHARE>({dx_data, dx_format}, {g, tables}, [&](i64 cell, i64, i64 count, const Place& place) {
-        Pack<SHARE> shares = grad.load<SHARE>(cell, place.count);
-        for_each_item([&](int i) { shares[i] /= SHARE(count); });
-        return shares;
+KERNEL average_gradient(const void* source_data, void* out_data, const int* tables, BY_VALUE Parameters p) {
+    ARRAY(source);
+    ARRAY(out);
+    gather_gradients<GRAD>(out, {p.geometry, tables}, [&](i64 cell, i64, i64 count, const Place& place) {
+        auto terms = source.load<GRAD>(cell, place.count);
+        for_each_item([&](int i) { terms[i] /= GRAD(count); });
+        return terms;
     });
 }
 #endif

@@ -3,10 +3,21 @@
 //   identity(), of(v)   the state of no values, and of one
 //   a.add(b)            joins two states, in chains of a few dozen at most
 //   a.merge(b)          the same, for chains of any length
-//   a.result(count)
+//   a.result(ending)
 #pragma once
 
 #include "elements.cuh"
+
+enum Form : i64 { VAR, STD, MOMENTS, PARTIAL_MOMENTS };  // as VARIANCES in _core/plans.py
+
+// What results need to know of a call.
+struct Ending {
+    double count;  // of terms, for a mean or a variance; else 1
+    double ddof;
+    double of_nothing[2];  // the minimum and the maximum
+    Form form;
+    i64 is_second;  // of a pair
+};
 
 template <bool PRODUCT> struct Wrapping {
     using Input = u64;
@@ -15,7 +26,7 @@ template <bool PRODUCT> struct Wrapping {
     static INLINE Wrapping of(u64 v) { return {v}; }
     INLINE void add(Wrapping other) { value = PRODUCT ? value * other.value : value + other.value; }
     INLINE void merge(Wrapping other) { add(other); }
-    INLINE u64 result(double) const { return value; }
+    INLINE u64 result(Ending) const { return value; }
 };
 
 template <class T, bool LARGEST> struct Extreme {
@@ -31,7 +42,10 @@ template <class T, bool LARGEST> struct Extreme {
         if ((LARGEST ? other.value > value : other.value < value) || other.value != other.value) value = other.value;
     }
     INLINE void merge(Extreme other) { add(other); }
-    INLINE T result(double) const { return value; }
+    INLINE T result(Ending ending) const {
+        if constexpr (same<T, i64> || same<T, u64>) return value;
+        else return ending.count ? value : T(ending.of_nothing[LARGEST]);
+    }
 };
 
 // `any` looks for an element that is not zero, and `all` for one that is.
@@ -42,7 +56,7 @@ template <bool ANY> struct Search {
     static INLINE Search of(Bool v) { return {(v.byte != 0) == ANY}; }
     INLINE void add(Search other) { found |= other.found; }
     INLINE void merge(Search other) { add(other); }
-    INLINE int result(double) const { return (found != 0) == ANY; }
+    INLINE int result(Ending) const { return (found != 0) == ANY; }
 };
 
 // A float64 sum, and the rounding errors of its merges (Knuth's two-sum).
@@ -79,9 +93,11 @@ template <bool SQUARES, int CLASSES> struct Sums {
     INLINE void merge(const Sums& other) {
         for_each_item<CLASSES>([&](int i) { parts[i].merge(other.parts[i]); });
     }
-    INLINE double result(double count) const {
-        const double middle = parts[0].total(), huge = CLASSES > 1 ? parts[1 % CLASSES].total() : 0;
+    INLINE double result(Ending ending) const {
+        const double count = ending.count, middle = parts[0].total(),
+                     huge = CLASSES > 1 ? parts[1 % CLASSES].total() : 0;
         const double tiny = CLASSES > 2 ? parts[2 % CLASSES].total() : 0;
+        if (!SQUARES && CLASSES == 1 && count == 1) return middle;
         if (!SQUARES) return CLASSES > 1 ? middle / count + huge / count * UP : middle / count;
         if (huge != 0) return sqrt(huge + middle / UP / UP) * UP;
         return middle != 0 ? sqrt(middle + tiny / UP / UP) : sqrt(tiny) / UP;
@@ -110,7 +126,7 @@ template <class T> struct Product {
         exponent[0] += other.exponent[0] + shift;
     }
     INLINE void merge(Product other) { add(other); }
-    INLINE T result(double) const {
+    INLINE T result(Ending) const {
         const i64 bounded = greater<i64>(lesser<i64>(exponent[0], 2040), -2040);
         return scaled(scaled(mantissa, bounded / 2), bounded - bounded / 2);
     }
@@ -121,7 +137,7 @@ template <class T> struct Product {
     }
 };
 
-// The names that _gpu/variants.py chooses from.
+// The names that _gpu/reduce.py chooses from.
 using WrappingSum = Wrapping<false>;
 using WrappingProduct = Wrapping<true>;
 using Sum = Sums<false, 1>;
@@ -147,4 +163,18 @@ template <class State> INLINE State exchange(State state, int distance) {
 // Joins the states of `team` lanes that are `spacing` apart, in the first of them. All 32 lanes must call this.
 template <class State> INLINE void join_team(State& state, int team, int spacing) {
     for (int distance = team / 2; distance; distance /= 2) state.add(exchange(state, distance * spacing));
+}
+
+// The same for a team anywhere in the block, neighbours first. All of the block's threads must call this.
+template <class State> INLINE void join_in_block(State& state, int member, int team, int spacing) {
+    State* const own = (State*)dynamic_shared_memory() + threadIdx.x;
+    if (team == 1) return;
+    *own = state;
+#pragma unroll 1
+    for (int distance = 1; distance < team; distance *= 2) {
+        __syncthreads();
+        if (!(member & (2 * distance - 1)) && member + distance < team)
+            state.add(own[distance * spacing]), *own = state;
+    }
+    __syncthreads();
 }

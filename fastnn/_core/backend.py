@@ -1,0 +1,60 @@
+"""What the operations need from a library that holds its arrays in memory."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from fastnn._core.arguments import Shape
+from fastnn._core.dtypes import DType
+from fastnn._core.layout import Order, inverse
+from fastnn._core.plans import Plan
+
+Array = Any
+Kernel = Callable[..., None]  # takes the inputs, and then the results
+Compute = Callable[[tuple[Array, ...], Array | None], Array]  # takes the inputs and `out`
+
+
+class Backend(ABC):
+    """Allocates and launches, and never validates."""
+
+    name: str
+    array_type: type[Any]
+    tile_bytes: int  # of an array that one kernel hands to the next
+
+    @abstractmethod
+    def describe(self, array: Array) -> tuple[Any, ...]:
+        """The fields of the array's Layout."""
+
+    @abstractmethod
+    def prepare(self, plan: Plan) -> Kernel:
+        """The kernel's arrays have any strides, and the result overlaps no input."""
+
+    @abstractmethod
+    def empty(self, shape: Shape, dtype: DType) -> Array: ...
+
+    @abstractmethod
+    def may_overlap(self, a: Array, b: Array) -> bool: ...
+
+    @abstractmethod
+    def address(self, array: Array) -> int: ...
+
+    def allocator(self, shape: Shape, dtype: DType, order: Order) -> Callable[[], Array]:
+        """Makes results whose axes lie in this order."""
+        in_memory, axes = tuple(shape[axis] for axis in order), inverse(order)
+        if list(order) == sorted(order):
+            return partial(self.empty, shape, dtype)
+        return lambda: self.empty(in_memory, dtype).transpose(axes)
+
+    def copy(self, to: Array, array: Array) -> None:
+        to[...] = array
+
+    def on_device(
+        self, device: int, compute: Compute, inputs: tuple[Array, ...], out: Array | None, new: Callable[[], Array]
+    ) -> Array:
+        """Computes on that device, where inputs from the host are taken first. `new` allocates a result."""
+        return compute(inputs, out)
+
+    def beside(self, array: Array, values: Array) -> Array:
+        """NumPy values on an array's device."""
+        return values

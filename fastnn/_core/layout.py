@@ -1,0 +1,110 @@
+"""How an array lies in memory, and the merging of neighbouring axes that an operation treats alike."""
+
+from collections.abc import Callable, Iterable
+from types import SimpleNamespace
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from fastnn._core.arguments import Shape
+from fastnn._core.dtypes import DType
+
+Order = tuple[int, ...]
+Role = TypeVar("Role")
+
+
+class Layout(NamedTuple):
+    """All that a prepared call may assume of an array."""
+
+    shape: Shape
+    strides: tuple[int, ...]
+    dtype: DType
+    is_aligned: bool
+    device: int | None = None  # None is the host
+
+    def order(self) -> Order:
+        """The axes from the outermost to the innermost. A broadcast axis has no stride to go by, and stays in place."""
+        axes, strides = range(len(self.shape)), self.strides
+        if 0 in self.shape or self.is_packed(tuple(axes)):
+            return tuple(axes)
+        by_stride = iter(sorted((axis for axis in axes if strides[axis]), key=lambda axis: -abs(strides[axis])))
+        return tuple(next(by_stride) if strides[axis] else axis for axis in axes)
+
+    def is_packed(self, order: Order) -> bool:
+        stride = self.dtype.itemsize
+        for axis in reversed(order):
+            if self.shape[axis] > 1 and self.strides[axis] != stride:
+                return False
+            stride *= self.shape[axis]
+        return True
+
+    def is_dense(self) -> bool:
+        """Whether kernels can read it as it is: without gaps, aligned, and of native byte order."""
+        return self.is_aligned and self.dtype.isnative and self.is_packed(self.order())
+
+
+def stand_in(shape: Shape, dtype: DType) -> Layout:
+    """All of an array that a Call reads."""
+    return Layout(shape, (), dtype, True)
+
+
+def inverse(order: Order) -> Order:
+    return tuple(map(order.index, range(len(order))))
+
+
+def merge_axes(axes: Iterable[tuple[int, Role]], mergeable: Callable[[Role], bool]) -> list[tuple[int, Role]]:
+    """From (length, role) in memory order, drops axes of length 1 and joins neighbours with one mergeable role."""
+    merged: list[tuple[int, Role]] = []
+    for length, role in axes:
+        if length == 1:
+            continue
+        if merged and mergeable(role) and mergeable(merged[-1][1]) and role == merged[-1][1]:
+            length *= merged.pop()[0]
+        merged.append((length, role))
+    return merged
+
+
+def byte_bounds(address: int, shape: Shape, strides: tuple[int, ...], itemsize: int) -> tuple[int, int]:
+    """Where an array's lowest element starts, and where its highest ends."""
+    reaches = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
+    return address + sum(min(r, 0) for r in reaches), address + sum(max(r, 0) for r in reaches) + itemsize
+
+
+def overlaps_itself(shape: Shape, strides: tuple[int, ...], itemsize: int) -> bool:
+    if 0 in shape:
+        return False
+    axes = sorted((abs(stride), length) for stride, length in zip(strides, shape, strict=True) if length > 1)
+    reach = itemsize
+    for stride, length in axes:
+        if stride < reach:
+            break
+        reach += stride * (length - 1)
+    else:
+        return False
+
+    # Interleaved axes may still miss each other. Two elements that meet differ first on some axis,
+    # and there one can be moved to index 0. The stand-in array is never read.
+    layout: Any = np.lib.stride_tricks.as_strided(
+        np.empty(1, f"V{itemsize}"), [length for _, length in axes], [stride for stride, _ in axes]
+    )
+    try:
+        for _ in axes:
+            if np.shares_memory(layout[:1], layout[1:], max_work=10**6):  # type: ignore[arg-type]
+                return True
+            layout = layout[0, ...]
+    except np.exceptions.TooHardError:
+        return True
+    return False
+
+
+def share_memory(a: tuple[int, Layout], b: tuple[int, Layout]) -> bool:
+    """Whether two arrays, each an address and a layout, have a byte in common. The stand-ins are never read."""
+
+    def placed(address: int, layout: Layout) -> Any:
+        fields = {"shape": layout.shape, "strides": layout.strides, "typestr": f"|V{layout.dtype.itemsize}"}
+        return np.asarray(SimpleNamespace(__array_interface__=fields | {"data": (address, True), "version": 3}))
+
+    try:
+        return np.shares_memory(placed(*a), placed(*b), max_work=10**6)  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True

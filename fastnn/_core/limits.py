@@ -1,0 +1,9 @@
+"""The limits that docs/operations.md and docs/accuracy.md state."""
+
+MOST_AXES = 64  # NumPy's limit on the rank
+LONGEST_POOLED_AXIS = 2**28
+
+
+def scratch_limit(input_bytes: int) -> int:
+    """For a kernel. The rest of the promised 16 MiB is for the objects round it."""
+    return (15 << 20) + input_bytes // 20

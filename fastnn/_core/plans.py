@@ -1,0 +1,160 @@
+"""What a back end is asked to do. A plan describes checked work on arrays with their axes in memory order.
+
+`kernel` names the back end's function, and `types` has the element type of each of its arrays, the results last.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastnn._core.dtypes import DType, Element, Kind
+
+
+class Activation(NamedTuple):
+    """A bias and a leaky ReLU, which the first array goes through. The bias, if there is one, is the last input."""
+
+    work: Element
+    slope: float
+    has_bias: bool
+    rounding: Element  # the type that the bias is converted to
+    channels: int
+    inner: int  # adjacent elements with the same bias
+    pooled_inner: int  # the same, after pooling
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Plan:
+    kernel: str
+    types: tuple[Element, ...]
+    activation: Activation | None = field(default=None, kw_only=True)  # "activate" and its gradient do nothing else
+
+    @property
+    def results(self) -> int:
+        return 1
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class LrnPlan(Plan):
+    axes: tuple[tuple[int, int, int], ...]  # each one's length, and the window's reach before and after an index
+    scale: float
+    bias: float
+    beta: float
+    precisions: tuple[Element, ...]  # each computes again what the one before cannot be trusted with
+    reach: tuple[tuple[int, int], ...]  # on each of the arrays' own axes, which `axes` has merged
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class BiasPlan(Plan):
+    """Its arrays are x, the biases, perhaps the scales, and the result."""
+
+    size: int
+    biases: int
+    inner: int  # adjacent elements with the same bias
+    work: Element
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class PoolPlan(Plan):
+    axes: tuple[tuple[int, NDArray[np.int64] | None], ...]  # each one's length, and its boundaries if it is pooled
+    index_order: tuple[int, ...]  # the pooled ones, in the order that they have in the caller's array
+    overlapping: bool
+    work: Element
+    grad_work: Element  # what the cells' gradients add up in
+    uploads: dict[Any, Any]  # lives as long as the regions, for a back end to keep its copies of them in
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class PlanesPlan(Plan):
+    """See _ops/planes.py. The forward kernel writes its last input, the indices."""
+
+    lengths: tuple[int, ...]  # these three are for depth, height and width
+    counts: tuple[int, ...]
+    window: tuple[int, ...]
+    lanes: int  # the channels if they are last in memory, else 1
+
+
+class Buffer(NamedTuple):
+    """Part of a packed array in scratch."""
+
+    number: int
+    dtype: DType
+    shape: tuple[int, ...]
+    kept: tuple[range, ...]
+
+
+class Stage(NamedTuple):
+    plan: Plan
+    arrays: tuple[int | Buffer, ...]  # a number stands for the tile of that one of the call's arrays
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class StagedPlan(Plan):
+    """Tiles that each go through several kernels. All its arrays have the same rank."""
+
+    counts: tuple[int, ...]  # of the parts of each axis
+    spans: NDArray[np.int64]  # for each array, axis and part: its start and stop
+    forms: NDArray[np.int64]  # for each axis and part; a tile's add up to a number that says what its stages are
+    stages: Callable[[int], list[Stage]]
+    buffers: int
+    buffer_bytes: int
+
+
+class Operator(StrEnum):
+    """A back end finds one by this name, and raises for a name that it does not know."""
+
+    SUM = "sum"
+    MEAN = "mean"
+    PROD = "prod"
+    NORM = "euclidean_norm"
+    MIN = "min"
+    MAX = "max"
+    ALL = "all"
+    ANY = "any"
+    MINMAX = "minmax"
+    ARGMIN = "argmin"
+    ARGMAX = "argmax"
+    VAR = "var"
+    STD = "std"
+    MOMENTS = "moments"
+    # What a chunk hands on, as two complex128 results: the mean, and what it lacks by rounding;
+    # the sum of squared deviations, and the count.
+    PARTIAL_MOMENTS = "partial_moments"
+
+
+VARIANCES = (Operator.VAR, Operator.STD, Operator.MOMENTS, Operator.PARTIAL_MOMENTS)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class ReducePlan(Plan):
+    """Its arrays are x, the mask if it has one, and one result or two."""
+
+    operator: Operator
+    lengths: tuple[int, ...]  # of axes that are kept and reduced in turn
+    ends_reduced: bool
+    places: tuple[int, ...]  # what a step along each adds to the index that argmin and argmax give; else empty
+    divisor: int  # the count for a mean or a variance, else 1
+    ddof: float
+    skipna: bool
+    has_mask: bool
+    of_nothing: tuple[float, float]  # the minimum and the maximum
+    parts: int = 1  # 2 if the last axis holds those of complex numbers
+
+    @property
+    def results(self) -> int:
+        return len(self.types) - 1 - self.has_mask
+
+    def in_parts(self) -> "ReducePlan":
+        """The same work on real numbers, if it is a complex sum, mean, norm or variance."""
+        operator, lengths, types = self.operator, self.lengths, list(self.types)
+        has_complex_result = operator in (Operator.SUM, Operator.MEAN, Operator.MOMENTS)
+        if types[0].kind != Kind.COMPLEX or not (has_complex_result or operator in (Operator.NORM, *VARIANCES)):
+            return self
+        for number in [0, 1 + self.has_mask][: 1 + has_complex_result]:
+            types[number] = types[number].part
+        are_reduced = operator == Operator.NORM
+        lengths = (*lengths[:-1], 2 * lengths[-1]) if self.ends_reduced == are_reduced else (*lengths, 2)
+        return replace(self, types=tuple(types), lengths=lengths, ends_reduced=are_reduced, parts=2)

@@ -1,0 +1,1 @@
+"""Each source here is built once for each instruction set, as <source>_<instruction set>."""

@@ -1,0 +1,267 @@
+"""The one place that decides on threads and starts them.
+
+A kernel cuts its work into tasks by the shape alone, and threads only take tasks.
+So the number of threads never changes a result.
+"""
+
+from cpython.mem cimport PyMem_RawFree, PyMem_RawMalloc
+from cython.parallel cimport parallel, prange
+from libc.stdint cimport INT64_MAX, uintptr_t
+from libc.string cimport memset
+
+import os
+import threading
+
+
+cdef extern from "thread_state.h" nogil:
+    ctypedef struct FloatMode:
+        pass
+    cdef struct ThreadState:
+        const HostPool* host
+        int team, workers
+        bint pool_is_lost, pool_outlives_fork
+        int64_t credit, pause_end, pause_cost
+    ThreadState* this_thread()
+    FloatMode get_float_mode()
+    void set_float_mode(FloatMode mode)
+    bint claim(uint8_t* taken)
+
+cdef extern from "system.h" nogil:
+    const HostPool* system_pool()
+    bint can_start(int wanted, size_t stack_bytes)
+    int cpu_supports(const char* feature)
+    int64_t nanoseconds()
+    void on_fork(void (*before)() noexcept nogil, void (*in_child)() noexcept nogil)
+
+cdef extern from "openmp.h" nogil:
+    const char* openmp_library()
+    bint dismiss_workers()
+    bint runtime_is_shared()
+    int omp_get_max_threads()
+    int omp_get_num_procs()
+    int omp_get_thread_limit()
+
+# A cost is roughly the bytes that a call moves, or their worth in arithmetic.
+cdef enum:
+    COST_TO_RELEASE_GIL = 1 << 16
+    COST_PER_THREAD = 1 << 18
+    SHARDS_PER_THREAD = 8  # enough to even out a core that is busy with something else
+    SCRATCH_BUDGET = 12 << 20  # plus 5% of the input
+    SMALL_SCRATCH = 12 << 10  # goes on the stack
+    NO_LIMIT = 1 << 20
+    MOST_CREDIT = 5_000_000  # ns
+    PAUSE_PER_LOSS = 32
+    LONGEST_PAUSE = 250_000_000  # ns
+
+# One call's work, as its threads see it.
+cdef struct Region:
+    void* job
+    int64_t tasks, pitch
+    int threads
+    uint8_t* scratch
+    uint8_t* taken  # for each shard
+    int64_t* alone  # for each thread, how long all the tasks would take at its pace
+    FloatMode mode
+
+cdef int user_cap = NO_LIMIT
+cdef int cpu_quota = NO_LIMIT
+cdef int all_cpus = os.cpu_count() or 1
+cdef size_t stack_bytes = 0
+cdef bint count_is_requested = bool(os.environ.get("OMP_NUM_THREADS"))
+cdef bint may_pause = os.environ.get("OMP_DYNAMIC", "").strip().lower() != "false"
+
+
+def cpu_has(feature):
+    if cpu_supports(feature.encode()) < 0:
+        raise KeyError(f"system.h cannot ask for {feature}")
+    return cpu_supports(feature.encode()) > 0
+
+
+def configure(quota, stack, is_forked):
+    """`is_forked`: the runtime came through a fork that fastnn did not see."""
+    global cpu_quota, stack_bytes
+    cpu_quota, stack_bytes = min(quota or NO_LIMIT, NO_LIMIT), stack
+    this_thread().pool_is_lost = is_forked and threading.get_native_id() == os.getpid()
+
+
+def openmp_runtime():
+    """The path of the OpenMP library in use, or None in a build without one."""
+    return None if openmp_library() == NULL else os.fsdecode(<bytes>openmp_library())
+
+
+def has_system_pool():
+    return system_pool() != NULL
+
+
+def set_cap(threads):
+    global user_cap
+    user_cap = min(threads or NO_LIMIT, NO_LIMIT)
+
+
+cpdef int set_team(int threads) noexcept nogil:
+    """For a thread that a scheduler or a framework has given so many, or 0. Returns the setting that it replaces."""
+    cdef int before = this_thread().team
+    this_thread().team = threads
+    return before
+
+
+cpdef int available_threads() noexcept nogil:
+    # Asked anew each time, and never set: other libraries may share the runtime.
+    cdef int threads = min(omp_get_max_threads(), omp_get_thread_limit(), user_cap, this_thread().team or NO_LIMIT)
+    return threads if count_is_requested else min(threads, omp_get_num_procs(), cpu_quota)
+
+
+cdef int64_t affordable_threads(int64_t scratch_bytes, int64_t input_bytes) noexcept nogil:
+    return (SCRATCH_BUDGET + input_bytes // 20) // padded_bytes(scratch_bytes)
+
+
+cdef void before_fork() noexcept nogil:
+    # In the child, libgomp would wait for ever for workers that were not copied.
+    cdef ThreadState* own = this_thread()
+    own.workers, own.pool_outlives_fork = 0, own.pool_is_lost or not dismiss_workers()
+
+
+cdef void after_fork_in_child() noexcept nogil:
+    this_thread().pool_is_lost = this_thread().pool_outlives_fork
+
+
+on_fork(before_fork, after_fork_in_child)
+
+
+cdef class Job:
+    """A kernel's work on one plan. A subclass cuts it into tasks in `compute`, and does a range of them in `work`."""
+
+    cdef int compute(self) except -1:
+        raise NotImplementedError
+
+    cdef bint compute_on(self, const HostPool* pool) noexcept nogil:
+        """On another library's threads, for a caller without the GIL. Returns whether it could."""
+        this_thread().host = pool
+        cdef bint has_run = succeeds(self)
+        this_thread().host = NULL
+        return has_run
+
+    cdef int compute_unlocked(self) except -1 nogil:
+        """A job that can do without the GIL overrides this."""
+        with gil:
+            return self.compute()
+
+    cdef void work(self, int64_t first, int64_t last, uint8_t* scratch) noexcept nogil:
+        pass
+
+    cdef int run(self, int64_t tasks, int64_t cost, int64_t scratch_bytes, int64_t input_bytes) except -1:
+        """Does all tasks, giving each thread `scratch_bytes` of its own."""
+        cdef int64_t pitch = padded_bytes(scratch_bytes)
+        cdef uint8_t small[SMALL_SCRATCH + 64]
+        if cost < COST_TO_RELEASE_GIL and pitch <= SMALL_SCRATCH:
+            self.work(0, tasks, on_a_line(small))
+            return 0
+        with nogil:
+            return self.run_unlocked(tasks, cost, scratch_bytes, input_bytes)
+
+    cdef int run_unlocked(
+        self, int64_t tasks, int64_t cost, int64_t scratch_bytes, int64_t input_bytes
+    ) except -1 nogil:
+        return self.run_on(affordable_threads(scratch_bytes, input_bytes), tasks, cost, scratch_bytes)
+
+    cdef int run_on(self, int64_t most_threads, int64_t tasks, int64_t cost, int64_t scratch_bytes) except -1 nogil:
+        cdef const HostPool* host = this_thread().host
+        cdef int64_t pitch = padded_bytes(scratch_bytes), threads = min(tasks, cost // COST_PER_THREAD, most_threads)
+        cdef int team = 1
+        if host:  # which does not say how many it has; those that it lacks find their shards taken
+            team = min(all_cpus, user_cap)
+        elif threads > 1 and not is_paused(cost):
+            team, host = available_threads(), system_pool()
+        threads = max(min(threads, team), 1)
+
+        cdef void* memory = PyMem_RawMalloc(threads * (pitch + SHARDS_PER_THREAD + sizeof(int64_t)) + 64)
+        if memory == NULL:
+            with gil:
+                raise MemoryError(f"cannot allocate {threads * pitch} bytes of scratch")
+        cdef Region region
+        region.job, region.tasks, region.pitch, region.threads = <void*>self, tasks, pitch, threads
+        region.scratch, region.mode = on_a_line(memory), get_float_mode()
+        region.taken = region.scratch + threads * pitch
+        region.alone = <int64_t*>(region.taken + threads * SHARDS_PER_THREAD)
+        memset(region.taken, 0, threads * SHARDS_PER_THREAD)
+        if threads == 1:
+            self.work(0, tasks, region.scratch)
+        elif host:
+            host.run(host.context, take_shards, threads, &region)
+        else:
+            note_saving(run_on_team(&region, team), cost)
+        PyMem_RawFree(memory)
+        return 0
+
+
+cdef bint succeeds(Job job) noexcept nogil:
+    """An error is printed, and gives false."""
+    return job.compute_unlocked() == 0
+
+
+cdef inline uint8_t* on_a_line(void* memory) noexcept nogil:
+    return <uint8_t*>((<uintptr_t>memory + 63) // 64 * 64)
+
+
+cdef inline bint is_paused(int64_t cost) noexcept nogil:
+    return cost <= this_thread().pause_cost and nanoseconds() < this_thread().pause_end
+
+
+cdef void note_saving(int64_t saved, int64_t cost) noexcept nogil:
+    """A call waits for every worker, also one that has lost its core to another program.
+
+    Once threads have cost more time than they lately saved, calls up to this size do without them for a while.
+    """
+    cdef ThreadState* own = this_thread()
+    own.credit = min(own.credit + saved, <int64_t>MOST_CREDIT)
+    if own.credit < 0 and may_pause:
+        own.pause_end = nanoseconds() + min(-own.credit * PAUSE_PER_LOSS, <int64_t>LONGEST_PAUSE)
+        own.pause_cost, own.credit = 2 * cost, 0
+
+
+cdef int64_t run_on_team(Region* region, int team) noexcept nogil:
+    """Returns the nanoseconds that the workers saved.
+
+    libgomp ends the workers that a team leaves out, and starts them again for the next. So the whole team comes, even
+    if fewer threads have work; and one that is smaller than PyTorch's stays out of the thread pool that they share.
+    """
+    cdef ThreadState* own = this_thread()
+    team = own.team or team
+    cdef bint pooled = not (own.pool_is_lost or (team < omp_get_max_threads() and runtime_is_shared()))
+    if team - 1 <= own.workers or can_start(team - 1 - own.workers, stack_bytes):  # else the runtime would exit
+        own.workers = team - 1
+
+    cdef int64_t start = nanoseconds(), alone = INT64_MAX
+    if pooled:
+        run_region(region, own.workers + 1)
+    else:
+        with parallel(num_threads=1):  # a nested region has workers of its own, which end with it
+            run_region(region, own.workers + 1)
+    cdef int member
+    for member in range(region.threads):
+        alone = min(alone, region.alone[member])
+    return alone - (nanoseconds() - start)
+
+
+cdef void run_region(Region* region, int team) noexcept nogil:
+    cdef int member
+    for member in prange(region.threads, num_threads=team, schedule="static", chunksize=1):
+        take_shards(region, member)
+
+
+cdef void take_shards(void* shared, size_t member) noexcept nogil:
+    """Its own first, whose data the last call left in this core's caches; then, backwards, what others have left."""
+    cdef Region* region = <Region*>shared
+    # Flushing subnormals is a mode of each thread, and a worker must round as the caller would.
+    cdef FloatMode own_mode = get_float_mode()
+    set_float_mode(region.mode)
+    cdef int64_t step, shard, shards = region.threads * SHARDS_PER_THREAD, own = member * SHARDS_PER_THREAD
+    cdef int64_t first, last, done = 0, start = nanoseconds()
+    for step in range(shards):
+        shard = own + step if step < SHARDS_PER_THREAD else (own + shards + SHARDS_PER_THREAD - 1 - step) % shards
+        first, last = region.tasks * shard // shards, region.tasks * (shard + 1) // shards
+        if first < last and claim(region.taken + shard):
+            (<Job>region.job).work(first, last, region.scratch + member * region.pitch)
+            done += last - first
+    region.alone[member] = <int64_t>((nanoseconds() - start) * (<double>region.tasks / done)) if done else INT64_MAX
+    set_float_mode(own_mode)

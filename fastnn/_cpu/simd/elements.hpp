@@ -1,0 +1,138 @@
+// Loads and stores that convert between an array's element type and a vector's lanes.
+#pragma once
+
+#include "element_type.hpp"
+#include "simd.hpp"
+
+namespace fastnn {
+
+struct Bool {
+    uint8_t byte;
+};
+struct Half {
+    uint16_t bits;
+};
+struct BFloat {
+    uint16_t bits;
+};
+template <class T> struct Complex {
+    T real, imag;
+};
+
+template <class T> constexpr bool is_half = same<T, Half> || same<T, BFloat>;
+template <class T> constexpr bool is_complex = same<T, Complex<float>> || same<T, Complex<double>>;
+template <class T> constexpr bool is_floating = is_half<T> || std::is_floating_point_v<T>;
+template <class T> constexpr bool is_whole = same<T, Bool> || std::is_integral_v<T>;
+
+// Calls body with a value of the C++ type that `type` names.
+template <class Body> INLINE void with_type(ElementType type, Body body) {
+    switch (type) {
+        case BOOL: return body(Bool{});
+        case INT8: return body(int8_t{});
+        case INT16: return body(int16_t{});
+        case INT32: return body(int32_t{});
+        case INT64: return body(int64_t{});
+        case UINT8: return body(uint8_t{});
+        case UINT16: return body(uint16_t{});
+        case UINT32: return body(uint32_t{});
+        case UINT64: return body(uint64_t{});
+        case FLOAT16: return body(Half{});
+        case BFLOAT16: return body(BFloat{});
+        case FLOAT32: return body(float{});
+        case FLOAT64: return body(double{});
+        case COMPLEX64: return body(Complex<float>{});
+        case COMPLEX128: return body(Complex<double>{});
+        case EXTENDED: return;  // never in an array
+    }
+}
+
+inline bool is_integer(ElementType type) {
+    bool integral = false;
+    with_type(type, [&](auto element) { integral = std::is_integral_v<decltype(element)>; });
+    return integral;
+}
+
+template <int N> INLINE Vec<float, N> decode(const BFloat* from) {
+    return (Vec<float, N>)(cast<uint32_t>(load<uint16_t, N>(&from->bits)) << 16);
+}
+
+template <int N> INLINE Vec<float, N> decode(const Half* from) {
+    const Vec<uint16_t, N> half = load<uint16_t, N>(&from->bits);
+#ifdef FASTNN_AVX2
+    if constexpr (N == 8) return _mm256_cvtph_ps((__m128i)half);
+    else return reinterpret<Vec<float, N>>(_mm_cvtph_ps(reinterpret<__m128i>(half)));
+#elif defined(__aarch64__)
+    return reinterpret<Vec<float, N>>(vcvt_f32_f16(reinterpret<float16x4_t>(half)));
+#else
+    const auto bits = (Mask<float>)cast<uint32_t>(reinterpret<Vec<uint16_t, 4>>(half));
+    const Mask<float> size = bits & 0x7fff;
+    const Mask<float> normal = ((size << 13) + ((127 - 15) << 23)) | ((size >= 0x7c00) & 0x7f800000);
+    const auto subnormal = (Mask<float>)(cast<float>(size) * 0x1p-24f);
+    return reinterpret<Vec<float, N>>((Bits<float>)(size < 0x400 ? subnormal : normal) | (Bits<float>)(bits ^ size)
+                                                                                             << 16);
+#endif
+}
+
+// The low halves of the lanes, whose high halves are zero.
+INLINE Vec<uint16_t, lanes<float>> pack(Bits<float> v) {
+#ifdef FASTNN_AVX2
+    return (Vec<uint16_t, 8>)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)v),
+                                              _mm256_extracti128_si256((__m256i)v, 1));
+#else
+    return cast<uint16_t>(v);
+#endif
+}
+
+// Both encoders round to nearest, ties to even.
+INLINE Vec<uint16_t, lanes<float>> encode(BFloat, Vec<float> v) {
+    const auto bits = (Bits<float>)v;
+    return pack((v == v ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000) >> 16);
+}
+
+INLINE Vec<uint16_t, lanes<float>> encode(Half, Vec<float> v) {
+#ifdef FASTNN_AVX2
+    return (Vec<uint16_t, 8>)_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(__aarch64__)
+    return (Vec<uint16_t, 4>)vcvt_f16_f32((float32x4_t)v);
+#else
+    const Vec<float> size = magnitude(v);
+    const auto bits = (Bits<float>)size;
+    const Bits<float> normal = (bits - ((127 - 15) << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
+    // The spacing of floats next to 0.5 is that of subnormal halves, so the addition rounds.
+    const Bits<float> subnormal = (Bits<float>)(size + 0.5f) - (Bits<float>)splat(0.5f);
+    const Bits<float> special = 0x7c00 | ((Bits<float>)(v != v) & 0x200);
+    return pack((size < 0x1p-14f ? subnormal : size < 0x1p16f ? normal : special) | ((Bits<float>)v ^ bits) >> 16);
+#endif
+}
+
+// One vector of T from as many elements of type S.
+template <class T, class S> INLINE Vec<T> load_as(const S* from) {
+    constexpr int N = lanes<T>;
+    if constexpr (same<S, T>) return load(from);
+    else if constexpr (same<S, Bool>) return load_as<T>(&from->byte) != 0 ? splat<T>(1) : Vec<T>{};
+    else if constexpr (is_half<S>) return cast<T>(decode<N>(from));
+    else if constexpr (is_floating<T> && sizeof(S) < 4) return cast<T>(cast<int32_t>(load<S, N>(from)));
+    else return cast<T>(load<S, N>(from));
+}
+
+template <class D, class V> INLINE void store_as(D* to, V v) {
+    if constexpr (same<D, Extended>) {
+        *to = v;
+    } else if constexpr (same<D, Bool>) {
+        store(to, cast<uint8_t>((v != 0) & 1));
+    } else if constexpr (is_half<D> && same<V, Vec<double>>) {
+        // Round to odd on the way through float, so that the value is rounded only once.
+        constexpr uint64_t lost = (1 << (MANTISSA_BITS<double> - MANTISSA_BITS<float>)) - 1;
+        const auto bits = (Bits<double>)v;
+        const auto odd = (Vec<double>)((bits | ((bits & lost) + lost)) & ~lost);
+        store(to, reinterpret<Vec<uint16_t, lanes<double>>>(encode(D{}, reinterpret<Vec<float>>(cast<float>(odd)))));
+    } else if constexpr (is_half<D>) {
+        store(to, encode(D{}, v));
+    } else if constexpr (sizeof(D) < 4 && is_floating<LaneOf<V>>) {
+        store(to, cast<D>(cast<int32_t>(v)));
+    } else {
+        store(to, cast<D>(v));
+    }
+}
+
+}  // namespace fastnn

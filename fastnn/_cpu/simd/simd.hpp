@@ -1,0 +1,360 @@
+// One vector type for every instruction set, on the vector extensions of GCC and Clang.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <type_traits>
+#include <utility>
+
+#include "extended.hpp"
+
+#if defined(__SSE2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define INLINED __attribute__((always_inline))  // the same, for a lambda
+#define NOT_INLINED __attribute__((noinline))
+
+namespace fastnn {
+
+// The build says which width it means, so that no instruction set can fall back to another's code unnoticed.
+#if FASTNN_VECTOR_BYTES == 32 && defined(__AVX2__)
+#define FASTNN_AVX2
+#elif FASTNN_VECTOR_BYTES != 16
+#error "there is no code for this vector width, or the compiler's flags do not allow it"
+#endif
+constexpr int VECTOR_BYTES = FASTNN_VECTOR_BYTES;
+static_assert(VECTOR_BYTES <= 64, "buffers have a cache line of slack, and copy_short moves less than one");
+
+template <class A, class B> constexpr bool same = std::is_same_v<A, B>;
+template <class T> constexpr int lanes = same<T, Extended> ? 1 : VECTOR_BYTES / sizeof(T);
+
+template <class T, int N> struct VectorOf {
+    typedef T type __attribute__((vector_size(N * sizeof(T))));
+};
+template <> struct VectorOf<Extended, 1> {
+    using type = Extended;
+};
+template <class T, int N = lanes<T>> using Vec = typename VectorOf<T, N>::type;
+
+template <class V> using LaneOf = std::decay_t<decltype(std::declval<V>()[0])>;
+template <class V> constexpr int width_of = sizeof(V) / sizeof(LaneOf<V>);
+
+// The integers as wide as T. A comparison gives a Mask: all ones in the lanes where it holds.
+template <class T>
+using Int = std::conditional_t<
+    sizeof(T) == 1, int8_t,
+    std::conditional_t<sizeof(T) == 2, int16_t, std::conditional_t<sizeof(T) == 4, int32_t, int64_t>>>;
+template <class T> using UInt = std::make_unsigned_t<Int<T>>;
+template <class T> using Mask = Vec<Int<T>>;
+template <class T> using Bits = Vec<UInt<T>>;
+
+// The same bits as another type, cut short or padded with zeros.
+template <class To, class From> INLINE To reinterpret(From from) {
+#if defined(__x86_64__)
+    if constexpr (sizeof(To) == 16 && sizeof(From) < 16)  // GCC would go through the stack, and stall there
+        return (To)_mm_cvtsi64_si128(reinterpret<int64_t>(from));
+#endif
+    To to{};
+    std::memcpy(&to, &from, std::min(sizeof to, sizeof from));
+    return to;
+}
+
+template <class T> INLINE Vec<T> splat(T value) { return value - Vec<T>{}; }
+template <class T> INLINE Vec<T> constant(double value) {
+    if constexpr (same<T, Extended>) return Extended::of(value);
+    else return splat<T>(value);
+}
+
+template <class T, class Lane, size_t... I> INLINE Vec<T> build(Lane lane, std::index_sequence<I...>) {
+    return Vec<T>{T(lane(int(I)))...};
+}
+// The vector whose lane i is lane(i).
+template <class T, class Lane> INLINE Vec<T> build(Lane lane) {
+    return build<T>(lane, std::make_index_sequence<lanes<T>>{});
+}
+template <class T> INLINE Vec<T> lane_numbers() {
+    return build<T>([](int i) { return i; });
+}
+template <class T> INLINE Mask<T> first_lanes(int count) { return lane_numbers<Int<T>>() < Int<T>(count); }
+
+// Not by memcpy, after which GCC takes a vector for a wide integer, and moves it through the stack.
+template <class V> struct __attribute__((packed, may_alias)) Unaligned {
+    V value;
+};
+template <class T, int N = lanes<T>> INLINE Vec<T, N> load(const T* from) {
+    return ((const Unaligned<Vec<T, N>>*)from)->value;
+}
+template <class T, class V> INLINE void store(T* to, V v) { ((Unaligned<V>*)to)->value = v; }
+
+// Asks for the cache line `bytes` beyond an address. It need not exist.
+INLINE void prefetch(const void* address, int64_t bytes = 0) {
+    __builtin_prefetch((const void*)(uintptr_t(address) + bytes));
+}
+
+// Copies fewer than 64 bytes without a call to the C library.
+INLINE void copy_short(void* to, const void* from, size_t bytes) {
+    size_t done = 0;
+#pragma GCC unroll 6
+    for (size_t piece = 32; piece; piece /= 2) {
+        if (!(bytes & piece)) continue;
+        std::memcpy((char*)to + done, (const char*)from + done, piece);
+        done += piece;
+    }
+}
+
+// Reads no further than `count` elements; the other lanes are zero.
+template <class T> INLINE Vec<T> load_first(const T* from, int count) {
+#ifdef FASTNN_AVX2
+    if constexpr (sizeof(T) == 4 || sizeof(T) == 8)
+        return (Vec<T>)_mm256_maskload_ps((const float*)from, (__m256i)first_lanes<T>(count));
+#endif
+    T padded[64 / sizeof(T)] = {};
+    copy_short(padded, from, count * sizeof(T));
+    return load(padded);
+}
+
+template <class Body> INLINE void unrolled(int count, Body body) {
+#pragma GCC unroll 32
+    for (int i = 0; i < count; i++) body(i);
+}
+
+// Where a row primitive reads and writes: a whole vector, or the part that ends the row.
+struct Whole {
+    int64_t offset;
+    template <class T> INLINE Vec<T> operator()(const T* row) const { return load(row + offset); }
+    template <class T> INLINE void put(T* row, Vec<T> v) const { store(row + offset, v); }
+    template <class V> INLINE V live(V v) const { return v; }
+};
+struct Part {
+    int64_t offset;
+    int count;
+    template <class T> INLINE Vec<T> operator()(const T* row) const { return load_first(row + offset, count); }
+    template <class T> INLINE void put(T* row, Vec<T> v) const {
+        T spilled[64 / sizeof(T)];
+        store(spilled, v);
+        copy_short(row + offset, spilled, count * sizeof(T));
+    }
+    template <class V> INLINE V live(V v) const { return first_lanes<LaneOf<V>>(count) ? v : V{}; }
+};
+
+template <class T, class Body> INLINE void for_each_vector(int64_t count, Body body) {
+    int64_t i = 0;
+    for (; i + 2 * lanes<T> <= count; i += 2 * lanes<T>) body(Whole{i}), body(Whole{i + lanes<T>});
+    if (i + lanes<T> <= count) body(Whole{i}), i += lanes<T>;
+    if (i < count) body(Part{i, int(count - i)});
+}
+
+// The same for a long row that streams from `input` to `output`, after a head that aligns the stores.
+// The head is a multiple of STEP.
+template <class T, int STEP = 1, class Body>
+INLINE void stream_vectors(const T* output, const void* input, int64_t count, Body body) {
+    constexpr int LINE = 64 / sizeof(T);
+    int64_t i = std::min<int64_t>(-uintptr_t(output) % sizeof(Vec<T>) / sizeof(T) / STEP * STEP, count);
+    if (i) body(Part{0, int(i)});
+    for (; i + LINE <= count; i += LINE) {
+        prefetch(input, i * sizeof(T) + 1024);
+        prefetch(output + i, 1024);
+        unrolled(LINE / lanes<T>, [&](int v) INLINED { body(Whole{i + v * lanes<T>}); });
+    }
+    for (; i + lanes<T> <= count; i += lanes<T>) body(Whole{i});
+    if (i < count) body(Part{i, int(count - i)});
+}
+
+template <int N> using Constant = std::integral_constant<int, N>;
+
+// Calls body with `value`, from N to MOST, as a compile-time constant.
+template <int MOST, int N = 1, class Body> INLINE void with_constant(int64_t value, Body body) {
+    if constexpr (N == MOST) body(Constant<N>{});
+    else if (value == N) body(Constant<N>{});
+    else with_constant<MOST, N + 1>(value, body);
+}
+
+// The same for a number of taps, which stays a variable if it is larger.
+template <int MOST, class Body> INLINE void with_taps(int taps, Body body) {
+    if (taps > MOST) body(taps);
+    else with_constant<MOST>(taps, body);
+}
+
+// Converts each lane. GCC widens by halves unless it is given the instruction.
+template <class To, class V> INLINE Vec<To, width_of<V>> cast(V v) {
+    using From [[maybe_unused]] = LaneOf<V>;
+    using Result = Vec<To, width_of<V>>;
+#ifdef FASTNN_AVX2
+    if constexpr (sizeof(Result) >= 16 && sizeof(From) < sizeof(To)) {
+        const __m128i narrow = reinterpret<__m128i>(v);
+        if constexpr (same<From, float> && same<To, double>) return (Result)_mm256_cvtps_pd((__m128)narrow);
+        if constexpr (same<From, int32_t> && same<To, double>) return (Result)_mm256_cvtepi32_pd(narrow);
+        if constexpr (std::is_integral_v<From> && std::is_integral_v<To>) {
+#define WIDEN(prefix, bytes, from, to)                                                         \
+    if constexpr (sizeof(Result) == bytes && 8 * sizeof(From) == from && 8 * sizeof(To) == to) \
+        return (Result)(std::is_signed_v<From> ? prefix##_cvtepi##from##_epi##to(narrow)       \
+                                               : prefix##_cvtepu##from##_epi##to(narrow));
+            WIDEN(_mm256, 32, 8, 16)
+            WIDEN(_mm256, 32, 8, 32)
+            WIDEN(_mm256, 32, 8, 64)
+            WIDEN(_mm256, 32, 16, 32) WIDEN(_mm256, 32, 16, 64) WIDEN(_mm256, 32, 32, 64) WIDEN(_mm, 16, 8, 32)
+                WIDEN(_mm, 16, 16, 32)
+#undef WIDEN
+        }
+    }
+#elif defined(__SSE2__)
+    if constexpr (same<From, float> && same<Result, Vec<double>>) return _mm_cvtps_pd(reinterpret<__m128>(v));
+    if constexpr (std::is_integral_v<From> && std::is_integral_v<To> && sizeof(From) < sizeof(To) &&
+                  sizeof(Result) <= 16) {
+        // Interleave with the sign until the lanes are wide enough.
+        __m128i wide = reinterpret<__m128i>(v);
+        const __m128i zero{};
+        constexpr bool sign = std::is_signed_v<From>;
+        if (sizeof(From) == 1) wide = _mm_unpacklo_epi8(wide, sign ? _mm_cmplt_epi8(wide, zero) : zero);
+        if (sizeof(From) <= 2 && sizeof(To) > 2)
+            wide = _mm_unpacklo_epi16(wide, sign ? _mm_cmplt_epi16(wide, zero) : zero);
+        if (sizeof(To) > 4) wide = _mm_unpacklo_epi32(wide, sign ? _mm_cmplt_epi32(wide, zero) : zero);
+        return reinterpret<Result>(wide);
+    }
+#endif
+    return __builtin_convertvector(v, Result);
+}
+
+// a * b + c. The build turns contraction off, so that every copy of a loop rounds alike.
+template <class V> INLINE V mul_add(V a, V b, V c) {
+#ifdef FASTNN_AVX2
+    if constexpr (same<V, Vec<float>>) return _mm256_fmadd_ps(a, b, c);
+    if constexpr (same<V, Vec<double>>) return _mm256_fmadd_pd(a, b, c);
+#elif defined(__aarch64__)
+    if constexpr (same<V, Vec<float>>) return (V)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
+    if constexpr (same<V, Vec<double>>) return (V)vfmaq_f64((float64x2_t)c, (float64x2_t)a, (float64x2_t)b);
+#endif
+    return a * b + c;
+}
+
+// a + b, to the bit, on the multiply-add units: on AMD's CPUs, conversions keep the adders busy.
+template <class V> INLINE V add_elsewhere(V a, V b) {
+#ifdef FASTNN_AVX2
+    if constexpr (same<V, Vec<float>>) asm("vfmadd231ps %2, %1, %0" : "+x"(a) : "x"(b), "x"(splat(1.f)));
+    else asm("vfmadd231pd %2, %1, %0" : "+x"(a) : "x"(b), "x"(splat(1.0)));
+    return a;
+#else
+    return a + b;
+#endif
+}
+
+template <class V> INLINE V square_root(V v) {
+#ifdef FASTNN_AVX2
+    if constexpr (same<V, Vec<float>>) return _mm256_sqrt_ps(v);
+    else return _mm256_sqrt_pd(v);
+#elif defined(__SSE2__)
+    if constexpr (same<V, Vec<float>>) return _mm_sqrt_ps(v);
+    else return _mm_sqrt_pd(v);
+#elif defined(__aarch64__)
+    if constexpr (same<V, Vec<float>>) return (V)vsqrtq_f32((float32x4_t)v);
+    else return (V)vsqrtq_f64((float64x2_t)v);
+#else
+    return build<LaneOf<V>>([&](int i) { return __builtin_sqrt(v[i]); });
+#endif
+}
+
+// 1 / sqrt(v) to 11 bits or better.
+INLINE Vec<float> estimate_inverse_root(Vec<float> v) {
+#ifdef FASTNN_AVX2
+    return _mm256_rsqrt_ps(v);
+#elif defined(__SSE2__)
+    return _mm_rsqrt_ps(v);
+#elif defined(__aarch64__)
+    const float32x4_t rough = vrsqrteq_f32((float32x4_t)v);
+    return (Vec<float>)(rough * vrsqrtsq_f32((float32x4_t)v * rough, rough));
+#else
+    return 1 / square_root(v);
+#endif
+}
+
+// Whether the top bit of any lane is set.
+template <class T> INLINE bool any(Mask<T> mask) {
+#ifdef FASTNN_AVX2
+    return sizeof(T) == 4 ? _mm256_movemask_ps((__m256)mask) : _mm256_movemask_pd((__m256d)mask);
+#elif defined(__SSE2__)
+    return sizeof(T) == 4 ? _mm_movemask_ps((__m128)mask) : _mm_movemask_pd((__m128d)mask);
+#else
+    const auto halves = (Vec<uint64_t>)(mask < 0);
+    return halves[0] | halves[1];
+#endif
+}
+
+// mask ? a : b, where GCC would first compare a combined mask with zero.
+template <class M, class V> INLINE V select(M mask, V a, V b) {
+#ifdef FASTNN_AVX2
+    asm("vblendvps %3, %1, %2, %0" : "=x"(a) : "xm"(a), "x"(b), "x"(mask));
+    return a;
+#else
+    return (V)(((M)a & mask) | ((M)b & ~mask));
+#endif
+}
+
+// a > b, for signed integers. SSE2 cannot compare 64 bits, and GCC would branch on each lane. So would a `?:` on the
+// result, which `select` does not.
+template <class V> INLINE V exceeds(V a, V b) {
+#if defined(__SSE2__) && !defined(__SSE4_2__)
+    if constexpr (sizeof(LaneOf<V>) == 8) {
+        const auto difference = (V)((Bits<double>)b - (Bits<double>)a);
+        return (difference ^ ((a ^ b) & (difference ^ b))) >> 63;
+    }
+#endif
+    return a > b;
+}
+
+// v, with NaN in the lanes of the mask.
+template <class V, class M> INLINE V nan_where(M mask, V v) { return (V)((M)v | mask); }
+
+// The larger (or smaller) of each pair of lanes, and b where either is NaN, as x86 has it.
+template <bool LARGER, class V> INLINE V bound(V a, V b) {
+#ifdef FASTNN_AVX2
+    if constexpr (same<V, Vec<float>>) return LARGER ? _mm256_max_ps(a, b) : _mm256_min_ps(a, b);
+    if constexpr (same<V, Vec<double>>) return LARGER ? _mm256_max_pd(a, b) : _mm256_min_pd(a, b);
+#elif defined(__SSE2__)
+    if constexpr (same<V, Vec<float>>) return LARGER ? _mm_max_ps(a, b) : _mm_min_ps(a, b);
+    if constexpr (same<V, Vec<double>>) return LARGER ? _mm_max_pd(a, b) : _mm_min_pd(a, b);
+#endif
+    return LARGER ? (a > b ? a : b) : (a < b ? a : b);
+}
+
+// The same, but NaN where either is.
+template <bool LARGER, class V> INLINE V extreme(V a, V b) {
+    if constexpr (std::is_integral_v<LaneOf<V>>) return bound<LARGER>(a, b);
+    else return nan_where(a != a, bound<LARGER>(a, b));
+}
+
+// Lane i is lane order[i] of v.
+template <class V, class Order> INLINE V permute(V v, Order order) {
+#ifdef __clang__
+    return __builtin_shufflevector(v, order);
+#else
+    return __builtin_shuffle(v, order);
+#endif
+}
+
+template <class V> INLINE V magnitude(V v) { return (V)((Bits<LaneOf<V>>)v << 1 >> 1); }
+template <class V> INLINE auto is_finite(V v) { return v - v == 0; }
+
+// The fields of a floating-point number.
+template <class T> constexpr int MANTISSA_BITS = std::numeric_limits<T>::digits - 1;
+template <class T> constexpr int EXPONENT_BIAS = std::numeric_limits<T>::max_exponent - 1;
+
+// Adding this rounds a small number to an integer, and leaves that integer in the low bits.
+template <class T> constexpr T ROUNDER = T(1.5) * (uint64_t(1) << MANTISSA_BITS<T>);
+
+// The unbiased exponent that stands in the bits of a positive number.
+template <class T> INLINE Vec<T> exponent_of(Bits<T> bits) {
+    return (Vec<T>)((bits >> MANTISSA_BITS<T>) | (Bits<T>)splat(ROUNDER<T>)) - (ROUNDER<T> + EXPONENT_BIAS<T>);
+}
+
+// 2**n, for a whole n in the normal range.
+template <class T> INLINE Vec<T> power_of_two(Vec<T> n) {
+    return (Vec<T>)((Bits<T>)(n + (ROUNDER<T> + EXPONENT_BIAS<T>)) << MANTISSA_BITS<T>);
+}
+
+}  // namespace fastnn

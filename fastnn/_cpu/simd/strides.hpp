@@ -1,0 +1,36 @@
+// Where an array's elements lie, when they are numbered in C order.
+#pragma once
+
+#include <cstdint>
+
+namespace fastnn {
+
+constexpr int MAX_RANK = 65;  // NumPy's limit, and one for the parts of a complex number
+
+// The axes, innermost first, and merged where their steps allow.
+struct Strides {
+    int rank;
+    int swapped;                               // the size of a number whose bytes are in the other order, or 0
+    int64_t length[MAX_RANK], step[MAX_RANK];  // steps are in bytes
+
+    void clear(int64_t itemsize) { rank = 1, length[0] = length[1] = 1, step[0] = step[1] = itemsize; }
+
+    void add_outer(int64_t new_length, int64_t new_step) {
+        if (new_length == 1) return;
+        if (new_step == length[rank - 1] * step[rank - 1]) return void(length[rank - 1] *= new_length);
+        rank += length[rank - 1] > 1;
+        length[rank - 1] = new_length, step[rank - 1] = new_step;
+    }
+
+    // Adds the part of another array that an axis of its shape covers, whose neighbours are `stride` elements apart.
+    void add_outer_from(const Strides& other, int64_t stride, int64_t axis_length) {
+        int64_t inner = 1;
+        for (int axis = 0; axis < other.rank; inner *= other.length[axis++]) {
+            const int64_t outer = inner * other.length[axis], end = stride * axis_length;
+            const int64_t low = stride > inner ? stride : inner, high = end < outer ? end : outer;
+            if (low < high) add_outer(high / low, other.step[axis] * (low / inner));
+        }
+    }
+};
+
+}  // namespace fastnn

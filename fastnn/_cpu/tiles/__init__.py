@@ -1,0 +1,1 @@
+"""What the kernels share: operands, tiles with halos, and cells."""

@@ -1,0 +1,126 @@
+# Boxes: the rectangular parts of an array that windowed kernels work on, one at a time.
+# A box's elements are "packed" when they lie in a buffer of their own, in C order.
+
+from libc.stdint cimport int64_t, uint8_t
+
+from fastnn._cpu.tiles.operand cimport MAX_RANK, ElementType, Operand, size_of
+from fastnn._cpu.runtime.threads cimport ceil_div
+
+cdef struct Box:
+    int rank
+    int64_t start[MAX_RANK]
+    int64_t extent[MAX_RANK]
+
+# Elements of a box that are adjacent in an array around it.
+cdef struct Run:
+    int64_t packed  # where they start in the box
+    int64_t offset  # and in the array
+    int64_t count
+
+
+cdef inline void copy_box(Box* to, const Box* box) noexcept nogil:
+    cdef int axis
+    to.rank = box.rank
+    for axis in range(box.rank):
+        to.start[axis], to.extent[axis] = box.start[axis], box.extent[axis]
+
+
+cdef inline int64_t volume_between(const Box* box, int first, int last) noexcept nogil:
+    cdef int64_t product = 1
+    cdef int axis
+    for axis in range(first, last):
+        product *= box.extent[axis]
+    return product
+
+
+cdef inline int64_t volume(const Box* box) noexcept nogil:
+    return volume_between(box, 0, box.rank)
+
+
+cdef inline int64_t stride_of(const Box* box, int axis) noexcept nogil:
+    return volume_between(box, axis + 1, box.rank)
+
+
+cdef inline int64_t even_extent(int64_t length, int64_t most) noexcept nogil:
+    """The extent that cuts `length` into the fewest pieces of at most `most`, as alike as they can be."""
+    return ceil_div(length, ceil_div(length, max(most, 1)))
+
+
+cdef inline int64_t count_tiles(const Box* box, const Box* shape) noexcept nogil:
+    cdef int64_t product = 1
+    cdef int axis
+    for axis in range(box.rank):
+        product *= ceil_div(box.extent[axis], shape.extent[axis])
+    return product
+
+
+cdef inline void find_tile(Box* tile, const Box* box, const Box* shape, int64_t number) noexcept nogil:
+    """Tile `number`, in C order, of those with the extents of `shape` that cover `box`."""
+    cdef int64_t across, start
+    cdef int axis
+    tile.rank = box.rank
+    for axis in reversed(range(box.rank)):
+        across = ceil_div(box.extent[axis], shape.extent[axis])
+        start = number % across * shape.extent[axis]
+        number //= across
+        tile.start[axis], tile.extent[axis] = box.start[axis] + start, min(shape.extent[axis], box.extent[axis] - start)
+
+
+cdef inline int64_t locate(const Box* box, int64_t packed, const Box* around) noexcept nogil:
+    """Where element `packed` of a box stands in one around it."""
+    cdef int64_t offset = 0, stride = 1
+    cdef int axis
+    for axis in reversed(range(box.rank)):
+        offset += (box.start[axis] - around.start[axis]) * stride
+        if packed:
+            offset += packed % box.extent[axis] * stride
+            packed //= box.extent[axis]
+        stride *= around.extent[axis]
+    return offset
+
+
+cdef inline int64_t run_length(const Box* box, const Box* around) noexcept nogil:
+    cdef int axis = box.rank - 1
+    while axis > 0 and box.extent[axis] == around.extent[axis]:
+        axis -= 1
+    return volume_between(box, axis, box.rank)
+
+
+cdef inline bint next_run(Run* run, const Box* box, const Box* around, int64_t most) noexcept nogil:
+    """Steps from Run(0, 0, 0) through a box in runs of at most `most`. False after the last."""
+    cdef int64_t length = run_length(box, around)
+    run.packed += run.count
+    if run.packed == volume(box):
+        return False
+    cdef int64_t done = run.packed % length
+    run.offset = run.offset + run.count if done else locate(box, run.packed, around)
+    run.count = min(most, length - done)
+    return True
+
+
+cdef inline const void* read_box(
+    Operand array, const Box* whole, const Box* box, void* buffer, ElementType type
+) noexcept nogil:
+    """Packs a box of an array into `buffer`, as `type`."""
+    cdef Run run = Run(0, 0, 0)
+    while next_run(&run, box, whole, volume(box)):
+        array.read(run.offset, run.count, <uint8_t*>buffer + run.packed * size_of(type), type)
+    return buffer
+
+
+cdef inline const void* fetch_box(
+    Operand array, const Box* whole, const Box* box, void* buffer, ElementType type
+) noexcept nogil:
+    """The same, but in place if possible."""
+    cdef const void* values = array.place(locate(box, 0, whole), volume(box), type, 0)
+    if values and run_length(box, whole) == volume(box):
+        return values
+    return read_box(array, whole, box, buffer, type)
+
+
+cdef inline void write_box(
+    Operand array, const Box* whole, const Box* box, const void* packed, ElementType type
+) noexcept nogil:
+    cdef Run run = Run(0, 0, 0)
+    while next_run(&run, box, whole, volume(box)):
+        array.write(run.offset, run.count, <const uint8_t*>packed + run.packed * size_of(type), type)

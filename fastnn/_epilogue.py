@@ -1,0 +1,85 @@
+"""What follows a convolution, in one pass over memory, and its gradient."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fastnn._core.arguments import Integers
+from fastnn._core.backend import Array
+from fastnn._dispatch import dispatch
+from fastnn._ops.call import Operation
+from fastnn._ops.epilogue import BiasedEpilogue, BiasedEpilogueGrad, Epilogue, EpilogueGrad, lrn_arguments
+from fastnn._ops.pool import cache_of
+from fastnn._regions import Regions, cells_of
+
+
+def _run(
+    operation: Operation, inputs: tuple[Array, ...], axis: Any, slope: Any, lrn: Any, regions: Any, out: Any
+) -> Any:
+    if regions is None:
+        return dispatch(operation, inputs, (axis, slope, lrn_arguments(lrn), None), out)
+    return dispatch(operation, inputs, (axis, slope, lrn_arguments(lrn), cells_of(regions)), out, cache_of(regions))
+
+
+def epilogue(
+    x: Array,
+    bias: Array | None = None,
+    *,
+    axis: Integers,
+    negative_slope: float = 0.0,
+    lrn: Mapping[str, Any] | None = None,
+    regions: Regions | None = None,
+    out: Array | None = None,
+) -> Array:
+    """A bias, a leaky ReLU, LRN and max pooling, in that order. A step that is None is left out.
+
+    Parameters
+    ----------
+    x : array of floats
+        Half types are computed in float32, and rounded once.
+    bias : 1-D array, exactly as long as the axis
+    axis : int
+        Of the channels, for the bias and for LRN.
+    negative_slope : float
+        What a value of 0 or less is multiplied by: 0 is a ReLU, and 1 is no activation.
+    lrn : mapping
+        Any of `lrn`'s size, alpha, beta, bias, norm_by_size and origin.
+    regions : Regions
+        On other axes. `regular_regions` gives those of ordinary pooling.
+    out : array, optional
+        Receives the result, and has exactly its shape and dtype.
+
+    Examples
+    --------
+    >>> x = np.array([[1.0, -2, 3, 0], [-5, -6, 7, 8]])
+    >>> fastnn.epilogue(x, [1, 0], axis=0, regions=fastnn.regular_regions(x.shape, 2, axis=1))
+    array([[2., 4.],
+           [0., 8.]])
+    """
+    operation, inputs = (Epilogue, (x,)) if bias is None else (BiasedEpilogue, (x, bias))
+    return _run(operation, inputs, axis, negative_slope, lrn, regions, out)
+
+
+def epilogue_grad(
+    grad: Array,
+    x: Array,
+    bias: Array | None = None,
+    *,
+    axis: Integers,
+    negative_slope: float = 0.0,
+    lrn: Mapping[str, Any] | None = None,
+    regions: Regions | None = None,
+    out: tuple[Array, Array] | None = None,
+) -> tuple[Array, Array]:
+    """The gradients of `epilogue` with respect to x and to the bias, also if there is none. It needs nothing saved.
+
+    `grad` has the shape of the epilogue's result, and is converted to the dtype of x. `out` is a pair.
+    The activation's slope is `negative_slope` at 0, and 1 at NaN.
+
+    Examples
+    --------
+    >>> fastnn.epilogue_grad([[10, 20], [30, 40]], [[1.0, -2], [3, 4]], axis=0, negative_slope=0.5)
+    (array([[10., 10.],
+           [30., 40.]]), array([20., 70.]))
+    """
+    operation, inputs = (EpilogueGrad, (x, grad)) if bias is None else (BiasedEpilogueGrad, (x, grad, bias))
+    return _run(operation, inputs, axis, negative_slope, lrn, regions, out)  # type: ignore[no-any-return]

@@ -1,0 +1,265 @@
+// Pooling over two neighbouring axes whose cells have at most TAPS elements along each, or with GRADIENT its gradient.
+// It takes the largest value, or with AVERAGE the mean. An array is (planes, rows, columns, inner).
+// With ACTIVATES, the largest value is that of a bias and an activation, which keeps the order of the sums.
+//
+// A block takes a tile of cells. It reads the box of positions that they cover into shared memory, and folds each
+// cell there. For the gradient, the tile has a halo of one cell, and each position then gathers from its cells.
+// Each step works on four lanes: with ADJACENT, neighbours along `inner`, and otherwise four planes.
+#include "channels.cuh"
+
+constexpr int LANES = 4, PASSES = GRADIENT ? 6 : 4;  // the rows of a box that a thread reads
+constexpr int RESIDENT_BLOCKS = STRIDED || sizeof(Index) > 4 ? 1 : GRADIENT ? 4 : 6;
+
+template <class T> using Lanes = Aligned<T, LANES>;
+
+// A tile's slots, in the order (sheet, row, column, depth). Sheets count along the planes, and the depth along `inner`.
+// The block's threads stand in the same order, but in only `step` rows.
+struct Grid {
+    int pitch, sheet_size;
+    Divisor step, columns;
+};
+
+struct Axis {
+    int length, cells, tile_cells, overlap;
+    int boundaries, cell_of;  // where these start in the tables
+    Divisor tiles;
+};
+
+struct Parameters {
+    Format x, grad, out;
+    i64 planes, inner, sheets;  // the sheets are of a tile
+    Divisor depth, layers;      // in a tile, and the tiles along `inner`
+    Axis rows, columns;
+    Grid box, cells, owned;  // the last has the positions whose gradients a tile writes
+    Either<ACTIVATES, Activation, NoActivation> activation;
+};
+
+// Part of an axis of some length.
+struct Range {
+    int start, end, length;
+};
+
+// A tile along one axis.
+struct Span {
+    const Axis& axis;
+    const int* tables;
+    Range box, cells, owned;
+
+    INLINE Span(const Axis& axis, const int* tables, Index& tile) : axis(axis), tables(tables) {
+        const int own = axis.tiles.peel(tile) * axis.tile_cells;
+        cells = {greater(own - GRADIENT * axis.overlap, 0), lesser(own + axis.tile_cells, axis.cells), axis.cells};
+        owned = {start(own), start(cells.end), axis.length};
+        box = {start(cells.start), lesser(owned.end + axis.overlap, axis.length), axis.length};
+    }
+    INLINE int start(int cell) const { return tables[axis.boundaries + cell]; }
+    INLINE int width(int cell) const {
+        return lesser((tables + (axis.boundaries + cell))[1] + axis.overlap, axis.length) - start(cell);
+    }
+    INLINE int last_cell(int position) const { return tables[axis.cell_of + position]; }
+    INLINE bool is_shared(int position) const {
+        return last_cell(greater(position - axis.overlap, 0)) != last_cell(position);
+    }
+};
+
+struct Tile {
+    const Parameters& p;
+    Index rest, layer;
+    Span columns, rows;
+
+    INLINE Tile(const Parameters& p, const int* tables)
+        : p(p),
+          rest(blockIdx.x),
+          layer(p.layers.peel(rest)),
+          columns(p.columns, tables, rest),
+          rows(p.rows, tables, rest) {}
+};
+
+// A thread's way down a grid that covers part of an array. Only its row changes.
+struct Walk {
+    int sheet, row, column, depth, column_step;
+    Index starts[LANES], row_size;
+    bool is_busy;
+
+    INLINE Walk(const Tile& tile, const Grid& grid, Range rows, Range columns) : sheet(threadIdx.x) {
+        const Parameters& p = tile.p;
+        depth = p.depth.peel(sheet), column_step = p.depth.value;
+        column = columns.start + grid.columns.peel(sheet), row = rows.start + grid.step.peel(sheet);
+        const Index inner = p.inner, within = (tile.layer * column_step + depth) * (ADJACENT ? LANES : 1);
+        const Index plane = (tile.rest * int(p.sheets) + sheet) * (ADJACENT ? 1 : LANES), planes = p.planes;
+        is_busy = sheet < int(p.sheets) && plane < planes && column < columns.end && within < inner;
+        row_size = columns.length * inner;
+        for_each_item<LANES>([&](int i) {  // beyond the last plane, that one stands in
+            starts[i] =
+                (i ? lesser(plane + i, planes - 1) : plane) * (rows.length * row_size) + (column * inner + within);
+        });
+    }
+
+    // Of this sheet and depth.
+    INLINE int slot(const Grid& grid, int row, int column) const {
+        return row * grid.pitch + (sheet * grid.sheet_size + column * column_step + depth);
+    }
+    INLINE Lanes<float> load(const Array<ELEMENT>& array, int row) const {
+        if (ADJACENT) return {array.load_whole<float, LANES>(starts[0] + row * row_size)};
+        Lanes<float> values;
+        for_each_item<LANES>([&](int i) { values[i] = array.get<float>(starts[i] + row * row_size); });
+        return values;
+    }
+    INLINE void store(const Array<ELEMENT>& array, const Pack<float, LANES>& values) const {
+        if (ADJACENT) array.store_whole(starts[0] + row * row_size, values);
+        else for_each_item<LANES>([&](int i) { array.set(starts[i] + row * row_size, values[i]); });
+    }
+};
+
+// Four slots of the box, in 16 bits each.
+struct alignas(8) Winners {
+    unsigned pairs[2];
+    INLINE bool is(int lane, unsigned twice) const { return !((pairs[lane / 2] ^ twice) & 0xffffu << lane % 2 * 16); }
+    static INLINE unsigned pair(unsigned low, unsigned high) { return low + (high << 16); }
+};
+
+// A cell's place in the box.
+struct Cell {
+    const Lanes<float>* box;
+    int corner, height, width, row_step, column_step;
+
+    // Calls body(lane, value, slot, is_new) in index order, after the corner. A smaller cell repeats its last row or
+    // column.
+    template <class Body> INLINE void for_each_other(Body body) const {
+        for_each_item<TAPS * TAPS - 1>([&](int n) {
+            const int row = (n + 1) / TAPS, column = (n + 1) % TAPS;
+            const int slot = corner + (row ? lesser(row, height - 1) * row_step : 0) +
+                             (column ? lesser(column, width - 1) * column_step : 0);
+            const Lanes<float> values = box[slot];
+            for_each_item<LANES>(
+                [&](int i) { body(i, values[i], slot, (!row || row < height) && (!column || column < width)); });
+        });
+    }
+
+    INLINE Lanes<float> maximum() const {
+        Lanes<float> best = box[corner];
+        for_each_other([&](int i, float value, int, bool) { best[i] = larger_or_nan(best[i], value); });
+        return best;
+    }
+
+    // The slot of the first maximum or NaN. The box has one zero and one NaN, so only a new winner changes the bits.
+    INLINE Winners winners() const {
+        Lanes<float> best = box[corner];
+        Lanes<int> slots;
+        for_each_item<LANES>([&](int i) { slots[i] = corner; });
+        for_each_other([&](int i, float value, int slot, bool) {
+            const float larger = larger_or_nan(best[i], value);
+            if (__float_as_uint(larger) != __float_as_uint(best[i])) slots[i] = slot;
+            best[i] = larger;
+        });
+        return {Winners::pair(slots[0], slots[1]), Winners::pair(slots[2], slots[3])};
+    }
+
+    // The scaled sum serves where the plain one overflows.
+    INLINE Lanes<float> mean() const {
+        constexpr float DOWN = 1.f / 16;
+        Lanes<float> sums = box[corner], scaled;
+        for_each_item<LANES>([&](int i) { scaled[i] = sums[i] * DOWN; });
+        for_each_other([&](int i, float value, int, bool is_new) {
+            if (is_new) sums[i] += value, scaled[i] = fmaf(value, DOWN, scaled[i]);
+        });
+        for_each_item<LANES>([&](int i) {
+            const bool is_finite = sums[i] - sums[i] == 0;
+            sums[i] = share(is_finite ? sums[i] : scaled[i]) * (is_finite ? 1 : 1 / DOWN);
+        });
+        return sums;
+    }
+
+    // total / the number of elements, by a Newton step. A true division is a call, which takes many registers.
+    INLINE float share(float total) const {
+        const float count = height * width, inverse = quick_reciprocal(count), rough = total * inverse;
+        return total - total == 0 ? fmaf(fmaf(-rough, count, total), inverse, rough) : total;
+    }
+};
+
+// All of a thread's loads are in flight before it stores the first. Beyond the last row, that one stands in.
+INLINE void read_box(Lanes<float>* box, const Array<ELEMENT>& x, const void* bias, const Tile& tile) {
+    const Grid& grid = tile.p.box;
+    const Range rows = tile.rows.box, columns = tile.columns.box;
+    const Walk walk(tile, grid, rows, columns);
+    if (!walk.is_busy) return;
+    const int step = grid.step.value;
+    Lanes<float> values[PASSES];
+    for_each_item<PASSES>([&](int n) { values[n] = walk.load(x, lesser(walk.row + n * step, rows.end - 1)); });
+    for_each_item<LANES * ACTIVATES>([&](int i) {
+        const float own = tile.p.activation.bias_at<float>(bias, ADJACENT ? walk.starts[0] + i : walk.starts[i]);
+        for_each_item<PASSES>([&](int n) { values[n][i] += own; });
+    });
+    for_each_item<PASSES>([&](int n) {
+        if (GRADIENT) for_each_item<LANES>([&](int i) { values[n][i] += 0.f; });  // leaves one zero and one NaN
+        box[walk.slot(grid, walk.row - rows.start, walk.column - columns.start) + n * step * grid.pitch] = values[n];
+    });
+}
+
+// Calls body(cell, walk) for this thread's cells.
+template <class Body> INLINE void for_each_cell(const Lanes<float>* box, const Tile& tile, Body body) {
+    const Parameters& p = tile.p;
+    const Span &rows = tile.rows, &columns = tile.columns;
+    Walk walk(tile, p.cells, rows.cells, columns.cells);
+    if (!walk.is_busy) return;
+    const int left = columns.start(walk.column) - columns.box.start, width = columns.width(walk.column);
+#pragma unroll 1
+    for (; walk.row < rows.cells.end; walk.row += int(p.cells.step.value)) {
+        const int corner = walk.slot(p.box, rows.start(walk.row) - rows.box.start, left);
+        body(Cell{box, corner, rows.width(walk.row), width, p.box.pitch, walk.column_step}, walk);
+    }
+}
+
+// Each position adds what its cells give it, in their index order.
+INLINE void gather(const Array<ELEMENT>& dx, const Tile& tile, const Lanes<float>* terms, const Winners* winners) {
+    const Parameters& p = tile.p;
+    const Span &rows = tile.rows, &columns = tile.columns;
+    Walk walk(tile, p.owned, rows.owned, columns.owned);
+    if (!walk.is_busy) return;
+    const int column = columns.last_cell(walk.column) - columns.cells.start;
+    const bool has_left = columns.is_shared(walk.column);
+#pragma unroll 1
+    for (; walk.row < rows.owned.end; walk.row += int(p.owned.step.value)) {
+        const bool has_upper = rows.is_shared(walk.row);
+        const int own = walk.slot(p.box, walk.row - rows.box.start, walk.column - columns.box.start);
+        const int last = walk.slot(p.cells, rows.last_cell(walk.row) - rows.cells.start, column);
+        Pack<float, LANES> totals{};
+        for_each_item<4>([&](int n) {
+            const bool is_upper = n < 2, is_left = n % 2 == 0,
+                       exists = (!is_upper || has_upper) && (!is_left || has_left);
+            const int cell = last - (is_upper && has_upper) * p.cells.pitch - (is_left && has_left) * walk.column_step;
+            const Lanes<float> term = terms[cell];
+            const Winners chosen = AVERAGE ? Winners{} : winners[cell];
+            const unsigned wanted = exists ? Winners::pair(own, own) : ~0u;
+            for_each_item<LANES>([&](int i) {
+                if (AVERAGE ? exists : chosen.is(i, wanted)) totals[i] += term[i];
+            });
+        });
+        walk.store(dx, totals);
+    }
+}
+
+// With ACTIVATES, the bias stands in the gradient's place.
+KERNEL small_pool(const void* x_data, const void* grad_data, void* out_data, const int* tables, BY_VALUE Parameters p) {
+    ARRAY(x);
+    ARRAY(grad);
+    ARRAY(out);
+    constexpr bool READS_X = !(GRADIENT && AVERAGE);
+    const Tile tile(p, tables);
+    const auto box = (Lanes<float>*)dynamic_shared_memory(), terms = box + READS_X * PASSES * THREADS;
+    const auto winners = (Winners*)(terms + int(p.sheets) * p.cells.sheet_size);
+    if (READS_X) read_box(box, x, grad_data, tile), __syncthreads();
+
+    for_each_cell(box, tile, [&](const Cell& cell, const Walk& walk) {
+        if (!GRADIENT) {
+            Lanes<float> results = AVERAGE ? cell.mean() : cell.maximum();
+            for_each_item<LANES>([&](int i) { results[i] = p.activation(results[i]); });
+            return walk.store(out, results);
+        }
+        const int slot = walk.slot(p.cells, walk.row - tile.rows.cells.start, walk.column - tile.columns.cells.start);
+        Lanes<float> term = walk.load(grad, walk.row);
+        if (AVERAGE) for_each_item<LANES>([&](int i) { term[i] = cell.share(term[i]); });
+        else winners[slot] = cell.winners();
+        terms[slot] = term;
+    });
+    if (GRADIENT) __syncthreads(), gather(out, tile, terms, winners);
+}

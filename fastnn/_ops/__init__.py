@@ -1,0 +1,1 @@
+"""For each operation: checks the arguments and makes a plan, given a back end."""

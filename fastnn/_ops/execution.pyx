@@ -1,0 +1,256 @@
+"""The way from a call to a kernel. All that does not depend on the arrays' addresses and values is done once.
+
+It is compiled, since a small call spends most of its time here.
+"""
+
+cimport cython
+cimport numpy as cnp
+from cpython.long cimport PyLong_AsLongLongAndOverflow
+from libc.stdint cimport int64_t, uint64_t
+from libc.string cimport memcmp, memcpy
+
+from functools import partial
+
+import numpy as np
+
+from fastnn._core.layout import Layout, overlaps_itself, share_memory
+from fastnn._core.plans import Operator
+from fastnn._regions import Cells
+
+cnp.import_array()
+
+cdef enum:
+    KEY_WORDS = 1024  # enough for any checked call
+
+cdef uint64_t MIXER = 0x9E3779B97F4A7C15
+cdef object OPERATOR = Operator, CELLS = Cells
+
+cdef enum Tag:
+    INTEGER, REAL, TUPLE, CONSTANT, DTYPE
+
+cdef struct Key:
+    int used
+    uint64_t hash
+    int64_t words[KEY_WORDS]
+
+
+@cython.final
+cdef class Prepared:
+    """A call for inputs of known layouts. The first one's axis order is that of the work, and of a new result."""
+
+    cdef object backend, call, device, kernel, new_result, check_values, keeps_alive
+    cdef bytes key
+    cdef tuple order, result_order
+    cdef list results
+    cdef bint is_transposed, is_scalar, is_pair, broadcasts
+
+    def __init__(self, backend, operation, options, inputs):
+        layouts = [Layout(*backend.describe(array)) for array in inputs]
+        self.device = one_device([layout.device for layout in layouts])
+        self.backend, self.call = backend, operation(*layouts, *options)
+        self.order, self.results = self.call.work_order(layouts[0].order()), self.call.results()
+        self.result_order, self.is_pair = self.call.result_order(self.order), len(self.results) == 2
+        self.is_transposed, self.is_scalar = list(self.order) != sorted(self.order), not self.call.shape
+        self.broadcasts = self.call.broadcasts and layouts[1].shape != layouts[0].shape
+        self.check_values = self.call.check_values
+        allocators = [
+            backend.allocator(shape, dtype, self.result_order if len(shape) != 1 else (0,))
+            for shape, dtype, _ in self.results
+        ]
+        self.new_result = partial(call_both, *allocators) if self.is_pair else allocators[0]
+        is_empty = 0 in layouts[0].shape
+        self.kernel = partial(fill, self.results) if is_empty else self.call.prepare(backend, self.order)
+
+    cdef run(self, tuple inputs, out):
+        if self.check_values is not None:
+            self.check_values(inputs[len(inputs) - 1])
+        if out is not None and self.is_pair:
+            out = self.checked_pair(out)
+        elif out is not None:
+            self.check_out(out, self.results[0])
+        if self.device is None:
+            result = self.compute(inputs, out)
+        else:
+            result = self.backend.on_device(self.device, self.compute, inputs, out, self.new_result)
+        if self.is_scalar and out is None:
+            return (result[0][()], result[1][()]) if self.is_pair else result[()]
+        return result
+
+    cpdef compute(self, tuple inputs, out):
+        if out is None:
+            out = self.new_result()
+        elif not (self.can_write(inputs, out[0]) and self.can_write(inputs, out[1]) if self.is_pair
+                  else self.can_write(inputs, out)):
+            result = self.compute(inputs, None)
+            for to, values in zip(out, result) if self.is_pair else [(out, result)]:
+                self.backend.copy(to, values)
+            return out
+        if self.broadcasts:
+            inputs = inputs[0], np.broadcast_to(inputs[1], inputs[0].shape)  # which CuPy takes over for its arrays
+        target = out
+        if self.is_transposed:
+            inputs = transposed(inputs, self.order)
+            target = transposed(out, self.result_order) if self.is_pair else out.transpose(self.result_order)
+        if self.is_pair:
+            self.kernel(*inputs, *target)
+        elif len(inputs) == 1:
+            self.kernel(inputs[0], target)
+        elif len(inputs) == 2:
+            self.kernel(inputs[0], inputs[1], target)
+        else:
+            self.kernel(*(inputs + (target,)))
+        return out
+
+    cdef bint can_write(self, tuple inputs, out) except -1:
+        """Whether a kernel can write to `out` without changing what it has yet to read."""
+        first, backend = inputs[0], self.backend
+        if backend.may_overlap(first, out) and not (
+            self.call.elementwise
+            and (first.strides, first.itemsize) == (out.strides, out.itemsize)
+            and backend.address(first) == backend.address(out)
+        ):
+            return False
+        for number in range(1, len(inputs)):
+            if backend.may_overlap(inputs[number], out):
+                return False
+        return True
+
+    cdef tuple checked_pair(self, out):
+        if not isinstance(out, (tuple, list)):
+            raise TypeError(f"out is a {type(out).__name__}, but must be a pair of arrays, like the result")
+        if len(out) != 2:
+            raise ValueError(f"out has length {len(out)}, but must be a pair of arrays, like the result")
+        for array, result in zip(out, self.results):
+            self.check_out(array, result)
+        backend = self.backend
+        if backend.may_overlap(*out) and share_memory(
+            *[(backend.address(array), Layout(*backend.describe(array))) for array in out]
+        ):
+            raise ValueError("out holds two arrays that overlap, but each result must have memory of its own")
+        return tuple(out)
+
+    cdef check_out(self, out, result):
+        if not isinstance(out, self.backend.array_type):
+            raise TypeError(f"out is a {type(out).__name__}, but must be a {self.backend.name} array like the result")
+        shape, strides, dtype, _, *device = self.backend.describe(out)
+        if device:
+            one_device([self.device, *device])
+        if dtype != result.dtype:
+            raise TypeError(f"out has dtype {dtype}, but must have the result's: {result.dtype}")
+        if shape != result.shape:
+            raise ValueError(f"out has shape {shape}, but must have the result's: {result.shape}")
+        if not out.flags.c_contiguous and overlaps_itself(shape, strides, dtype.itemsize):
+            raise ValueError(f"out has strides {strides} for shape {shape}, but must not overlap itself")
+        if type(out) is not cnp.ndarray and isinstance(out, np.ma.MaskedArray):
+            raise TypeError("out is a masked array, whose mask would be ignored")
+        if isinstance(out, cnp.ndarray) and not out.flags.writeable:
+            raise ValueError("out is read-only, but must be writable")
+
+
+def fill(results, *arrays):
+    for array, result in zip(reversed(arrays), reversed(results)):
+        array[...] = result.fill
+
+
+def call_both(first, second):
+    return first(), second()
+
+
+cdef tuple transposed(tuple arrays, tuple order):
+    return tuple([array.transpose(order) if array.ndim > 1 else array for array in arrays])
+
+
+cdef one_device(devices):
+    named = sorted({device for device in devices if device is not None})
+    if len(named) > 1:
+        raise TypeError(f"the arrays are on CUDA devices {named}, but must all be on one")
+    return named[0] if named else None
+
+
+@cython.final
+cdef class Cache:
+    """The calls that were prepared last."""
+
+    def __init__(self, capacity):
+        self.calls, self.capacity = {}, capacity
+
+    def clear(self):
+        self.calls.clear()
+
+    cpdef run(self, backend, operation, tuple inputs, tuple arguments, out, bint are_parsed=False):
+        """Plain arguments that were seen before are not even parsed."""
+        cdef Key key
+        cdef bint has_key = make_key(&key, backend, operation, inputs, arguments, are_parsed)
+        if not has_key and not are_parsed:
+            return self.run(backend, operation, inputs, operation.parse(*arguments), out, True)
+        cdef object slot = key.hash >> 4
+        cdef Prepared prepared = self.calls.get(slot) if has_key else None
+        if prepared is None or not is_same(prepared.key, &key):
+            prepared = Prepared(backend, operation, arguments if are_parsed else operation.parse(*arguments), inputs)
+            if has_key:
+                prepared.key, prepared.keeps_alive = (<char*>key.words)[: 8 * key.used], arguments
+                self.calls[slot] = prepared
+            if len(self.calls) > self.capacity:
+                self.calls.pop(next(iter(self.calls)), None)
+        return prepared.run(inputs, out)
+
+
+CACHE = Cache(256)
+
+
+cdef bint make_key(Key* key, backend, operation, tuple inputs, tuple arguments, bint are_parsed) except -1:
+    """If the call can have one. Unlike a tuple, it tells 1 from 1.0 and True, and needs no object for each number."""
+    cdef int axis
+    key.used = key.hash = 0
+    put(key, <size_t><void*>backend, <size_t><void*>operation + are_parsed)
+    for array in inputs:
+        if type(array) is cnp.ndarray:
+            put_dtype(key, (<cnp.ndarray>array).descr)
+            put(key, -1, cnp.PyArray_NDIM(array))
+            for axis in range(cnp.PyArray_NDIM(array)):
+                put(key, cnp.PyArray_DIM(array, axis), cnp.PyArray_STRIDE(array, axis))
+        elif not put_plain(key, backend.describe(array)):
+            return False
+    return put_plain(key, arguments)
+
+
+cdef inline bint is_same(bytes words, const Key* key) noexcept:
+    return len(words) == 8 * key.used and memcmp(<char*>words, key.words, 8 * key.used) == 0
+
+
+cdef inline void put(Key* key, int64_t first, int64_t second) noexcept:
+    key.words[key.used], key.words[key.used + 1] = first, second
+    key.used += 2
+    key.hash = (key.hash ^ key.hash >> 29 ^ <uint64_t>first ^ <uint64_t>second * MIXER) * MIXER
+
+
+cdef inline void put_dtype(Key* key, cnp.dtype dtype) noexcept:
+    put(key, DTYPE, dtype.type_num + (<int64_t>dtype.byteorder << 32))
+
+
+cdef bint put_plain(Key* key, value) except -1:
+    """Whether the value is of a type that cannot change, and could be added."""
+    cdef int64_t word
+    cdef int overflow
+    cdef double real
+    if key.used > KEY_WORDS - 200:  # which leaves room for an array
+        return False
+    if type(value) is int:
+        put(key, INTEGER, PyLong_AsLongLongAndOverflow(value, &overflow))
+        return not overflow
+    if type(value) is float:
+        real = value
+        memcpy(&word, &real, sizeof(word))
+        put(key, REAL, word)
+    elif type(value) is tuple:
+        put(key, TUPLE, len(<tuple>value))
+        for item in <tuple>value:
+            if not put_plain(key, item):
+                return False
+    elif value is None or type(value) is bool or type(value) is OPERATOR or type(value) is CELLS:
+        put(key, CONSTANT, <size_t><void*>value)
+    elif isinstance(value, cnp.dtype):
+        put_dtype(key, value)
+    else:
+        return False
+    return True

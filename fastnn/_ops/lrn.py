@@ -1,0 +1,97 @@
+"""Local response normalisation and its gradient."""
+
+import math
+from collections.abc import Iterator
+from fractions import Fraction
+from typing import Any
+
+from fastnn._core import dtypes
+from fastnn._core.arguments import axes_of, flag, for_each_axis, integers, real, shown
+from fastnn._core.backend import Array
+from fastnn._core.dtypes import REALS_AND_BOOL, DType, Element, Kind, element_of
+from fastnn._core.layout import Order, merge_axes
+from fastnn._core.plans import LrnPlan
+from fastnn._ops.call import Call, Options
+
+Ints = int | tuple[int, ...]
+
+
+class Lrn(Call):
+    @staticmethod
+    def parse(size: Any, axis: Any, alpha: Any, beta: Any, bias: Any, by_size: Any, origin: Any, dtype: Any) -> Options:
+        window = integers("size", size), integers("axis", axis), integers("origin", origin)
+        norm = real("alpha", alpha), real("beta", beta), real("bias", bias), flag("norm_by_size", by_size)
+        return window, norm, dtypes.requested(dtype)
+
+    def __init__(
+        self, x: Array, window: tuple[Ints, Ints, Ints], norm: tuple[float, float, float, bool], dtype: DType | None
+    ) -> None:
+        (size, axis, origin), (alpha, beta, bias, norm_by_size) = window, norm
+        self.shape = shape = x.shape
+        source = element_of("x", x.dtype, REALS_AND_BOOL)
+        self.dtype = dtypes.result_dtype(dtype, dtypes.floating(x.dtype), Kind.FLOATING, Kind.FLOATING)
+        self.types: tuple[Element, ...] = (source, element_of("the result", self.dtype))
+
+        axes = axes_of(axis, len(shape))
+        if not axes:
+            raise ValueError("axis=() must name at least one axis")
+        sizes = for_each_axis("size", size, len(axes))
+        self.reach = [(0, 0)] * len(shape)  # of the window, before and after an index
+        for one, length, shift in zip(axes, sizes, for_each_axis("origin", origin, len(axes)), strict=True):
+            self.reach[one] = _reach(length, shift, shape[one])
+
+        for name, value in (("alpha", alpha), ("beta", beta), ("bias", bias)):
+            if not math.isfinite(value):
+                raise ValueError(f"{name}={value} must be finite")
+        if alpha < 0 or bias < 0 or alpha == bias == 0:
+            raise ValueError(f"alpha={alpha} and bias={bias} must not be negative, nor both zero")
+        self.scale = float(Fraction(alpha) / math.prod(sizes)) if norm_by_size else alpha
+        self.beta, self.bias = beta, bias
+
+    def plan(self, order: Order) -> LrnPlan:
+        merged = merge_axes(((self.shape[axis], self.reach[axis]) for axis in order), lambda reach: reach == (0, 0))
+        return LrnPlan(
+            kernel="lrn" if len(self.types) == 2 else "lrn_grad",
+            types=self.types,
+            axes=tuple((length, *reach) for length, reach in merged) or ((1, 0, 0),),
+            scale=self.scale,
+            bias=self.bias,
+            beta=self.beta,
+            precisions=tuple(self.precisions()),
+            reach=tuple(self.reach[axis] for axis in order),
+        )
+
+    def precisions(self) -> Iterator[Element]:
+        """From the narrowest that the dtypes and the parameters allow."""
+        beta, window = abs(self.beta), math.prod(before + after + 1 for before, after in self.reach)
+        fits = dtypes.working_float(self.types[0], self.types[-1]) == Element.FLOAT32
+        is_moderate = _is_within(self.scale, -60, 30) and _is_within(beta, -20, 1)
+        if fits and window <= 2**24 and self.bias <= 2**30 and is_moderate:
+            yield Element.FLOAT32
+        if _is_within(self.scale, -180, 180) and _is_within(beta, -60, 9):
+            yield Element.FLOAT64
+        yield Element.EXTENDED
+
+
+class LrnGrad(Lrn):
+    names = ("x", "grad")
+
+    def __init__(self, x: Array, grad: Array, *options: Any) -> None:
+        super().__init__(x, *options)
+        self.types = (self.types[0], dtypes.converted("grad", grad.dtype, self.dtype, REALS_AND_BOOL), self.types[1])
+        if grad.shape != x.shape:
+            raise ValueError(f"grad has shape {grad.shape}, but must have that of x: {x.shape}")
+
+
+def _is_within(value: float, lowest_exponent: int, highest_exponent: int) -> bool:
+    return value == 0 or 2.0**lowest_exponent <= value <= 2.0**highest_exponent
+
+
+def _reach(size: int, origin: int, length: int) -> tuple[int, int]:
+    if size < 1:
+        raise ValueError(f"size={shown(size)} must be at least 1")
+    before, after = size // 2 + origin, (size - 1) // 2 - origin
+    if before < 0 or after < 0:
+        raise ValueError(f"origin={shown(origin)} must leave each element inside its own window of size {shown(size)}")
+    farthest = max(length - 1, 0)
+    return min(before, farthest), min(after, farthest)

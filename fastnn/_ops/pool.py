@@ -1,0 +1,92 @@
+"""Fractional max and average pooling, and their gradients."""
+
+from typing import Any, ClassVar
+
+from fastnn._core import dtypes
+from fastnn._core.arguments import Shape, flag
+from fastnn._core.backend import Array
+from fastnn._core.dtypes import REALS, REALS_AND_BOOL, DType, Element, Kind, element_of, working_float
+from fastnn._core.layout import Order, merge_axes
+from fastnn._core.plans import PoolPlan
+from fastnn._ops.call import Call, Options
+from fastnn._ops.execution import Cache
+from fastnn._regions import Cells, Regions, resized
+
+
+def cache_of(regions: Regions) -> Cache:
+    """Prepared calls hold the boundaries, so they should not outlive the regions."""
+    if not regions._cache:
+        regions._cache.append(Cache(32))
+    cache: Cache = regions._cache[0]
+    return cache
+
+
+class Pool(Call):
+    name: ClassVar[str]  # of the kernel
+    full_shape: Shape
+    pooled_shape: Shape
+
+    @staticmethod
+    def parse(cells: Cells, dtype: Any) -> Options:
+        return cells, dtypes.requested(dtype)
+
+    def fit(self, cells: Cells, first: Array, sources: tuple[Element, ...], dtype: DType) -> None:
+        """The first input is x, or else the gradient of the pooled array."""
+        self.dtype, is_full = dtypes.native(dtype), self.names[0] == "x"
+        self.boundaries = cells.by_axis(len(first.shape))
+        other = resized(self.names[0], first.shape, self.boundaries, pooling=is_full)
+        self.full_shape, self.pooled_shape = (first.shape, other) if is_full else (other, first.shape)
+        self.shape = self.full_shape if "grad" in self.names else self.pooled_shape
+        self.overlapping, self.uploads = flag("overlapping", cells.overlapping), cells.uploads
+        self.types = (*sources, element_of("the result", dtype))
+        self.work = self.grad_work = working_float(sources[0], self.types[-1])
+
+    def plan(self, order: Order) -> PoolPlan:
+        roles = ((self.full_shape[axis], axis if axis in self.boundaries else None) for axis in order)
+        merged = merge_axes(roles, lambda axis: axis is None)
+        if all(axis is None for _, axis in merged):  # every pooled axis has length 1, but kernels need one
+            merged.insert(0, (1, min(self.boundaries)))
+        places = {axis: place for place, (_, axis) in enumerate(merged) if axis is not None}
+        return PoolPlan(
+            kernel=self.name,
+            types=self.types,
+            axes=tuple((length, None if axis is None else self.boundaries[axis]) for length, axis in merged),
+            index_order=tuple(places[axis] for axis in sorted(places)),
+            overlapping=self.overlapping,
+            work=self.work,
+            grad_work=self.grad_work,
+            uploads=self.uploads,
+        )
+
+
+class MaxPool(Pool):
+    name = "max_pool"
+
+    def __init__(self, x: Array, cells: Cells, _: Any) -> None:
+        self.fit(cells, x, (element_of("x", x.dtype, REALS),), x.dtype)
+        self.work = dtypes.ordering_type(self.types[0])
+
+
+class MaxPoolGrad(Pool):
+    name, names = "max_pool_grad", ("x", "grad")
+
+    def __init__(self, x: Array, grad: Array, cells: Cells, _: Any) -> None:
+        source, result = element_of("x", x.dtype, REALS), element_of("grad", grad.dtype, REALS)
+        self.fit(cells, x, (source, result), grad.dtype)
+        if grad.shape != self.pooled_shape:
+            raise ValueError(f"grad has shape {grad.shape}, but must have the pooled shape of x: {self.pooled_shape}")
+        self.work = dtypes.ordering_type(source)
+        self.grad_work = Element.UINT64 if result.kind == Kind.INTEGER else working_float(result)
+
+
+class AvgPool(Pool):
+    name = "avg_pool"
+
+    def __init__(self, x: Array, cells: Cells, dtype: DType | None) -> None:
+        source = element_of(self.names[0], x.dtype, REALS_AND_BOOL)
+        result = dtypes.result_dtype(dtype, dtypes.floating(x.dtype), Kind.FLOATING, Kind.FLOATING)
+        self.fit(cells, x, (source,), result)
+
+
+class AvgPoolGrad(AvgPool):
+    name, names = "avg_pool_grad", ("grad",)

@@ -1,0 +1,1 @@
+cdef _reduce(x, where, tuple options, out)

@@ -1,0 +1,98 @@
+"""LRN, pooling and the epilogue for JAX's arrays, under `jit`, `vmap` and differentiation of any order and mode."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from numpy.typing import DTypeLike
+
+from fastnn._core.arguments import Integers
+from fastnn._regions import Regions
+from fastnn.compat._extras import needing_extra
+
+with needing_extra("jax"):
+    import jax
+
+from fastnn.compat.jax import _operations
+from fastnn.compat.jax._primitive import apply, converted
+
+__all__ = ["epilogue", "fractional_avg_pool", "fractional_max_pool", "lrn"]
+
+
+def lrn(
+    x: Any,
+    size: Integers = 5,
+    *,
+    axis: Integers,
+    alpha: float = 1e-4,
+    beta: float = 0.75,
+    bias: float = 1.0,
+    norm_by_size: bool = True,
+    origin: Integers = 0,
+    dtype: DTypeLike | None = None,
+) -> jax.Array:
+    """As `fastnn.lrn`. Only x may be traced.
+
+    Examples
+    --------
+    >>> import jax
+    >>> from fastnn.compat import jax as nn
+    >>> normalise = jax.jit(lambda x: nn.lrn(x, 3, axis=0, alpha=1, beta=0.5, bias=0, norm_by_size=False))
+    >>> print(normalise(np.float32([0, 3, 4])).round(3))
+    [0.  0.6 0.8]
+    """
+    x = converted("x", x)
+    return apply(_operations.Lrn.checked(x, size, axis, alpha, beta, bias, norm_by_size, origin, dtype), x)
+
+
+def fractional_max_pool(x: Any, regions: Regions) -> jax.Array:
+    """As `fastnn.fractional_max_pool`. Under `jit`, the regions are a static argument.
+
+    Examples
+    --------
+    >>> import jax
+    >>> from fastnn.compat import jax as nn
+    >>> pool = jax.jit(nn.fractional_max_pool, static_argnums=1)
+    >>> pool(np.float32([3, 1, 4, 1, 5]), fastnn.Regions([[0, 2, 5]], axis=0)).tolist()
+    [3.0, 5.0]
+    """
+    x = converted("x", x)
+    return apply(_operations.MaxPool.checked(x, regions), x)
+
+
+def fractional_avg_pool(x: Any, regions: Regions, *, dtype: DTypeLike | None = None) -> jax.Array:
+    """As `fastnn.fractional_avg_pool`. Under `jit`, the regions are a static argument.
+
+    Examples
+    --------
+    >>> import jax
+    >>> from fastnn.compat import jax as nn
+    >>> regions = fastnn.Regions([[0, 1, 3]], axis=0)
+    >>> jax.grad(lambda x: nn.fractional_avg_pool(x, regions).sum())(np.float32([3, 1, 4])).tolist()
+    [1.0, 0.5, 0.5]
+    """
+    x = converted("x", x)
+    return apply(_operations.AvgPool.checked(x, regions, dtype), x)
+
+
+def epilogue(
+    x: Any,
+    bias: Any = None,
+    *,
+    axis: Integers,
+    negative_slope: float = 0.0,
+    lrn: Mapping[str, Any] | None = None,
+    regions: Regions | None = None,
+) -> jax.Array:
+    """As `fastnn.epilogue`. Only x and the bias may be traced.
+
+    Examples
+    --------
+    >>> import jax
+    >>> from fastnn.compat import jax as nn
+    >>> x = np.float32([[1, -2], [3, 4]])
+    >>> jax.grad(lambda bias: nn.epilogue(x, bias, axis=0).sum())(np.float32([0, 0])).tolist()
+    [1.0, 2.0]
+    """
+    x, *biases = converted("x", x), *([] if bias is None else [converted("bias", bias)])
+    operation = _operations.Epilogue.checked(x, biases, axis, negative_slope, lrn, regions)
+    return apply(operation, x, *(one.astype(x.dtype) for one in biases))

@@ -1,0 +1,83 @@
+"""Joins lrn_operator.hpp to the CPU's kernels. ONNX Runtime loads this module's own file as its library of operators.
+
+Python plans a job when a node first meets a shape. From then on it runs without Python and without the GIL.
+"""
+
+cimport cython
+from cpython.ref cimport Py_DECREF, Py_INCREF
+from libc.stdint cimport int64_t
+from libcpp cimport bool as cpp_bool
+
+from fastnn._cpu.runtime.threads cimport HostPool, Job
+from fastnn._cpu.tiles.operand cimport Operand
+
+import types
+
+import numpy as np
+
+from fastnn._devices import BACKENDS
+from fastnn._ops.lrn import Lrn
+
+
+cdef extern from "lrn_operator.hpp" nogil:
+    cdef struct Attributes:
+        int64_t size
+        float alpha, beta, bias
+    cdef struct Work:
+        Attributes attributes
+        int type
+        int64_t samples, channels, positions
+    void* (*prepare_job)(const Work&) noexcept nogil
+    void (*release_job)(void* job) noexcept nogil
+    cpp_bool (*run_job)(void* job, void* x, void* y, const HostPool*) noexcept nogil
+    cpp_bool is_wanted, has_refused
+
+
+@cython.final
+cdef class Prepared:
+    cdef Job job
+    cdef Operand x, y
+
+    cdef bint run(self, void* x, void* y, const HostPool* pool) noexcept nogil:
+        self.x.move_to(x)
+        self.y.move_to(y)
+        return self.job.compute_on(pool)
+
+
+cdef dtype_of(int onnx_type):
+    """The schema allows these four."""
+    if onnx_type == 16:
+        from ml_dtypes import bfloat16
+
+        return np.dtype(bfloat16)
+    return np.dtype({1: "f4", 10: "f2", 11: "f8"}[onnx_type])
+
+
+cdef void* prepare(const Work& work) noexcept with gil:
+    cdef Attributes a = work.attributes
+    cdef Prepared prepared = Prepared()
+    x = types.SimpleNamespace(shape=(work.samples, work.channels, work.positions), dtype=dtype_of(work.type))
+    plan = Lrn(x, (a.size, 1, a.size % 2 - 1), (a.alpha, a.beta, a.bias, True), None).plan((0, 1, 2))
+    prepared.job, (prepared.x, prepared.y) = BACKENDS[np.ndarray].job_for(plan)
+    prepared.x.view_packed(work.samples * work.channels * work.positions)
+    prepared.y.view_packed(prepared.x.size)
+    Py_INCREF(prepared)
+    return <void*>prepared
+
+
+cdef void release(void* job) noexcept with gil:
+    Py_DECREF(<object>job)
+
+
+cdef cpp_bool run(void* job, void* x, void* y, const HostPool* pool) noexcept nogil:
+    return (<Prepared>job).run(x, y, pool)
+
+
+prepare_job, release_job, run_job = prepare, release, run
+
+
+def set_wanted(bint wanted):
+    """For the sessions that this thread makes. Returns whether a node has been refused since the last call."""
+    global is_wanted, has_refused
+    before, is_wanted, has_refused = has_refused, wanted, False
+    return before

@@ -1,0 +1,82 @@
+"""Runs functions of arrays on PyTorch's tensors, as `torch.library` operators."""
+
+import sys
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.dlpack import to_dlpack
+
+from fastnn._core.backend import Array
+from fastnn._cpu.runtime import threads
+from fastnn._devices import adopt
+
+HALVES = (torch.float16, torch.bfloat16)
+_DEVICES = ("cpu", "cuda") if find_spec("cupy") and not torch.version.hip else ("cpu",)
+_DTYPES = (torch.float32, torch.float64, torch.float16, *[torch.bfloat16] * bool(find_spec("ml_dtypes")))
+
+
+def is_redirected(x: Any) -> bool:
+    """True wherever PyTorch records, transforms or redirects the call, or we have no kernel."""
+    if torch.overrides.has_torch_function_unary(x) and type(x) not in (Tensor, nn.Parameter):
+        return True
+    if not isinstance(x, Tensor):
+        return False
+    if torch.jit.is_tracing() or torch.compiler.is_exporting() or torch._C._are_functorch_transforms_active():
+        return True
+    if torch.autograd.forward_ad._current_level >= 0 or x.is_nested or x.layout != torch.strided:
+        return True
+    return x.device.type not in _DEVICES or (x.is_floating_point() and x.dtype not in _DTYPES)
+
+
+def check_floating(x: Any) -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"input is a {type(x).__name__}, but must be a tensor")
+    if not x.is_floating_point():
+        raise TypeError(f"input has dtype {x.dtype}, but must be floating")
+
+
+def is_autocast(x: Tensor) -> bool:
+    return x.dtype in HALVES and torch.is_autocast_enabled(x.device.type)
+
+
+def viewed(tensor: Tensor) -> Array:
+    """Through an alias, because PyTorch never again resizes a tensor that NumPy has seen."""
+    alias = torch._C._from_dlpack(to_dlpack(tensor.resolve_neg()))
+    return alias.numpy() if alias.is_cpu and alias.dtype != torch.bfloat16 else adopt("input", alias)[1]
+
+
+def run(kernel: Callable[..., Any], *tensors: Tensor) -> None:
+    """Calls it with the tensors as arrays, on PyTorch's threads or its current stream."""
+    device = tensors[0].device
+    if any(tensor.device != device for tensor in tensors):
+        raise TypeError(f"the tensors are on {[str(tensor.device) for tensor in tensors]}, but must be on one device")
+    if device.type == "cuda":
+        from fastnn._gpu.cupy_driver import on_stream
+
+        with on_stream(device.index, torch.cuda.current_stream(device).cuda_stream):
+            kernel(*map(viewed, tensors))
+        return
+    team_before = threads.set_team(torch.get_num_threads())
+    try:
+        kernel(*map(viewed, tensors))
+    finally:
+        threads.set_team(team_before)
+
+
+def operator(fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
+    """As `torch.library.custom_op`, whose first call would spend over a second on importing the compiler."""
+
+    def register(function: Callable[..., Any]) -> Any:
+        name, hidden = f"fastnn::{function.__name__}", torch._disable_dynamo(function)
+        schema = torch.library.infer_schema(function, mutates_args=())
+        torch.library.define(name, schema, tags=torch.Tag.pt2_compliant_tag)
+        torch.library.impl(
+            name, "default", lambda *given: (hidden if "torch._dynamo" in sys.modules else function)(*given)
+        )
+        torch.library.register_fake(name, fake)
+        return getattr(torch.ops.fastnn, function.__name__).default
+
+    return register

@@ -1,0 +1,170 @@
+"""Fractional max pooling as operators that are differentiable to any order."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fastnn._core.arguments import for_each_axis, integer, is_sequence, real, shown, truth
+from fastnn._core.backend import Array
+from fastnn._devices import adopt
+from fastnn._ops import planes
+from fastnn.compat._errors import also
+from fastnn.compat.torch._bridge import HALVES, check_floating, is_autocast, is_redirected, operator, run
+
+_SMALL = 1 << 16  # elements, which PyTorch pools in the time that it takes to place our windows
+_EXACT = (torch.float32, torch.float64)
+
+
+def pool(axes: int, x: Any, kernel_size: Any, size: Any, ratio: Any, return_indices: Any, samples: Any) -> Any:
+    own = functional.fractional_max_pool2d if axes == 2 else functional.fractional_max_pool3d
+    if is_redirected(x):
+        return own(x, kernel_size, size, ratio, return_indices, _random_samples=samples)
+    if _suits_pytorch(x, kernel_size, samples):
+        try:
+            return own(x, kernel_size, size, ratio, return_indices, _random_samples=samples)
+        except Exception:  # the checks below take more, and say better what is wrong
+            pass
+    try:
+        window, counts = _checked(axes, x, kernel_size, size, ratio)
+        return_indices, batch = truth("return_indices", return_indices), x if x.dim() == axes + 2 else x[None]
+        samples = _samples(samples, batch, axes)
+    except (TypeError, ValueError) as refusal:
+        raise also(refusal, RuntimeError) from None
+    if 0 in counts:
+        return own(x, window, counts, None, return_indices, _random_samples=samples)
+    y, indices = _pooled(batch, window, counts, samples)
+    if x.dim() == axes + 1:
+        y, indices = y[0], indices[0]
+    return (y, indices) if return_indices else y
+
+
+def _suits_pytorch(x: Any, window: Any, samples: Any) -> bool:
+    """Small, and safe: its kernel reads beyond a plane for other windows, samples or dtypes."""
+    if not (isinstance(x, Tensor) and x.numel() < _SMALL and x.dtype in _EXACT and x.is_contiguous()):
+        return False
+    for one in window if type(window) in (tuple, list) else (window,):
+        if type(one) is not int or not 0 < one < _SMALL:
+            return False
+    if samples is None:
+        return True
+    is_readable = type(samples) is Tensor and samples.is_cpu and not torch.compiler.is_compiling()
+    return is_readable and samples.dtype in _EXACT and not samples.floor().any()
+
+
+def _each(name: str, value: Any, axes: int, check: Any) -> list[Any]:
+    values = for_each_axis(name, tuple(value[:4]) if is_sequence(value) else value, axes)
+    return [one if isinstance(one, torch.SymInt) else check(name, one) for one in values]
+
+
+def _checked(axes: int, x: Any, kernel_size: Any, size: Any, ratio: Any) -> tuple[list[int], list[int]]:
+    """The window, and the number of windows along each axis."""
+    check_floating(x)
+    if x.dim() not in (axes + 1, axes + 2) or 0 in x.shape[-axes - 1 :]:
+        raise ValueError(f"input has shape {tuple(x.shape)}, but must be [batch,] channels and {axes} non-empty axes")
+    if size is None and ratio is None:
+        raise ValueError("one of output_size and output_ratio must be given")
+    lengths, window = x.shape[-axes:], _each("kernel_size", kernel_size, axes, integer)
+    if math.prod(lengths) >= 2**31:
+        raise ValueError(f"input has planes of shape {tuple(lengths)}, but they must have under 2**31 elements")
+    if size is None and isinstance(ratio, Tensor) and ratio.shape == (axes,):  # whose product is rounded to its dtype
+        size = [int(n * r) if 0 <= r <= 1 else -1 for n, r in zip(lengths, ratio, strict=True)]
+    elif size is None:
+        ratios = _each("output_ratio", ratio, axes, real)
+        size = [int(n * r) if 0 <= r <= 1 else -1 for n, r in zip(lengths, ratios, strict=True)]
+    counts = _each("output_size", size, axes, integer)
+    if not all(k >= 1 and 0 <= m <= n - k + 1 and k <= n for n, k, m in zip(lengths, window, counts, strict=True)):
+        raise ValueError(
+            f"kernel_size={shown(window)} must be positive, and with an output of {shown(counts)} fit {tuple(lengths)}"
+        )
+    return window, counts
+
+
+def _samples(given: Any, batch: Tensor, axes: int) -> Tensor:
+    shape = (*batch.shape[:2], axes)
+    if given is None:
+        return torch.rand(shape, dtype=batch.dtype, device=batch.device)
+    if not isinstance(given, Tensor) or given.device != batch.device:
+        raise TypeError(f"_random_samples must be a tensor on the input's device, {batch.device}")
+    if given.dtype != batch.dtype and not torch.is_autocast_enabled(batch.device.type):
+        raise TypeError(f"_random_samples has dtype {given.dtype}, but must have the input's: {batch.dtype}")
+    if given.dim() != 3 or given.shape[0] < shape[0] or given.shape[1:] != shape[1:]:
+        raise ValueError(f"_random_samples has shape {tuple(given.shape)}, but must have {shape}, or a longer batch")
+    return given.detach()[: shape[0]]
+
+
+def _pooled(x: Tensor, window: list[int], counts: list[int], samples: Tensor) -> tuple[Tensor, Tensor]:
+    if is_autocast(x) and not x.is_cuda:
+        x, samples = x.float(), samples.float()
+    samples = samples.float() if x.is_cuda and x.dtype in HALVES else samples
+    samples = samples.flip(2) if len(window) == 2 else samples  # (W, H), but (T, H, W)
+    starts = [window_starts(samples[..., a : a + 1], x.shape[2 + a] - k, counts[a]) for a, k in enumerate(window)]
+    return plane_max(x, torch.cat(starts, 2), window, counts)  # type: ignore[no-any-return]
+
+
+@operator(fake=lambda u, room, count: u.new_empty((*u.shape[:2], count), dtype=torch.int32))
+def window_starts(u: Tensor, room: int, count: int) -> Tensor:
+    """From samples of shape (batch, channels, 1). An operator, so that no compiler fuses a rounding away."""
+    step = u.new_full((), room) / u.new_full((), max(count - 1, 1))
+    starts = ((torch.arange(count, device=u.device).to(u.dtype) + u) * step).int() - (u * step).int()
+    starts[..., -1] = room
+    return starts.contiguous()
+
+
+def _format_of(x: Tensor) -> torch.memory_format:
+    last = torch.channels_last if x.dim() == 4 else torch.channels_last_3d
+    return last if not x.is_contiguous() and x.is_contiguous(memory_format=last) else torch.contiguous_format
+
+
+def _with_planes(like: Tensor, plane: list[int], dtype: torch.dtype) -> Tensor:
+    return torch.empty((*like.shape[:2], *plane), dtype=dtype, device=like.device, memory_format=_format_of(like))
+
+
+def _pooled_pair(x: Tensor, starts: Tensor, window: list[int], counts: list[int]) -> tuple[Tensor, Tensor]:
+    return _with_planes(x, counts, x.dtype), _with_planes(x, counts, torch.int64)
+
+
+def _on_planes(kernel: Callable[..., None], window: list[int], source: Array, starts: Array, *results: Array) -> None:
+    kernel(adopt("input", source)[0], source, starts, window, *results)
+
+
+@operator(fake=_pooled_pair)
+def plane_max(x: Tensor, starts: Tensor, window: list[int], counts: list[int]) -> tuple[Tensor, Tensor]:
+    y, indices = _pooled_pair(x, starts, window, counts)
+    x = x.contiguous(memory_format=_format_of(x))
+    run(partial(_on_planes, planes.plane_max, window), x, starts.contiguous(), indices, y)
+    return y, indices
+
+
+@operator(fake=lambda grad, starts, indices, window, lengths: _with_planes(indices, lengths, grad.dtype))
+def plane_max_grad(grad: Tensor, starts: Tensor, indices: Tensor, window: list[int], lengths: list[int]) -> Tensor:
+    dx = _with_planes(indices, lengths, grad.dtype)
+    grad, indices = (tensor.contiguous(memory_format=_format_of(indices)) for tensor in (grad, indices))
+    run(partial(_on_planes, planes.plane_max_grad, window), grad, starts.contiguous(), indices, dx)
+    return dx
+
+
+def _save_windows(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(inputs[1], output[1])
+    ctx.set_materialize_grads(False)  # or PyTorch would make a zero gradient for the indices
+    ctx.sizes = inputs[2], inputs[0].shape[2:]
+
+
+def _plane_max_backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    return None if grad is None else plane_max_grad(grad, *ctx.saved_tensors, *ctx.sizes), None, None, None
+
+
+def _plane_max_grad_backward(ctx: Any, v: Tensor) -> tuple[Tensor | None, ...]:
+    (indices,) = ctx.saved_tensors
+    flat = v.reshape(*v.shape[:2], math.prod(v.shape[2:]))  # batched gradients have no `flatten`
+    return flat.gather(2, indices.flatten(2)).reshape(indices.shape), *[None] * 4
+
+
+torch.library.register_autograd(plane_max, _plane_max_backward, setup_context=_save_windows)
+torch.library.register_autograd(
+    plane_max_grad, _plane_max_grad_backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(inputs[2])
+)

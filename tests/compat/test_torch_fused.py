@@ -1,0 +1,213 @@
+"""A model that `accelerate` has fused does what it did before."""
+
+import copy
+import io
+import itertools
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+torch = pytest.importorskip("torch")
+from torch import nn  # noqa: E402
+from torch.testing import assert_close  # noqa: E402
+from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
+
+from fastnn.compat.torch import _fusion, accelerate  # noqa: E402
+
+
+@pytest.fixture(autouse=True)
+def at_any_size():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_fusion, "_is_quick_in_pytorch", lambda _: False)
+        yield patch
+
+
+class Operators(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+        self.names += [function.name()] * any(word in function.name() for word in ("fastnn", "relu", "pool"))
+        return function(*arguments, **keywords or {})
+
+
+def operators_of(model, x):
+    with Operators() as seen:
+        model(x)
+    return seen.names
+
+
+def both(*layers):
+    stock = nn.Sequential(*layers)
+    return stock, accelerate(copy.deepcopy(stock), fuse=True)
+
+
+def alexnet_block():
+    torch.manual_seed(0)
+    return both(nn.Conv2d(3, 8, 3), nn.ReLU(inplace=True), nn.LocalResponseNorm(5, 1.0), nn.MaxPool2d(3, 2))
+
+
+def images(*shape, dtype=torch.float32):
+    return torch.randn(shape or (2, 3, 14, 17), generator=torch.Generator().manual_seed(0)).to(dtype)
+
+
+def result_and_gradients(model, x):
+    x = x.detach().requires_grad_()
+    y = model(x)
+    return y, *torch.autograd.grad(y, [x, *model.parameters()], images(*y.shape, dtype=y.dtype))
+
+
+ACTIVATIONS = st.sampled_from([None, nn.ReLU(), nn.LeakyReLU(0.25)])
+NORMS = st.sampled_from([None, nn.LocalResponseNorm(5, 1.0), nn.LocalResponseNorm(2, 0.5, 0.6, 2)])
+
+
+@given(st.data(), ACTIVATIONS, NORMS, st.tuples(*[st.integers(1, 4)] * 2), st.booleans(), st.booleans(), st.booleans())
+def test_results_gradients_and_strides_stay(data, activation, norm, stride, overlaps, ceil_mode, is_channels_last):
+    pool = nn.MaxPool2d([step + overlaps for step in stride], stride, ceil_mode=ceil_mode)
+    stock, fused = both(
+        *filter(None, [activation, norm, None if activation and norm and data.draw(st.booleans()) else pool])
+    )
+    x = images(
+        *data.draw(st.tuples(st.integers(1, 3), st.integers(1, 9), *[st.integers(5, 20)] * 2)), dtype=torch.float64
+    )
+    if norm is None:
+        x = x.round()  # ties
+        x[0, 0, 1, 1] = torch.nan if not isinstance(activation, nn.LeakyReLU) else 0
+    x = x.contiguous(memory_format=torch.channels_last) if is_channels_last else x
+    (y, dx), (expected, expected_dx) = result_and_gradients(fused, x), result_and_gradients(stock, x)
+    assert_close((y, dx), (expected, expected_dx), equal_nan=True, rtol=1e-12, atol=1e-12)
+    assert all(a == b or n == 1 for a, b, n in zip(y.stride(), expected.stride(), y.shape, strict=True))
+    assert all(a == b or n == 1 for a, b, n in zip(dx.stride(), x.stride(), x.shape, strict=True))
+    assert operators_of(fused, x) == ["fastnn::epilogue"]
+
+
+def test_keys_indices_and_slices_stay():
+    (stock, fused), x = alexnet_block(), images()
+    assert list(fused.state_dict()) == list(stock.state_dict())
+    assert all(isinstance(ours, type(theirs)) for ours, theirs in zip(fused, stock, strict=True))
+    for start, stop in itertools.combinations(range(5), 2):
+        inputs = stock[:start](x).detach()
+        assert_close(fused[start:stop](inputs.clone()), stock[start:stop](inputs.clone()))
+    fused[1] = stock[1] = nn.Tanh()
+    assert_close(fused(x), stock(x))
+
+
+@pytest.mark.parametrize("number", range(4))
+@pytest.mark.parametrize("kind", ["forward_hook", "forward_pre_hook", "full_backward_hook"])
+def test_a_hook_sees_its_own_layer(number, kind):
+    seen = [], []
+    for model, notes in zip(alexnet_block(), seen, strict=True):
+        model[1].inplace = "backward" not in kind  # PyTorch forbids the two together
+        getattr(model[number], f"register_{kind}")(lambda _, *tensors, notes=notes: notes.append(tensors))
+        result_and_gradients(model, images())
+    assert len(seen[1]) == 1
+    assert_close(*seen, atol=1e-4, rtol=1e-4)
+
+
+def test_a_hook_on_every_module_sees_every_layer():
+    seen, (_, fused) = [], alexnet_block()
+    with nn.modules.module.register_module_forward_hook(lambda layer, *_: seen.append(layer)):
+        fused(images())
+    assert seen == [*fused, fused]
+
+
+def test_relu_in_place_still_changes_what_the_caller_holds():
+    _, fused = both(nn.ReLU(inplace=True), nn.MaxPool2d(2))
+    fused(x := images())
+    assert x.min() == 0
+    assert operators_of(alexnet_block()[1], images()) == ["fastnn::epilogue"]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"padding": 1}, {"dilation": 2}, {"return_indices": True}, {"stride": 1}, {"stride": (2, 3)}, {"stride": 4}],
+)
+def test_other_pools_are_left_alone(options):
+    with pytest.warns(UserWarning, match="MaxPool2d"):
+        stock, fused = both(nn.ReLU(), nn.MaxPool2d(3, **options))
+    assert [type(layer) for layer in fused.modules()] == [type(layer) for layer in stock.modules()]
+
+
+def test_the_input_of_a_relu_may_change_before_the_backward_pass():
+    gradients = []
+    for model in both(nn.ReLU(), nn.MaxPool2d(2)):
+        hidden = (x := images().requires_grad_()) * 2
+        y = model(hidden)
+        hidden += 1
+        gradients += torch.autograd.grad(y.sum(), x)
+    assert_close(*gradients)
+
+
+def test_pytorch_keeps_the_pooling_that_it_is_quick_at(at_any_size):
+    at_any_size.undo()
+    (_, fused), large = both(nn.ReLU(), nn.MaxPool2d(2)), images(4, 16, 32, 32)
+    inputs = [large, large[:1], large.contiguous(memory_format=torch.channels_last), images(64, 512, 3, 3)]
+    assert ["fastnn::epilogue" in operators_of(fused, x) for x in inputs] == [True, False, False, False]
+
+
+def test_other_inputs_do_what_they_did():
+    stock, fused = both(nn.ReLU(), nn.MaxPool2d(3, 2))
+    for x in images(3, 9, 9), images(0, 3, 9, 9), images(dtype=torch.int32), images(1, 1, 9, 9).expand(2, 3, 9, 9):
+        assert_close(fused(x), stock(x))
+    for x in images(2, 3, 2, 9), images(9, 9):
+        with pytest.raises(RuntimeError):
+            fused(x)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("norm", [nn.LocalResponseNorm(3), nn.Identity()])
+def test_autocast(dtype, norm):
+    with torch.autocast("cpu", dtype):
+        expected, y = (model(images()) for model in both(nn.Conv2d(3, 4, 1), nn.ReLU(), norm, nn.MaxPool2d(2)))
+    assert_close(y, expected, rtol=0.02, atol=0.02)
+
+
+def test_higher_orders_and_transformations():
+    (stock, fused), x = (model.double() for model in alexnet_block()), images(1, 3, 7, 8, dtype=torch.float64)
+    assert torch.autograd.gradcheck(
+        fused, x.requires_grad_(), check_batched_grad=True, check_forward_ad=True, fast_mode=True
+    )
+    assert torch.autograd.gradgradcheck(fused, x, fast_mode=True)
+    assert_close(torch.func.jacrev(fused)(x), torch.func.jacrev(stock)(x))
+    numbers = torch.tensor([0.1, 1, 0.75, 1], dtype=torch.float64)
+    torch.library.opcheck(torch.ops.fastnn.epilogue, (x, [2, 2], True, False, 3, numbers))
+
+
+def reloaded(model):
+    torch.save(model, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "converted",
+    [
+        reloaded,
+        copy.deepcopy,
+        lambda model: torch.compile(model, fullgraph=True, backend="aot_eager"),
+        lambda model: torch.compile(model, fullgraph=True, backend="aot_eager", dynamic=True),
+        torch.jit.script,
+        lambda model: torch.jit.trace(model, images()),
+        torch.fx.symbolic_trace,
+        lambda model: torch.export.export(model, (images(),)).module(),
+    ],
+)
+def test_a_fused_model_saves_compiles_and_exports(converted):
+    stock, fused = alexnet_block()
+    torch.compiler.reset()
+    assert_close(
+        result_and_gradients(converted(fused), images()), result_and_gradients(stock, images()), atol=1e-4, rtol=1e-4
+    )
+
+
+def test_an_export_needs_no_fastnn():
+    assert "fastnn" not in torch.export.export(alexnet_block()[1], (images(),)).graph_module.code
+
+
+def test_a_fused_model_that_was_saved_whole_opens():
+    fused = torch.load(Path(__file__).parents[1] / "fused-layers.pt", weights_only=False)
+    assert operators_of(fused, images()) == ["fastnn::epilogue"]
+    assert_close(fused(images()), nn.Sequential(nn.ReLU(), nn.LocalResponseNorm(3), nn.MaxPool2d(3, 2))(images()))

@@ -1,0 +1,199 @@
+"""Which kernels a call takes, and that they agree whatever the arrays' layout."""
+
+import arrays as ar
+import numpy as np
+import pytest
+import test_lrn
+import test_pool
+from arrays import assert_same, assert_same_bits, random
+from devices import DEVICES, OnDevice
+from hypothesis import given
+from hypothesis import strategies as st
+from operations import OPERATIONS, bind
+from test_views import VIEWS, in_the_same_order
+
+import fastnn
+from fastnn import _reference as reference
+from fastnn._gpu import arguments
+from fastnn._ops.execution import CACHE
+from gpu.emulator import DeviceArray
+from gpu.recorder import recording
+
+NARROW_FLOATS = [np.dtype("f4"), np.dtype("f2"), ar.bfloat16]
+
+
+@pytest.fixture(scope="module", params=["emulated", "cuda"])
+def gpu(request):
+    with DEVICES[request.param]() as device:
+        yield device
+
+
+def blank(shape, dtype="f4"):
+    return np.empty(shape, dtype).view(DeviceArray)
+
+
+def lrn(shape, axis, size=5, dtype="f4", **options):
+    x = blank(shape, dtype)
+    fastnn.lrn(x, size, axis=axis, **options), fastnn.lrn_grad(x, x, size, axis=axis, **options)
+
+
+def pool(shape, axis, ratio=1.44, dtype="f4"):
+    x, regions = blank(shape, dtype), fastnn.fractional_regions(shape, ratio, axis=axis, overlapping=True, rng=0)
+    fastnn.fractional_max_pool_grad(fastnn.fractional_max_pool(x, regions), x, regions)
+    fastnn.fractional_avg_pool_grad(fastnn.fractional_avg_pool(x, regions), regions)
+
+
+def total(shape, axis, view=()):
+    fastnn.reduce_sum(blank(shape)[view], axis)
+
+
+SMALL_LRN, GENERAL_LRN = ["small_lrn"] * 2, ["lrn"] * 4
+SMALL_POOL, GENERAL_POOL = ["small_pool"] * 4, ["pool", "find_argmax", "max_gradient", "pool", "average_gradient"]
+
+
+@pytest.mark.parametrize(
+    ("call", "given", "kernels"),
+    [
+        (lrn, [(16, 96, 55, 55), 1], SMALL_LRN),
+        (lrn, [(16, 55, 55, 50), -1, 11, "f2"], SMALL_LRN),
+        (lrn, [(16, 20, 9, 9), 1, 4, ar.bfloat16], SMALL_LRN),
+        (lrn, [(16, 96, 9, 9), 1, 12], GENERAL_LRN),
+        (lrn, [(16, 96, 9, 9), (2, 3), 3], GENERAL_LRN),
+        (lrn, [(16, 96, 9, 9), 1, 5, "f8"], GENERAL_LRN),
+        (pool, [(64, 96, 60, 60), (2, 3)], SMALL_POOL),
+        (pool, [(16, 60, 60, 3), (1, 2), 2.5, "f2"], SMALL_POOL),
+        (pool, [(16, 9000), 1], SMALL_POOL),
+        (pool, [(16, 60, 60, 8), (1, 2), 3.5], GENERAL_POOL),
+        (pool, [(16, 9, 9, 9), (1, 2, 3)], GENERAL_POOL),
+        (pool, [(16, 9, 9, 9), (1, 3)], GENERAL_POOL),
+        (pool, [(16, 9, 9, 9), (2, 3), 1.44, "f8"], GENERAL_POOL),
+        (total, [(8000, 5000), 1], ["wide_rows"]),
+        (total, [(8000, 5001), 1], ["rows"]),
+        (total, [(1 << 26,), 0], ["wide_rows", "merge_slices"]),
+        (total, [(8000, 5000), 0], ["wide_columns", "merge_slices"]),
+        (total, [(5, 2_000_000), 0], ["wide_columns"]),
+        (total, [(2_000_000, 3), 0], ["columns", "merge_slices"]),
+        (total, [(2_000_000, 3), 1], ["wide_short_rows"]),
+        (total, [(63, 255, 7, 7), (2, 3)], ["short_rows"]),
+        (total, [(16000, 5000), 1, np.s_[::2, 4:-4]], ["wide_rows"]),
+        (total, [(16000, 5000), 1, np.s_[::2, 1:-3]], ["rows"]),
+    ],
+    ids=lambda value: getattr(value, "__name__", None) or " ".join(map(str, value)),
+)
+def test_the_kernels_of_a_call(call, given, kernels):
+    with recording() as launches:
+        call(*given)
+    assert [launch.name for launch in launches] == kernels
+
+
+@pytest.mark.parametrize(
+    ("lrn", "stride", "kernels"),
+    [
+        (None, None, ["activate"]),
+        (None, 2, ["small_pool"]),
+        (None, 9, ["pool"]),
+        ({}, None, ["small_lrn"]),
+        ({}, 2, ["small_lrn", "small_pool"]),
+        ({"size": 13}, 2, ["activate", "lrn", "lrn", "small_pool"]),
+    ],
+)
+def test_the_epilogues_kernels(lrn, stride, kernels):
+    x = blank((4, 20, 30, 16))
+    regions = stride and fastnn.regular_regions(x.shape, stride, axis=(2, 3), overlapping=True)
+    with recording() as launches:
+        fastnn.epilogue(x, blank((20,)), axis=1, lrn=lrn, regions=regions)
+    assert [launch.name for launch in launches] == kernels
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_a_call_is_two_launches_at_most_and_packs_its_arguments_once(name):
+    with recording() as launches:
+        call = bind(name, blank((4, 20, 30, 16)).transpose(0, 2, 1, 3), lambda array: array.view(DeviceArray))
+        call(), call()
+    assert len(launches) in (2, 4)
+    for first, again in zip(launches, launches[len(launches) // 2 :], strict=False):
+        assert [type(argument) is np.ndarray for argument in first.arguments].count(True) == 1
+        assert again.arguments[-1] is first.arguments[-1]
+
+
+@pytest.mark.parametrize("kind", [kind for kind in VIEWS if kind not in ("field", "swapped", "swapped crop")])
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_a_view_is_read_in_place(name, kind):
+    view = VIEWS[kind](blank((4, 20, 30, 16))).view(DeviceArray)
+    with recording() as launches:
+        bind(name, view, lambda array: array.view(DeviceArray))()
+    assert launches[0].arguments[0].ctypes.data == view.ctypes.data
+
+
+@pytest.mark.parametrize("kind", VIEWS)
+@pytest.mark.parametrize(("shape", "dtype"), [((3, 9, 30, 21), "f4"), ((2, 70, 9, 16), "f2")])
+def test_a_view_gives_the_bits_of_its_copy(gpu, shape, dtype, kind):
+    view = VIEWS[kind](random(shape, dtype))
+    for name in OPERATIONS:
+        assert_same_bits(*(gpu.get(bind(name, gpu.put(x), gpu.put)()) for x in (view, in_the_same_order(view))))
+
+
+def shifted(gpu, x):
+    """One element beyond the start of a pack."""
+    return gpu.put(np.concatenate([x.ravel()[:1], x.ravel()]))[1:].reshape(x.shape)
+
+
+@given(st.data(), st.lists(st.sampled_from([1, 3, 4, 8, 36, 49, 132, 1000]), min_size=1, max_size=3))
+def test_sums_add_in_one_order_with_any_loads(gpu, data, lengths):
+    shape = [min(length, max(200_000 // np.prod(lengths[:i], dtype=int), 1)) for i, length in enumerate(lengths)]
+    x, axis = random(shape, data.draw(st.sampled_from(["f4", "f8"]))), data.draw(ar.axes(len(shape)))
+    x *= 2.0 ** np.random.default_rng(0).integers(-30, 30, shape)  # so that even float64 must round
+    results = (fastnn.reduce_sum(array, axis, keepdims=True, dtype="f8") for array in (gpu.put(x), shifted(gpu, x)))
+    assert_same_bits(*map(gpu.get, results))
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_wide_offsets_give_the_same_bits(gpu, name, monkeypatch):
+    x = gpu.put(random((3, 21, 10, 12)).transpose(0, 2, 1, 3))
+    expected = gpu.get(bind(name, x, gpu.put)())
+    CACHE.clear()
+    monkeypatch.setattr(arguments, "NARROW_LIMIT", 0)
+    assert_same_bits(gpu.get(bind(name, x, gpu.put)()), expected)
+    CACHE.clear()
+
+
+@given(
+    st.data(), ar.shapes(max_rank=3, size=3000), st.sampled_from(NARROW_FLOATS), st.integers(0, 5), st.integers(0, 5)
+)
+def test_small_windows_on_any_values(gpu, data, shape, dtype, before, after):
+    rng, size = np.random.default_rng(data.draw(st.integers(0, 99))), before + after + 1
+    x, grad, nn = random(shape, "f8"), random(shape, "f8", 1), OnDevice(gpu)
+    for values in (x, grad):
+        wild = rng.random(shape) < data.draw(st.sampled_from([0, 0.02, 0.5]))
+        values[wild] *= rng.choice([0, np.nan, 1e-42, 1e-20, 1e-7, 1e6, 1e20, 1e36], wild.sum())
+    options = {"axis": data.draw(st.integers(0, len(shape) - 1)), "size": size, "origin": before - size // 2}
+    options |= {
+        "alpha": 1.0,
+        "beta": data.draw(st.sampled_from([0.75, 0.5, 1, 0.31])),
+        "bias": data.draw(st.integers(0, 2)),
+    }
+    x, grad = (
+        np.clip(values, *np.array([-1, 1]) * float(ar.ml_dtypes.finfo(dtype).max)).astype(dtype) for values in (x, grad)
+    )
+    test_lrn.check_forward(nn, x, **options)
+    test_lrn.check_gradient(nn, grad, x, **options)
+
+
+@given(st.data(), st.sampled_from(NARROW_FLOATS[:2]), st.booleans(), st.sampled_from([1, 3, 4, 17, 20, 72]))
+def test_small_cells_in_many_tiles(gpu, data, dtype, overlapping, inner):
+    planes, height = data.draw(st.sampled_from([1, 2, 5, 23])), data.draw(st.just(1) | st.integers(2, 70))
+    shape, nn = (
+        (planes, height, data.draw(st.integers(2, max(30_000 // (planes * height * inner), 9))), inner),
+        OnDevice(gpu),
+    )
+    rng, widest = np.random.default_rng(data.draw(st.integers(0, 99))), data.draw(st.integers(1, 4 - overlapping))
+    ends = (np.cumsum(rng.integers(1, widest + 1, length)) for length in shape[1:3])
+    boundaries = [[0, *one[one < length], length] for one, length in zip(ends, shape[1:3], strict=True)]
+    regions, x = fastnn.Regions(boundaries, axis=(1, 2), overlapping=overlapping), random(shape, dtype)
+    grad, tied = random(regions.output_shape(shape), dtype, 1), test_pool.with_ties(x)
+    assert_same(nn.fractional_max_pool(tied, regions), reference.fractional_max_pool(tied, regions))
+    test_pool.check_max_gradient(nn, grad, tied, regions)
+    test_pool.check_average(nn.fractional_avg_pool(x, regions), reference.fractional_avg_pool, x, regions)
+    test_pool.check_average(
+        nn.fractional_avg_pool_grad(grad, regions), reference.fractional_avg_pool_grad, grad, regions
+    )

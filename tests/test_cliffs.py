@@ -1,0 +1,93 @@
+"""No ordinary value, window or layout makes a call much slower than its neighbours."""
+
+import itertools
+import math
+import time
+from functools import partial
+
+import arrays as ar
+import numpy as np
+import pytest
+from arrays import random
+from interpreters import needs_plain_malloc
+from operations import OPERATIONS, bind
+
+import fastnn
+
+pytestmark = needs_plain_malloc
+
+
+def assert_costs_at_most(factor, call, usual):
+    """By each one's best time on one thread. They take turns until that is so, since the machine may be busy."""
+    fastnn.set_num_threads(1)
+    best, give_up = [math.inf, math.inf], time.perf_counter() + 5
+    for turn in itertools.count():
+        for which, timed in enumerate((call, usual)):
+            start = time.perf_counter()  # a thread's own clock can stand still in a virtual machine
+            timed()
+            best[which] = min(best[which], time.perf_counter() - start)
+        if turn >= 2 and best[0] <= factor * best[1]:
+            return
+        assert time.perf_counter() < give_up or turn < 5, f"it takes {best[0] / best[1]:.1f} times as long"
+
+
+def assert_special_values_cost_little(make_call, dtype):
+    clean = (random((2, 32, 40, 40), "f8") * 100).astype(dtype)
+    chances = np.random.default_rng(0).random(clean.shape)
+    usual = make_call(clean)
+    for value, density in itertools.product([np.nan, np.inf, 0], [0.001, 0.5, 1]):
+        assert_costs_at_most(1.5, make_call(np.where(chances < density, np.array(value, dtype), clean)), usual)
+
+
+@pytest.mark.parametrize("dtype", ar.FLOATS, ids=str)
+@pytest.mark.parametrize("name", sorted(OPERATIONS.keys() - {"reduce_all", "reduce_any"}))  # which stop early
+def test_nan_inf_and_zero_cost_little(cpu, name, dtype):
+    assert_special_values_cost_little(partial(bind, name), dtype)
+
+
+@pytest.mark.parametrize("name", ["reduce_sum", "reduce_std", "reduce_max", "reduce_argmax"])
+@pytest.mark.parametrize("dtype", ["f4", "f8", "u1"])
+def test_the_pattern_of_gaps_costs_little(cpu, name, dtype):
+    x, function = random((64, 40, 100), dtype), getattr(fastnn, name)
+    usual = partial(function, x, 0, where=np.ones(x.shape, bool))
+    assert_costs_at_most(1.5, partial(function, x, 0, where=random(x.shape, bool, 1)), usual)
+    if dtype != "u1":
+        assert_special_values_cost_little(lambda x: partial(function, x, (2, 3), skipna=True), dtype)
+
+
+@pytest.mark.parametrize("dtype", ar.FLOATS, ids=str)
+@pytest.mark.parametrize(("axis", "size"), [(1, 5), (3, 5), ((2, 3), 21)])
+@pytest.mark.parametrize(("beta", "bias"), [(0.75, 0), (0.5, 0), (1, 0), (0.6, 0), (0.6, 1)])
+def test_nan_inf_and_zero_cost_little_in_any_lrn(cpu, beta, bias, axis, size, dtype):
+    options = {"size": size, "axis": axis, "beta": beta, "bias": bias}
+    assert_special_values_cost_little(lambda x: partial(fastnn.lrn, x, **options), dtype)
+    assert_special_values_cost_little(lambda x: partial(fastnn.lrn_grad, x, x, **options), dtype)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "dtype", "small", "large", "factor"),
+    [
+        ("lrn", (1000, 1000), "f8", 241, 251, 2),
+        ("lrn_grad", (1000, 1000), "f8", 141, 151, 2),
+        ("lrn_grad", (100, 100, 100), "f4", 5, 13, 3),
+        # These grow by 4 to 8 times, and would by hundreds if time followed the window.
+        ("lrn_grad", (100, 100, 100), "f4", 5, 21, 15),
+        ("lrn", (1000, 1000), "f8", 21, 1999, 15),
+        ("lrn_grad", (1000, 1000), "f8", 21, 601, 15),
+        ("lrn_grad", (1_000_000,), "f4", 21, 500_001, 15),
+    ],
+)
+def test_time_does_not_follow_the_window(name, shape, dtype, small, large, factor):
+    x = random(shape, dtype)
+    call = partial(getattr(fastnn, name), *[x] * (1 + name.endswith("grad")), axis=tuple(range(x.ndim)), out=x.copy())
+    assert_costs_at_most(factor, partial(call, size=large), partial(call, size=small))
+
+
+def test_products_tiny_blocks_and_a_strided_result_keep_up_with_numpy():
+    factors, blocks = 1 + random((1024, 1024)) / 1000, random((131072, 2, 2, 2))
+    x, bias, out = random((20_000, 64)), random(64), np.empty((20_000, 128), "f4")[:, :64]
+    assert_costs_at_most(1, partial(fastnn.reduce_prod, factors, 0), partial(np.prod, factors, 0, "f8"))
+    assert_costs_at_most(
+        1, partial(fastnn.reduce_euclidean_norm, blocks, (1, 3)), partial(np.linalg.norm, blocks, axis=(1, 3))
+    )
+    assert_costs_at_most(1.5, partial(fastnn.bias_add, x, bias, axis=1, out=out), partial(np.add, x, bias, out=out))

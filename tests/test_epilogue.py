@@ -1,0 +1,334 @@
+"""The epilogue is its steps, one after another, however it is cut into tiles."""
+
+import contextlib
+import tracemalloc
+from functools import partial
+
+import arrays as ar
+import numpy as np
+import pytest
+from arrays import assert_same, assert_same_bits, assert_within, exact, random
+from hypothesis import given
+from hypothesis import strategies as st
+from interpreters import needs_plain_malloc
+from test_cliffs import assert_costs_at_most
+from test_memory import traced
+from test_views import VIEWS, in_the_same_order
+
+import fastnn
+from fastnn import _reference as reference
+from fastnn._core.backend import Backend
+from fastnn._ops.execution import CACHE
+
+NAN, INF = np.nan, np.inf
+
+
+@contextlib.contextmanager
+def tiles_of(size):
+    with pytest.MonkeyPatch.context() as patch:
+        for backend in Backend.__subclasses__():
+            patch.setattr(backend, "tile_bytes", size)
+        patch.setattr("fastnn._ops.stages._SHORTEST_RUN", 4)
+        CACHE.clear()
+        yield
+    CACHE.clear()
+
+
+@st.composite
+def blocks(draw, shape, dtypes=ar.FLOATS):
+    """x, with ties and perhaps special values; a bias or None; the other steps; and a gradient."""
+    rng, axis = np.random.default_rng(draw(st.integers(0, 99))), draw(ar.axes(len(shape), most=1))[0]
+    steps = {"axis": axis, "negative_slope": draw(st.sampled_from([0, 0.25, 1, 0.1, 3]))}
+    if draw(st.booleans()):
+        size = draw(st.sampled_from([1, 2, 3, 5, 9, 20]))
+        steps["lrn"] = {"size": size, "origin": draw(st.sampled_from([0, -(size // 2)])), "alpha": 1.0}
+        steps["lrn"] |= draw(st.sampled_from([{}, {"beta": 0.6, "bias": 2, "norm_by_size": False}]))
+    others = [one for one in range(len(shape)) if one != axis % len(shape)]
+    if others and draw(st.sampled_from([True, True, False])):
+        drawn = draw(ar.regions([shape[one] for one in others]))
+        steps["regions"] = fastnn.Regions(
+            drawn.boundaries, axis=[others[one] for one in drawn.axis], overlapping=drawn.overlapping
+        )
+    special = draw(st.sampled_from([None, None, NAN, INF, -INF]))
+
+    def transform(values):
+        values = values.astype("f8") if "lrn" in steps else values.astype("f8").round()
+        return np.where(rng.random(shape) < 0.02 * (special is not None), special or 0, values)
+
+    dtype = draw(st.sampled_from(dtypes))
+    x = draw(ar.arrays(shape, [dtype], lambda values: transform(values).astype(dtype)))
+    bias = draw(st.none() | ar.arrays((shape[axis],), [dtype, dtype, np.dtype("f4"), np.dtype("i1")]))
+    pooled = steps["regions"].output_shape(shape) if "regions" in steps else shape
+    return x, bias, steps, draw(ar.arrays(pooled, [dtype, dtype, np.dtype("f4")]))
+
+
+def separately(x, bias, grad, axis, negative_slope, lrn=None, regions=None):
+    """The result and dx, in the working precision."""
+    dtype, work = ar.native(x.dtype), "f8" if x.itemsize == 8 else "f4"
+    sums = (
+        x.astype(work)
+        if bias is None
+        else reference.bias_add(x.astype(work), bias.astype(dtype).astype(work), axis=axis)
+    )
+    y = activated = reference.epilogue(sums, axis=axis, negative_slope=negative_slope)
+    grad = grad.astype(dtype).astype(work)
+    if lrn:
+        y = fastnn.lrn(y, axis=axis, **lrn)
+    if regions:
+        y, grad = fastnn.fractional_max_pool(y, regions), fastnn.fractional_max_pool_grad(grad, y, regions)
+    if lrn:
+        grad = fastnn.lrn_grad(grad, activated, axis=axis, **lrn)
+    return y, reference.epilogue_grad(grad, sums, axis=axis, negative_slope=negative_slope)[0]
+
+
+def check(results, x, bias, steps, grad):
+    y, (dx, dbias), dtype = *results, ar.native(x.dtype)
+    expected_y, expected_dx = separately(x, bias, grad, **steps)
+    assert y.dtype == dx.dtype == dbias.dtype == dtype
+    if "lrn" not in steps:
+        assert_same(y, expected_y.astype(dtype))
+        assert_same(dx, expected_dx.astype(dtype))
+    else:
+        relative = max(1e-14 if dtype == "f8" else 2e-6, ar.eps(dtype))
+        assert_within(y, exact(expected_y), relative * abs(np.nan_to_num(exact(expected_y))))
+        size = np.abs(np.nan_to_num(exact(expected_dx), posinf=0, neginf=0)).max() + abs(exact(grad)).max()
+        assert_within(dx, exact(expected_dx), 2 * relative * size)
+    total, magnitude = (reference.bias_add_grad(one, axis=steps["axis"]) for one in (exact(dx), abs(exact(dx))))
+    assert_within(dbias, total, np.nan_to_num(ar.eps(dtype) * abs(total) + 32 * ar.eps("f8") * magnitude, posinf=0))
+
+
+def has_close_maxima(x, bias, steps, grad):
+    """Where LRN gives all but equal values, which of them wins is a matter of rounding."""
+    if not ("lrn" in steps and "regions" in steps):
+        return False
+    y = separately(x, bias, x, steps["axis"], steps["negative_slope"], steps["lrn"])[0].astype("f8")
+    ones, noise = np.ones(grad.shape), 1 + 1e-6 * random(y.shape, "f8")
+    return any(
+        (
+            (
+                fastnn.fractional_max_pool_grad(ones, y * factor, steps["regions"])
+                != fastnn.fractional_max_pool_grad(ones, y, steps["regions"])
+            ).any()
+        )
+        for factor in (noise, 1 / noise)
+    )
+
+
+@given(st.data(), ar.shapes(1, 5, 3000), st.sampled_from([1 << 20, 4000, 1000]))
+def test_matches_the_separate_calls(nn, data, shape, tile_bytes):
+    x, bias, steps, grad = block = data.draw(blocks(shape))
+    if has_close_maxima(*block):
+        del steps["lrn"]
+    with tiles_of(tile_bytes):
+        check((nn.epilogue(x, bias, **steps), nn.epilogue_grad(grad, x, bias, **steps)), *block)
+
+
+@given(st.data(), ar.shapes(1, 4, 150))
+def test_any_chunks(data, shape):
+    test_dask = pytest.importorskip("test_dask")
+    x, bias, steps, grad = block = data.draw(blocks(shape))
+    if has_close_maxima(*block):
+        del steps["lrn"]
+    lazy_x = data.draw(test_dask.chunked(x))
+    others = [
+        one if one is None or data.draw(st.booleans()) else data.draw(test_dask.chunked(one)) for one in (bias, grad)
+    ]
+    y, pair = fastnn.epilogue(lazy_x, others[0], **steps), fastnn.epilogue_grad(others[1], lazy_x, others[0], **steps)
+    check((test_dask.computed(y), tuple(map(test_dask.computed, pair))), *block)
+
+
+def test_the_gradient_is_the_derivative(nn):
+    x, bias = random((2, 6, 7, 5), "f8"), random(6, "f8", 1)
+    steps = {"axis": 1, "negative_slope": 0.2, "lrn": {"alpha": 1.0}}
+    steps["regions"] = fastnn.regular_regions(x.shape, 2, axis=(2, 3), overlapping=True)
+    grad = random(steps["regions"].output_shape(x.shape), "f8", 2)
+    dx, dbias = nn.epilogue_grad(grad, x, bias, **steps)
+    np.testing.assert_allclose(
+        dx, ar.finite_difference(lambda x: reference.epilogue(x, bias, **steps), x, grad), atol=1e-7
+    )
+    np.testing.assert_allclose(
+        dbias, ar.finite_difference(lambda b: reference.epilogue(x, b, **steps), bias, grad), atol=1e-7
+    )
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f2", "f8"])
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 3, 1)])
+@pytest.mark.parametrize("tile_bytes", [1 << 20, 20_000])
+def test_the_gradient_goes_where_the_forward_pass_chose(nn, dtype, order, tile_bytes):
+    """LRN with no bias and beta 0.5 ignores the scale, so all that tells a cell's positions apart is rounding."""
+    x = (abs(random((2, 12, 1, 1), "f8")) * (1 + abs(random((2, 1, 21, 41), "f8", 1)))).astype(dtype)
+    x = np.ascontiguousarray(x.transpose(order)).transpose(np.argsort(order))
+    steps = {"axis": 1, "lrn": {"size": 5, "alpha": 1.0, "beta": 0.5, "bias": 0}}
+    regions = fastnn.regular_regions(x.shape, 2, axis=(2, 3), overlapping=True)
+    grad = np.ones(regions.output_shape(x.shape), dtype)
+    wide = x.astype("f8" if dtype == "f8" else "f4")
+    routed = nn.fractional_max_pool_grad(grad.astype(wide.dtype), nn.epilogue(wide, **steps), regions)
+    with tiles_of(tile_bytes):
+        dx, _ = nn.epilogue_grad(grad, x, **steps, regions=regions)
+    np.testing.assert_allclose(dx, nn.epilogue_grad(routed, wide, **steps)[0], rtol=2e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("dtype", ar.FLOATS, ids=str)
+def test_the_edges_of_relu(nn, dtype):
+    x, grad = np.array([NAN, -INF, -2, -0.0, 0, 3], dtype), np.array([1, INF, NAN, 1, 1, 1], dtype)
+    y = nn.epilogue(x, axis=0)
+    assert np.isnan(y[0])
+    assert_same_bits(y[1:], np.array([0, 0, 0, 0, 3], dtype))
+    for result in nn.epilogue_grad(grad, x, axis=0):
+        assert_same(result, np.array([1, 0, 0, 0, 0, 1], dtype))
+    assert nn.epilogue_grad(np.ones_like(x), x, axis=0, negative_slope=0.5)[0].tolist() == [1, 0.5, 0.5, 0.5, 0.5, 1]
+
+
+def test_an_infinite_bias_meets_every_value(nn):
+    x, regions = np.float32([[1, -INF, 1, 2], [1, INF, 1, 2]]), fastnn.regular_regions((2, 4), 2, axis=1)
+    np.testing.assert_array_equal(
+        nn.epilogue(x, np.float32([INF, -INF]), axis=0, regions=regions), [[NAN, INF], [NAN, 0]]
+    )
+
+
+def test_values_that_take_lrn_out_of_its_range(nn):
+    x = abs(random((3, 40, 30, 20))) * np.where(random((3, 40, 30, 20), seed=1) > 3, np.float32(1e30), 1)
+    steps = {"axis": 1, "negative_slope": 0, "lrn": {"alpha": 1.0}}
+    steps["regions"] = fastnn.regular_regions(x.shape, 2, axis=(2, 3))
+    bias, grad = random(40), random(steps["regions"].output_shape(x.shape))
+    with tiles_of(50_000):
+        check((nn.epilogue(x, bias, **steps), nn.epilogue_grad(grad, x, bias, **steps)), x, bias, steps, grad)
+
+
+@pytest.mark.parametrize(
+    ("n", "stride", "overlapping", "boundaries"),
+    [
+        (6, 2, True, [0, 2, 4, 6]),
+        (7, 2, True, [0, 2, 4, 7]),
+        (7, 2, False, [0, 2, 4, 6, 7]),
+        (1, 2, True, [0, 1]),
+        (5, 10**30, False, [0, 5]),
+    ],
+)
+def test_regular_regions(n, stride, overlapping, boundaries):
+    expected = fastnn.Regions([boundaries], axis=-1, overlapping=overlapping)
+    assert fastnn.regular_regions((3, n), stride, axis=-1, overlapping=overlapping) == expected
+
+
+def test_the_last_window(nn):
+    x, regions = -np.arange(1, 7, dtype="f4")[None], fastnn.regular_regions((1, 6), 2, axis=1, overlapping=True)
+    assert nn.epilogue(x, axis=0, negative_slope=1, regions=regions).tolist() == [[-1, -3, -5]]
+
+
+X, REGIONS = np.ones((4, 6), "f4"), fastnn.regular_regions((4, 6), 2, axis=1)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "error", "named"),
+    [
+        ({"x": X.astype("i4")}, TypeError, "x has dtype int32"),
+        ({"axis": (0, 1)}, ValueError, "exactly one"),
+        ({"axis": 2}, np.exceptions.AxisError, "axis 2"),
+        ({"axis": -1, "regions": REGIONS}, ValueError, "axis=-1 must not be"),
+        ({"bias": X[0]}, ValueError, "bias has shape"),
+        ({"bias": X[:, 0] * 1j}, TypeError, "bias has dtype"),
+        ({"negative_slope": -0.1}, ValueError, "negative_slope=-0.1"),
+        ({"negative_slope": NAN}, ValueError, "negative_slope=nan"),
+        ({"negative_slope": None}, TypeError, "negative_slope"),
+        ({"lrn": 5}, TypeError, "lrn must be a mapping"),
+        ({"lrn": {"k": 2}}, TypeError, "no other keys"),
+        ({"lrn": {"axis": 0}}, TypeError, "no other keys"),
+        ({"lrn": {"size": 0}}, ValueError, "size=0"),
+        ({"regions": [0, 2, 6]}, TypeError, "regions is a list"),
+        ({"x": X[:, 1:], "regions": REGIONS}, ValueError, "x has length 5"),
+    ],
+)
+def test_errors_name_the_argument(nn, keywords, error, named):
+    for function in nn.epilogue, partial(nn.epilogue_grad, X):
+        with pytest.raises(error, match=named):
+            function(**{"x": X, "axis": 0} | keywords)
+
+
+def test_other_errors(nn):
+    with pytest.raises(ValueError, match="grad has shape"):
+        nn.epilogue_grad(X, X, axis=0, regions=REGIONS)
+    for stride, error in [(0, ValueError), (1.5, TypeError), ((2, 2), ValueError)]:
+        with pytest.raises(error, match="stride"):
+            fastnn.regular_regions((4, 6), stride, axis=1)
+
+
+def test_empty_arrays(nn):
+    regions = fastnn.regular_regions((0, 3, 6), 2, axis=2)
+    y = nn.epilogue(np.ones((0, 3, 6)), np.ones(3), axis=1, lrn={}, regions=regions)
+    dx, dbias = nn.epilogue_grad(y, np.ones((0, 3, 6)), axis=1, lrn={}, regions=regions)
+    assert (y.shape, dx.shape, dbias.tolist()) == ((0, 3, 3), (0, 3, 6), [0, 0, 0])
+
+
+def block_for(x, lrn=True, stride=2, axis=1):
+    """Both calls on it, as functions of `out`."""
+    pooled = (2, 3) if axis == 1 else (1, 2)
+    steps = {"axis": axis, "lrn": {"alpha": 1.0} if lrn else None}
+    steps["regions"] = stride and fastnn.regular_regions(x.shape, stride, axis=pooled, overlapping=True)
+    bias = np.linspace(-1, 1, x.shape[axis], dtype="f4").tolist()
+    forward = partial(fastnn.epilogue, x, bias, **steps)
+    return forward, partial(fastnn.epilogue_grad, forward(), x, bias, **steps)
+
+
+@pytest.mark.parametrize("kind", VIEWS)
+@pytest.mark.parametrize("steps", [{}, {"lrn": False}, {"stride": None, "axis": 3}])
+def test_same_bits_on_any_threads_and_for_any_view(cpu, kind, steps):
+    view = VIEWS[kind](random((4, 30, 130, 140)))
+    fastnn.set_num_threads(1)
+    y, pair = (call() for call in block_for(in_the_same_order(view), **steps))
+    fastnn.set_num_threads(len(kind) % 6 + 2)
+    forward, backward = block_for(view, **steps)
+    for result, expected in zip((forward(), *backward()), (y, *pair), strict=True):
+        assert_same_bits(result, expected)
+
+
+@pytest.mark.parametrize("layout", ["fortran", "sliced", "misaligned"])
+def test_out_of_any_layout(device, layout):
+    with tiles_of(5000):
+        forward, backward = block_for(device.put(random((3, 8, 15, 21))))
+        expected = [device.get(one) for one in (forward(), *backward())]
+        y, *pair = outs = [device.put(ar.laid_out(np.ones_like(one), layout)) for one in expected]
+        forward(out=y), backward(out=pair)
+    for out, right in zip(outs, expected, strict=True):
+        assert_same_bits(device.get(out), right)
+
+
+def test_out_may_be_an_input(device):
+    for steps in {"stride": None}, {"stride": None, "lrn": False}:
+        forward, backward = block_for(x := device.put(random((3, 8, 15, 21))), **steps)
+        y, (dx, dbias) = forward(), backward()
+        assert_same_bits(device.get(backward(out=(backward.args[0], dbias))[0]), device.get(dx))
+        assert_same_bits(device.get(forward(out=x)), device.get(y))
+
+
+@pytest.mark.parametrize(
+    ("shape", "steps"),
+    [
+        ((64, 96, 55, 55), {}),
+        ((1, 8, 1500, 1500), {}),
+        ((1, 1500, 1500, 8), {"axis": 3}),
+        ((1, 2, 3000, 3000), {"lrn": False, "stride": 100}),
+        ((2, 2_000_000, 2, 2), {}),
+        ((1, 256, 256, 256), {"axis": 3, "lrn": False, "stride": 256}),
+        ((1000, 2, 2, 5000), {"axis": 3, "lrn": False, "stride": None}),
+    ],
+)
+@pytest.mark.parametrize("dtype", ["f4", "f2"])
+def test_scratch_is_bounded(shape, steps, dtype):
+    x = np.ones(shape, dtype)
+    for call in block_for(x, **steps):
+        call = partial(call.func, *call.args[:-1], np.array(call.args[-1], "f4"), **call.keywords)
+        out = call()
+        with traced():
+            call(out=out)
+            assert tracemalloc.get_traced_memory()[1] <= (16 << 20) + x.nbytes / 20
+
+
+@needs_plain_malloc
+@pytest.mark.parametrize("shape", [(8, 96, 55, 55), (1, 8, 9, 9)])
+def test_it_is_no_slower_than_the_separate_calls(shape):
+    x, bias, regions = random(shape), random(shape[1]), fastnn.regular_regions(shape, 2, axis=(2, 3), overlapping=True)
+
+    def in_turn():
+        return fastnn.fractional_max_pool(fastnn.lrn(np.maximum(fastnn.bias_add(x, bias, axis=1), 0), axis=1), regions)
+
+    assert_costs_at_most(1, partial(fastnn.epilogue, x, bias, axis=1, lrn={}, regions=regions), in_turn)
