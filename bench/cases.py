@@ -12,14 +12,23 @@ class Case(NamedTuple):
     operation: str
     label: str
     shape: tuple[int, ...]
-    options: dict[str, Any]
+    options: dict[str, Any]  # for `where` and `scale`, the shape
     dtype: str = "float32"
+    view: tuple[Any, ...] = ()  # the operation sees this part of an array of `shape`
 
     def __str__(self) -> str:
         return f"{self.operation.removeprefix('fractional_')} {self.label}"
 
     def random(self, shape: tuple[int, ...] | None = None) -> np.ndarray:
-        return np.random.default_rng(0).standard_normal(shape or self.shape, np.float32).astype(self.dtype)
+        """LRN gets activations as large as a trained network's, and a product factors that keep it in range."""
+        values = np.random.default_rng(0).standard_normal(shape or self.shape, np.float32)
+        if self.operation.startswith("lrn") or self.dtype == "uint8":
+            values = np.clip(values * 100, 0, 255)
+        elif self.operation == "reduce_prod":
+            values = 1 + values / 1000
+        if self.options.get("skipna"):
+            values[values > 1.28] = np.nan  # a tenth
+        return values.astype(self.dtype)[() if shape else self.view]
 
     def arguments(self) -> tuple[list[Any], dict[str, Any]]:
         """Of the fastnn function."""
@@ -28,9 +37,19 @@ class Case(NamedTuple):
             regions = fastnn.fractional_regions(self.shape, rng=0, **self.options)
             grads = [self.random(regions.output_shape(self.shape))] * self.operation.endswith("grad")
             return [*grads, *[x] * (self.operation != "fractional_avg_pool_grad"), regions], {}
+        options = dict(self.options)
+        if "epilogue" in self.operation:
+            pooled, overlapping = (2, 3) if options["axis"] == 1 else (1, 2), options.pop("overlapping")
+            options["regions"] = fastnn.regular_regions(self.shape, 2, axis=pooled, overlapping=overlapping)
+            grads = [self.random(options["regions"].output_shape(self.shape))] * self.operation.endswith("grad")
+            return [*grads, x, self.random((self.shape[options["axis"]],))], options
+        if "where" in options:
+            options["where"] = self.random(options["where"]) > 0
+        if "scale" in options:
+            options["scale"] = self.random(options["scale"]).astype("f4") + 1
         if self.operation == "bias_add":
-            return [x, self.random((self.shape[self.options["axis"]],))], self.options
-        return [self.random(), x] if self.operation == "lrn_grad" else [x], self.options
+            return [x, self.random((self.shape[options["axis"]],)).astype(options.get("dtype", self.dtype))], options
+        return [self.random(), x] if self.operation == "lrn_grad" else [x], options
 
     def reduced_axes(self) -> tuple[int, ...]:
         axes, axis = range(len(self.shape)), self.options["axis"]
@@ -46,14 +65,14 @@ class Case(NamedTuple):
 
 NCHW_POOL = {"ratio": math.sqrt(2), "axis": (2, 3), "overlapping": True}
 NHWC_POOL = NCHW_POOL | {"axis": (1, 2)}
+ALEXNET_BLOCK, VGG_BLOCK = {"lrn": {}, "overlapping": True}, {"lrn": None, "overlapping": False}  # of stride 2
 
 CASES = [
     Case("lrn", "AlexNet NCHW", (16, 96, 55, 55), {"axis": 1}),
     Case("lrn", "AlexNet NHWC", (16, 55, 55, 96), {"axis": -1}),
     Case("lrn", "GoogLeNet, batch 1", (1, 192, 56, 56), {"axis": 1}),
-    Case("lrn", "GoogLeNet, batch 1, alpha 1", (1, 192, 56, 56), {"axis": 1, "alpha": 1.0}),
     Case("lrn", "beta 0.6", (16, 256, 27, 27), {"axis": 1, "beta": 0.6}),
-    Case("lrn", "beta 0.6, alpha 1", (16, 256, 27, 27), {"axis": 1, "beta": 0.6, "alpha": 1.0}),
+    Case("lrn", "20 channels NHWC", (64, 32, 32, 20), {"axis": -1}),
     Case("lrn", "size 11 NHWC", (16, 28, 28, 256), {"axis": -1, "size": 11, "beta": 0.5}),
     Case("lrn", "5 x 5 box", (16, 32, 64, 64), {"axis": (2, 3)}),
     Case("lrn", "float16 NHWC", (16, 55, 55, 96), {"axis": -1}, "float16"),
@@ -63,6 +82,7 @@ CASES = [
     Case("bias_add", "ResNet NCHW", (16, 128, 56, 56), {"axis": 1}),
     Case("bias_add", "ResNet NHWC", (16, 56, 56, 128), {"axis": -1}),
     Case("bias_add", "RGB frames", (4, 480, 640, 3), {"axis": -1}),
+    Case("bias_add", "uint8 frames, scaled", (4, 480, 640, 3), {"axis": -1, "scale": (3,), "dtype": "f4"}, "uint8"),
     Case("bias_add_grad", "ResNet NCHW", (16, 128, 56, 56), {"axis": 1}),
     Case("bias_add_grad", "ResNet NHWC", (16, 56, 56, 128), {"axis": -1}),
     Case("bias_add_grad", "RGB frames", (4, 480, 640, 3), {"axis": -1}),
@@ -74,6 +94,11 @@ CASES = [
     Case("fractional_max_pool_grad", "NHWC", (16, 60, 60, 96), NHWC_POOL),
     Case("fractional_avg_pool", "NHWC", (16, 60, 60, 96), NHWC_POOL),
     Case("fractional_avg_pool_grad", "NHWC", (16, 60, 60, 96), NHWC_POOL),
+    Case("epilogue", "AlexNet NCHW", (16, 96, 55, 55), {"axis": 1} | ALEXNET_BLOCK),
+    Case("epilogue", "AlexNet NHWC", (16, 55, 55, 96), {"axis": -1} | ALEXNET_BLOCK),
+    Case("epilogue", "VGG NCHW", (8, 64, 112, 112), {"axis": 1} | VGG_BLOCK),
+    Case("epilogue_grad", "AlexNet NCHW", (16, 96, 55, 55), {"axis": 1} | ALEXNET_BLOCK),
+    Case("epilogue_grad", "VGG NHWC", (8, 112, 112, 64), {"axis": -1} | VGG_BLOCK),
     Case("reduce_sum", "one long vector", (20_000_000,), {"axis": None}),
     Case("reduce_sum", "rows", (4000, 5000), {"axis": (1,)}),
     Case("reduce_sum", "columns", (4000, 5000), {"axis": (0,)}),
@@ -83,6 +108,21 @@ CASES = [
     Case("reduce_sum", "alternating", (40, 50, 60, 70), {"axis": (1, 3)}),
     Case("reduce_sum", "tiny", (10, 12), {"axis": (0,)}),
     Case("reduce_mean", "7 x 7 planes", (48, 2048, 7, 7), {"axis": (2, 3)}),
+    Case("reduce_mean", "uint8 RGB frames", (16, 480, 640, 3), {"axis": (0, 1, 2)}, "uint8"),
+    Case("reduce_prod", "columns", (4000, 5000), {"axis": (0,)}),
+    Case("reduce_sum", "a crop", (64, 512, 512), {"axis": (1, 2)}, view=np.s_[:, 32:-32, 32:-32]),
+    Case("reduce_max", "one colour", (16, 480, 640, 3), {"axis": (1, 2)}, view=np.s_[..., 1]),
     Case("reduce_max", "rows", (4000, 5000), {"axis": (1,)}),
     Case("reduce_max", "columns", (4000, 5000), {"axis": (0,)}),
+    Case("reduce_var", "rows", (4000, 5000), {"axis": (1,)}),
+    Case("reduce_std", "image stack", (64, 512, 512), {"axis": (0,)}),
+    Case("reduce_std", "float64 columns", (4000, 2500), {"axis": (0,)}, "float64"),
+    Case("reduce_moments", "NCHW", (32, 64, 56, 56), {"axis": (0, 2, 3)}),
+    Case("reduce_moments", "uint8 RGB frames", (16, 480, 640, 3), {"axis": (0, 1, 2)}, "uint8"),
+    Case("reduce_minmax", "one long vector", (20_000_000,), {"axis": None}),
+    Case("reduce_argmax", "rows", (16000, 1000), {"axis": (1,)}),
+    Case("reduce_argmin", "columns", (20, 500_000), {"axis": (0,)}),
+    Case("reduce_mean", "skipping NaN", (365, 180, 256), {"axis": (0,), "skipna": True}),
+    Case("reduce_std", "skipping NaN", (365, 180, 256), {"axis": (1, 2), "skipna": True}),
+    Case("reduce_mean", "with a mask", (365, 180, 256), {"axis": (1, 2), "where": (180, 256)}),
 ]

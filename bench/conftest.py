@@ -5,7 +5,7 @@ import timeit
 import pytest
 
 import fastnn
-from fastnn._cpu import CPU
+from fastnn._cpu import CpuBackend
 
 
 @pytest.fixture
@@ -42,4 +42,4 @@ def measure_in_turn(benchmark):
 
 
 def pytest_benchmark_update_machine_info(machine_info):
-    machine_info["fastnn"] = {"threads": fastnn.get_num_threads(), "instruction set": CPU.instruction_set}
+    machine_info["fastnn"] = {"threads": fastnn.get_num_threads(), "instruction set": CpuBackend().instruction_set}

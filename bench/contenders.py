@@ -15,16 +15,35 @@ import fastnn
 Timed = Callable[[], Any] | None
 
 
-def fastnn_call(case: Case) -> Timed:
+def fastnn_call(case: Case) -> partial[Any]:
     arguments, keywords = case.arguments()
     return partial(getattr(fastnn, case.operation), *arguments, **keywords)
 
 
+def separate_calls(case: Case) -> Timed:
+    """The epilogue's steps, by fastnn's own functions."""
+    if case.operation != "epilogue":
+        return None
+    (x, bias), options = case.arguments()
+
+    def steps() -> np.ndarray:
+        y = fastnn.bias_add(x, bias, axis=options["axis"])
+        np.maximum(y, 0, out=y)
+        y = y if options["lrn"] is None else fastnn.lrn(y, axis=options["axis"])
+        return fastnn.fractional_max_pool(y, options["regions"])
+
+    return steps
+
+
+def bytes_moved(call: partial[Any]) -> int:
+    result = call()
+    arrays = [*call.args, *call.keywords.values(), *(result if isinstance(result, tuple) else [result])]
+    return sum(getattr(array, "nbytes", 0) for array in arrays)
+
+
 def copy_call(case: Case) -> Timed:
     """Moves as many bytes as the operation reads and writes, on one thread, into memory that is already mapped."""
-    arguments, keywords = case.arguments()
-    arrays = [*arguments, getattr(fastnn, case.operation)(*arguments, **keywords)]
-    source = np.ones(sum(getattr(array, "nbytes", 0) for array in arrays) // 2, np.uint8)
+    source = np.ones(bytes_moved(fastnn_call(case)) // 2, np.uint8)
     return partial(np.copyto, source.copy(), source)
 
 
@@ -35,34 +54,82 @@ def reduction(case: Case) -> str | None:
     return "sum" if case.operation == "bias_add_grad" else None
 
 
+def is_plain(case: Case) -> bool:
+    """Whether it is an operation that the inference runtimes have."""
+    is_statistic = reduction(case) not in (None, "sum", "mean", "prod", "max")
+    return not (is_statistic or case.options.keys() & {"skipna", "where", "scale"})
+
+
 def broadcast_bias(case: Case) -> np.ndarray:
     shape = [1] * len(case.shape)
     shape[case.options["axis"]] = -1
-    return case.arguments()[0][1].reshape(shape)
+    return case.arguments()[0][-1].reshape(shape)
 
 
 def lrn_options(case: Case) -> tuple[int, float, float]:
     return case.options.get("size", 5), 1e-4, case.options.get("beta", 0.75)
 
 
-def numpy_call(case: Case) -> Timed:
-    if name := reduction(case):
-        return partial(getattr(np, name), case.random(), case.reduced_axes())
-    return partial(np.add, case.random(), broadcast_bias(case)) if case.operation == "bias_add" else None
+def numpy_call(case: Case, library: Any = np) -> Timed:
+    (x, *_), options = case.arguments()
+    if case.operation == "bias_add":
+        add = partial(library.add, x, broadcast_bias(case))
+        return (lambda: add() * options["scale"]) if "scale" in options else add
+    if not (name := reduction(case)) or ("where" in options and library is not np):
+        return None
+    axes = case.reduced_axes()[0] if name.startswith("arg") else case.reduced_axes()
+    names = {"moments": ["mean", "var"], "minmax": ["min", "max"]}.get(name, [name])
+    functions = [getattr(library, "nan" * ("skipna" in options) + one) for one in names]
+    mask = {key: options[key] for key in options.keys() & {"where"}}
+    return lambda: [function(x, axes, **mask) for function in functions]
 
 
-def torch_call(case: Case, device: str = "cpu") -> Timed:
+def bottleneck_call(case: Case) -> Timed:
+    import bottleneck
+
+    name, axes = reduction(case), case.options["axis"]
+    if name not in ("var", "std", "argmin", "argmax") and "skipna" not in case.options:
+        return None
+    x = case.random()
+    x = x.reshape(len(x), -1) if axes == (1, 2) else x  # it takes one axis
+    return partial(getattr(bottleneck, f"nan{name}"), x, axes[0])
+
+
+def torch_reduction(case: Case, name: str, x: Any) -> Timed:
     import torch
 
-    x, axis = torch.from_numpy(case.random()).to(device), case.options["axis"]
+    if "where" in case.options or (name == "std" and "skipna" in case.options):
+        return None
+    if name == "minmax":
+        return partial(torch.aminmax, x)
+    axes = case.reduced_axes()[0] if name in ("prod", "argmin", "argmax") else case.reduced_axes()
+    name = "nan" * ("skipna" in case.options) + {"max": "amax", "moments": "var_mean"}.get(name, name)
+    if name == "var_mean":
+        return lambda: torch.var_mean(x.float(), axes)
+    return partial(getattr(torch, name), x, axes, **{"dtype": torch.float64} if case.dtype == "uint8" else {})
+
+
+def torch_call(case: Case) -> Timed:
+    import torch
+
+    x, axis = torch.from_dlpack(case.random()), case.options["axis"]
     if name := reduction(case):
-        return partial(getattr(torch, {"max": "amax"}.get(name, name)), x, case.reduced_axes())
+        return torch_reduction(case, name, x)
     if case.operation == "bias_add":
-        return partial(torch.add, x, torch.from_numpy(broadcast_bias(case)).to(device))
-    if "max_pool" in case.operation:  # its windows are 2 x 2, which is less work than overlapping cells
+        add, scale = partial(torch.add, x, torch.from_dlpack(broadcast_bias(case))), case.arguments()[1].get("scale")
+        return add if scale is None else lambda: add().mul_(torch.from_dlpack(scale))
+    if "epilogue" in case.operation:
+        x, bias = x.movedim(axis, 1), torch.from_dlpack(case.arguments()[0][-1])[:, None, None]
+
+        def forward() -> Any:
+            y = torch.relu(x + bias)
+            y = y if case.options["lrn"] is None else torch.nn.functional.local_response_norm(y, 5)
+            return torch.nn.functional.max_pool2d(y, 2 + case.options["overlapping"], 2)
+
+    elif "max_pool" in case.operation:  # its windows are 2 x 2, which is less work than overlapping cells
         x = x if axis == (2, 3) else x.movedim(-1, 1)
         forward = partial(torch.nn.functional.fractional_max_pool2d, x, 2, output_ratio=[1 / case.options["ratio"]] * 2)
-    elif "lrn" in case.operation and isinstance(axis, int) and (case.dtype == "float32" or device != "cpu"):
+    elif "lrn" in case.operation and isinstance(axis, int) and (case.dtype == "float32" or x.is_cuda):
         x = x.movedim(axis, 1)
         forward = partial(torch.nn.functional.local_response_norm, x, *lrn_options(case))
     else:
@@ -77,6 +144,8 @@ def torch_call(case: Case, device: str = "cpu") -> Timed:
 def tensorflow_call(case: Case) -> Timed:
     import tensorflow as tf
 
+    if case.view or case.dtype == "uint8" or not is_plain(case):  # it has no views, and its mean wraps
+        return None
     x, axis, ops = tf.constant(case.random()), case.options["axis"], tf.raw_ops
     if name := reduction(case):
         return partial(getattr(ops, name.title()), input=x, axis=tf.constant(case.reduced_axes()))
@@ -110,7 +179,7 @@ def onnxruntime_call(case: Case) -> Timed:
     import onnxruntime
     from onnx import helper, numpy_helper
 
-    if case.dtype != "float32":
+    if case.dtype != "float32" or case.view or not is_plain(case):
         return None
     if name := reduction(case):
         node, constant = helper.make_node(f"Reduce{name.title()}", "xc", "y"), np.array(case.reduced_axes())
@@ -147,11 +216,17 @@ def openvino_call(case: Case) -> Timed:
     import openvino
     from openvino import opset13
 
-    if case.operation != "lrn" or case.options["axis"] == -1:
+    if case.operation not in ("lrn", "epilogue") or case.options["axis"] == -1:
         return None
     size, alpha, beta = lrn_options(case)
-    x = opset13.parameter(case.shape, np.float32)
-    model = openvino.Model([opset13.lrn(x, np.ravel(case.options["axis"]), alpha, beta, 1.0, size)], [x])
+    y = x = opset13.parameter(case.shape, np.float32)
+    if case.operation == "epilogue":
+        y = opset13.relu(opset13.add(x, broadcast_bias(case)))
+    if case.options.get("lrn", {}) is not None:
+        y = opset13.lrn(y, np.ravel(case.options["axis"]), alpha, beta, 1.0, size)
+    if case.operation == "epilogue":
+        y = opset13.max_pool(y, [2, 2], [1, 1], [0, 0], [0, 0], [2 + case.options["overlapping"]] * 2)
+    model = openvino.Model([y.output(0)], [x])
     request = openvino.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"}).create_infer_request()
     return partial(request.infer, [case.random()], share_inputs=True, share_outputs=True)
 
@@ -160,7 +235,9 @@ def openvino_call(case: Case) -> Timed:
 CONTENDERS: dict[str, tuple[str, Callable[[Case], Timed]]] = {
     "fastnn": ("fastnn", fastnn_call),
     "copy": ("numpy", copy_call),
+    "unfused": ("fastnn", separate_calls),
     "NumPy": ("numpy", numpy_call),
+    "bottleneck": ("bottleneck", bottleneck_call),
     "PyTorch": ("torch", torch_call),
     "TensorFlow": ("tensorflow", tensorflow_call),
     "ONNX Runtime": ("onnxruntime", onnxruntime_call),

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from fractions import Fraction
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,17 @@ from pages import publish, table
 import fastnn
 
 LIBRARIES: dict[str, dict[str, Callable[..., Any]]] = {
-    "fastnn": {"sum": fastnn.reduce_sum, "mean": fastnn.reduce_mean, "norm": fastnn.reduce_euclidean_norm},
-    "NumPy": {"sum": np.sum, "mean": np.mean, "norm": lambda x, axis: np.linalg.norm(x, axis=axis)},
+    "fastnn": {name: getattr(fastnn, f"reduce_{name}") for name in ("sum", "mean", "var", "std")}
+    | {"norm": fastnn.reduce_euclidean_norm, "mean without NaN": partial(fastnn.reduce_mean, skipna=True)},
+    "NumPy": {name: getattr(np, name) for name in ("sum", "mean", "var", "std")}
+    | {"norm": lambda x, axis: np.linalg.norm(x, axis=axis), "mean without NaN": np.nanmean},
     "PyTorch": {
         "sum": lambda x, axis: torch.from_numpy(x).sum(axis),
         "mean": lambda x, axis: torch.from_numpy(x).mean(axis),
+        "var": lambda x, axis: torch.from_numpy(x).var(axis, correction=0),
+        "std": lambda x, axis: torch.from_numpy(x).std(axis, correction=0),
         "norm": lambda x, axis: torch.linalg.vector_norm(torch.from_numpy(x), dim=axis),
+        "mean without NaN": lambda x, axis: torch.from_numpy(x).nanmean(axis),
     },
 }
 
@@ -34,14 +40,25 @@ def hard_inputs() -> Iterator[tuple[str, str, np.ndarray, int]]:
     yield "norm", "4M normal values, along a row", rng.standard_normal((2, 4_000_000), np.float32), 1
     yield "norm", "1,000 values near 1e30", rng.normal(1e30, 1e29, (2, 1000)).astype(np.float32), 1
     yield "norm", "1,000 values near 1e-200", rng.normal(1e-200, 1e-201, (2, 1000)), 1
+    yield "var", "2\\*\\*23 + [0, 1, 3]", np.float32([[2**23, 2**23 + 1, 2**23 + 3]]), 1
+    yield "std", "1M values near 1,000, down a column", rng.normal(1000, 1, (1_000_000, 2)).astype(np.float32), 0
+    yield "var", "1M values near 1e12, down a column", rng.normal(1e12, 1, (1_000_000, 2)), 0
+    yield "std", "0 and 600, 500 times", np.float16([[0, 600] * 500]), 1
+    gappy = np.tile(np.float32([[299], [301], [np.nan]]), (2**20, 2))
+    yield "mean without NaN", "299, 301 and NaN, 1M times, down a column", gappy, 0
 
 
 def truth(operation: str, values: list[float]) -> Fraction:
     if operation == "norm":
         return Fraction(math.hypot(*values))
+    values = [value for value in values if not math.isnan(value)]
+    if operation in ("var", "std"):
+        mean = truth("mean", values)
+        variance = sum((Fraction(value) - mean) ** 2 for value in values) / len(values)
+        return variance if operation == "var" else Fraction(math.sqrt(variance))
     total = math.fsum(values)
     exact = Fraction(total) + Fraction(math.fsum([*values, -total]))
-    return exact / len(values) if operation == "mean" else exact
+    return exact / len(values) if operation.startswith("mean") else exact
 
 
 def worst_error(results: np.ndarray, truths: list[Fraction]) -> str:

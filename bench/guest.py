@@ -1,5 +1,7 @@
 """Times calls that alternate with another library's, against the two libraries running apart."""
 
+import itertools
+import os
 import statistics
 import subprocess
 import sys
@@ -14,6 +16,7 @@ from contenders import fastnn_call, onnxruntime_call
 from pages import publish, table
 
 MATRIX = np.ones((640, 640), np.float32)
+SETTINGS = {"": {}, "`GOMP_SPINCOUNT=3000`": {"GOMP_SPINCOUNT": "3000"}}
 
 
 def pytorch() -> Callable[[], Any]:
@@ -52,8 +55,13 @@ def measure(host: str) -> None:
 
 
 def main() -> None:
-    rows = [[host, *subprocess.check_output([sys.executable, __file__, host], text=True).split()] for host in HOSTS]
-    publish("guest", table(["other library", "its ms alone", "in turn", "fastnn's ms alone", "in turn"], rows))
+    rows = []
+    for host, (label, variables) in itertools.product(HOSTS, SETTINGS.items()):
+        times = subprocess.check_output([sys.executable, __file__, host], text=True, env=os.environ | variables)
+        rows.append([host, label, *times.split()])
+    publish(
+        "guest", table(["other library", "setting", "its ms alone", "in turn", "fastnn's ms alone", "in turn"], rows)
+    )
 
 
 if __name__ == "__main__":

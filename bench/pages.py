@@ -15,4 +15,5 @@ def publish(name: str, text: str) -> None:
     print(f"\n{text}")
     section = re.compile(f"(<!-- {name} -->\n).*?(<!-- end -->)", re.DOTALL)
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        page.write_text(section.sub(lambda match: f"{match[1]}{text}\n{match[2]}", page.read_text()))
+        before = page.read_text("utf-8")
+        page.write_text(section.sub(lambda match: f"{match[1]}{text}\n{match[2]}", before), "utf-8")

@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from pages import ROOT, publish, table
 
 Rows = dict[str, dict[str, dict[str, Any]]]  # by row, then by column: the facts of one timing
+OWN = ("fastnn", "copy", "unfused")  # the columns that are no peers
 WIN, LOSS = "#2a6fb0", "#c8442c"
 
 
@@ -29,14 +30,14 @@ def machine(run: dict[str, Any]) -> str:
 
 def fastest_peer(row: dict[str, dict[str, Any]]) -> tuple[str, float]:
     """Its name, and its time over ours."""
-    peer = min((name for name in row if name not in ("fastnn", "copy")), key=lambda name: row[name]["seconds"])
+    peer = min((name for name in row if name not in OWN), key=lambda name: row[name]["seconds"])
     return peer, row[peer]["seconds"] / row["fastnn"]["seconds"]
 
 
 def report_operations(rows: Rows, hardware: str) -> None:
-    versions = {name: facts["version"] for row in rows.values() for name, facts in row.items() if name != "copy"}
-    leads = {name: fastest_peer(row) for name, row in rows.items() if set(row) - {"fastnn", "copy"}}
-    columns = ["fastnn", "copy", *(name for name in versions if name != "fastnn")]
+    versions = {name: facts["version"] for row in rows.values() for name, facts in row.items() if name not in OWN[1:]}
+    leads = {name: fastest_peer(row) for name, row in rows.items() if set(row) - set(OWN)}
+    columns = [*OWN, *(name for name in versions if name != "fastnn")]
     lines = [
         [name, str(tuple(row["fastnn"]["shape"])), f"**{leads[name][1]:.1f}x**" if name in leads else ""]
         + [duration(row[column]["seconds"]) if column in row else "" for column in columns]

@@ -1,7 +1,8 @@
-"""Times the operations over lengths, windows, betas, ratios, dtypes and sizes; charts them; and looks for cliffs.
+"""Times the operations over shapes, parameters, dtypes, values and views; charts them; and looks for cliffs.
 
 A cliff is a point that costs over twice as much for each element as both its neighbours, or, beyond the caches,
-ten times the data taking over twelve times as long. The exit status says whether there is one.
+ten times the data taking over twelve times as long; or special values costing over 1.5 times as much as none.
+The exit status says whether there is one.
 """
 
 import sys
@@ -24,6 +25,18 @@ BETAS = [0.1, 0.25, 0.4, 0.5, 0.6, 0.75, 0.9, 1.0, 1.5, 2.0]
 RATIOS = [1.0, 1.1, 1.25, 1.44, 1.73, 2, 2.3, 2.7, 3, 3.5, 4, 5, 6, 8, 12, 16, 32]
 DTYPES = ["uint8", "int16", "float16", "bfloat16", "float32", "float64", "int32", "int64"]
 SIZES = [10**power for power in range(3, 10)]
+LARGE_WINDOWS = [3, 5, 7, 9, 13, 17, 21, 31, 41, 61, 81, 121, 161, 241, 321, 481, 641, 961, 1999]
+VALUES = {"clean": (0, 0.0)} | {f"{share:.1%} {v:g}": (v, share) for v in (np.nan, np.inf, 0) for share in (0.001, 0.5)}
+VIEWS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "dense": lambda x: x,
+    "crop": lambda x: x[:, 4:-4, 8:-8],
+    "rows ::2": lambda x: x[:, ::2],
+    "rows ::-1": lambda x: x[:, ::-1],
+    "broadcast": lambda x: np.broadcast_to(x[:1], x.shape),
+    "swapped": lambda x: x.astype(x.dtype.newbyteorder()),
+    "::-1": lambda x: x[..., ::-1],
+    "::2": lambda x: x[..., ::2],
+}
 CACHES = 10**8  # bytes that are surely beyond them
 SECOND_LOOKS = 5  # a real cliff survives them all; a shared machine's slow spell lasts for seconds
 
@@ -73,8 +86,17 @@ def over_windows(name: str, axis: Any) -> Callable[[int], Timed]:
     return lambda size: timed(name, array(256, 256), size=size, axis=axis)
 
 
-def over_betas(name: str, alpha: float) -> Callable[[float], Timed]:
-    return lambda beta: timed(name, array(64, 256), axis=1, alpha=alpha, beta=beta)
+def over_large_windows(name: str, *shape: int) -> Callable[[int], Timed]:
+    return lambda size: timed(name, array(*shape), size=size, axis=tuple(range(1, len(shape) + 1)))
+
+
+def holding(value: float, share: float) -> np.ndarray:
+    x = array(64, 256)
+    return np.where(np.random.default_rng(1).random(x.shape) < share, np.float32(value), x)
+
+
+def over_betas(name: str, dtype: str) -> Callable[[float], Timed]:
+    return lambda beta: timed(name, array(64, 256, dtype=dtype), axis=1, alpha=1, beta=beta)
 
 
 def over_ratios(name: str, axis: tuple[int, int], *shape: int) -> Callable[[float], Timed]:
@@ -100,9 +122,17 @@ PANELS: dict[str, tuple[Iterable[Any], dict[str, Callable[[Any], Timed]]]] = {
             for label, axis in [("along", 2), ("across", 1), ("box", (1, 2))]
         },
     ),
+    "LRN window on every axis": (
+        LARGE_WINDOWS,
+        {
+            f"{name} {' x '.join(map(str, shape))}": over_large_windows(name, *shape)
+            for name in ("lrn", "lrn_grad")
+            for shape in [(1000, 1000), (100, 100, 100)]
+        },
+    ),
     "LRN beta": (
         BETAS,
-        {f"{name} alpha {a:g}": over_betas(name, a) for name in ("lrn", "lrn_grad") for a in (1e-6, 1)},
+        {f"{name} {t}": over_betas(name, t) for name in ("lrn", "lrn_grad") for t in ("float32", "float64")},
     ),
     "pooling ratio": (
         RATIOS,
@@ -112,6 +142,14 @@ PANELS: dict[str, tuple[Iterable[Any], dict[str, Callable[[Any], Timed]]]] = {
     "dtype": (
         DTYPES,
         {n: lambda dtype, n=n, a=a: timed(n, array(64, 256, dtype=dtype), axis=a) for n, a in EVERY.items()},
+    ),
+    "special values": (
+        VALUES,
+        {n: lambda kind, n=n, a=a: timed(n, holding(*VALUES[kind]), axis=a) for n, a in EVERY.items()},
+    ),
+    "view": (
+        VIEWS,
+        {n: lambda kind, n=n, a=a: timed(n, VIEWS[kind](array(64, 256)), axis=a) for n, a in EVERY.items()},
     ),
     "bytes of input": (
         SIZES,
@@ -132,13 +170,15 @@ def nanoseconds_per_element(call: Callable[[], Any], elements: int, budget: floa
 def cliffs(values: list[Any], costs: list[float]) -> list[int]:
     if values == SIZES:
         return [i for i in range(1, len(costs)) if values[i - 1] >= CACHES and costs[i] > 1.2 * costs[i - 1]]
+    if values == list(VALUES):
+        return [i for i, cost in enumerate(costs) if cost > 1.5 * costs[0]]
     return [i for i in range(1, len(costs) - 1) if costs[i] > 2 * max(costs[i - 1], costs[i + 1])]
 
 
 def main() -> int:
-    figure, found, points = Figure(figsize=(13, 14), layout="constrained"), [], 0
+    figure, found, points = Figure(figsize=(13, 17), layout="constrained"), [], 0
     for number, (title, (given, lines)) in enumerate(PANELS.items(), 1):
-        axes, values = figure.add_subplot(4, 2, number), list(given)
+        axes, values = figure.add_subplot(5, 2, number), list(given)
         for label, make in lines.items():
             costs = [nanoseconds_per_element(*make(value)) for value in values]
             for _ in range(SECOND_LOOKS):
@@ -148,8 +188,9 @@ def main() -> int:
             points += len(costs)
             axes.plot(values, costs, ".-", label=label, linewidth=0.9, markersize=3)
         axes.set(xlabel=title, ylabel="ns per element", yscale="log")
-        if values != DTYPES and values != BETAS:
+        if not isinstance(values[0], str) and values != BETAS:
             axes.set_xscale("log")
+        axes.tick_params(labelsize=8)
         axes.legend(fontsize=7, ncols=2)
     figure.savefig(ROOT / "docs/sweep.png", dpi=80)
     publish("sweep", f"Cliffs among the {points:,} points: {'; '.join(found) or 'none'}.")

@@ -3,12 +3,9 @@
 import statistics
 from functools import partial
 
-import numpy as np
 import pytest
-from cases import CASES
-from contenders import broadcast_bias, reduction, torch_call
-
-import fastnn
+from cases import CASES, Case
+from contenders import bytes_moved, fastnn_call, numpy_call, torch_call
 
 cupy = pytest.importorskip("cupy")
 try:
@@ -17,27 +14,20 @@ except cupy.cuda.runtime.CUDARuntimeError:
     pytest.skip("no CUDA device", allow_module_level=True)
 
 
-def fastnn_call(case):
-    arguments, keywords = case.arguments()
-    arguments = [cupy.asarray(a) if isinstance(a, np.ndarray) else a for a in arguments]
-    return partial(getattr(fastnn, case.operation), *arguments, **keywords)
+class OnGpu(Case):
+    def random(self, shape=None):
+        """A short run of values over and over, since drawing them all would take longer than the timing."""
+        values = cupy.resize(cupy.asarray(super().random((100_003,))), shape or self.shape)
+        return values if shape else values[self.view]
 
 
 def copy_call(case):
-    call = fastnn_call(case)
-    source = cupy.ones(sum(getattr(array, "nbytes", 0) for array in (*call.args, call())) // 2, "u1")
+    source = cupy.ones(bytes_moved(fastnn_call(case)) // 2, "u1")
     return partial(source.copy().data.copy_from_device_async, source.data, source.nbytes)
 
 
-def cupy_call(case):
-    x = cupy.asarray(case.random())
-    if name := reduction(case):
-        return partial(getattr(cupy, name), x, case.reduced_axes())
-    return partial(cupy.add, x, cupy.asarray(broadcast_bias(case))) if case.operation == "bias_add" else None
-
-
 def pytorch_call(case):
-    return torch_call(case, "cuda") if pytest.importorskip("torch").cuda.is_available() else None
+    return torch_call(case) if pytest.importorskip("torch").cuda.is_available() else None
 
 
 def seconds(call, repeats=20):
@@ -50,7 +40,12 @@ def seconds(call, repeats=20):
     return cupy.cuda.get_elapsed_time(start, end) / 1000 / repeats
 
 
-CONTENDERS = {"fastnn": fastnn_call, "copy": copy_call, "CuPy": cupy_call, "PyTorch": pytorch_call}
+CONTENDERS = {
+    "fastnn": fastnn_call,
+    "copy": copy_call,
+    "CuPy": partial(numpy_call, library=cupy),
+    "PyTorch": pytorch_call,
+}
 
 
 @pytest.mark.parametrize("contender", CONTENDERS)
@@ -58,10 +53,10 @@ CONTENDERS = {"fastnn": fastnn_call, "copy": copy_call, "CuPy": cupy_call, "PyTo
 def test_operation(benchmark, case, contender):
     if "tiny" not in case.label:
         case = case.grown_to(128 << 20)  # beyond the second-level cache
-    call = CONTENDERS[contender](case)
+    call = CONTENDERS[contender](OnGpu(*case))
     if call is None:
         pytest.skip("no such operation in this library")
-    call()  # compiles and tunes
+    call()  # compiles
     timings = []
     benchmark.pedantic(lambda: timings.append(seconds(call)), rounds=5)
     facts = {"shape": case.shape, "seconds": statistics.median(timings), "device": DEVICE}

@@ -9,40 +9,19 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+from networks import NETWORKS, training_step
 from torch import nn
 
 from fastnn.compat.onnx import InferenceSession
 from fastnn.compat.torch import accelerate
 
 
-def alexnet_convolutions(groups):
-    def block(*convolution, **options):
-        return [nn.Conv2d(*convolution, **options), nn.ReLU()]
-
-    def normalised(*convolution, **options):
-        return [*block(*convolution, **options), nn.LocalResponseNorm(5, k=2), nn.MaxPool2d(3, 2)]
-
-    layers = [*normalised(3, 96, 11, 4), *normalised(96, 256, 5, 1, 2, groups=groups), *block(256, 384, 3, 1, 1)]
-    layers += [*block(384, 384, 3, 1, 1, groups=groups), *block(384, 256, 3, 1, 1, groups=groups)]
-    return nn.Sequential(*layers, nn.MaxPool2d(3, 2))
-
-
-def training_step(model):
-    images, optimiser = torch.randn(16, 3, 227, 227), torch.optim.SGD(model.parameters(), 1e-3)
-
-    def step():
-        optimiser.zero_grad()
-        model(images).square().mean().backward()
-        optimiser.step()
-
-    return step
-
-
-@pytest.mark.parametrize(("groups", "variant"), [(2, "as published"), (1, "without its groups")])
-def test_training_step(measure_in_turn, groups, variant):
-    model = alexnet_convolutions(groups)
-    steps = map(training_step, (model, accelerate(copy.deepcopy(model))))
-    measure_in_turn(*steps, "models", f"PyTorch, training step of AlexNet's convolutions {variant}, batch 16")
+@pytest.mark.parametrize(("name", "fuse"), [(next(iter(NETWORKS)), False), *((name, True) for name in NETWORKS)])
+def test_training_step(measure_in_turn, name, fuse):
+    network, shape = NETWORKS[name]
+    model = network()
+    steps = (training_step(one, shape) for one in (model, accelerate(copy.deepcopy(model), fuse=fuse)))
+    measure_in_turn(*steps, "models", f"PyTorch{' with `fuse=True`' * fuse}, training step of {name}")
 
 
 @pytest.mark.parametrize("layout", ["contiguous_format", "channels_last"])
