@@ -16,6 +16,7 @@ tools=$work/tools   # the compilers, and a Python of this version for this machi
 system=$work/system # the target's own Python
 
 install_for_target() { # folder, requirements...
-    "$tools/bin/pip" install --quiet --upgrade --only-binary :all: \
-        --platform "$tag" --platform "${tag/_2_28/_2_17}" --target "$@"
+    local platforms=()
+    for glibc in {17..28}; do platforms+=(--platform "${tag/_2_28/_2_$glibc}"); done # pip does not imply the older ones
+    "$tools/bin/pip" install --quiet --upgrade --only-binary :all: "${platforms[@]}" --target "$@"
 }
