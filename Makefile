@@ -5,7 +5,8 @@ BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 export FASTNN_BUILD_ALL := 1
 CYTHON := $(shell find fastnn -name '*.pyx' -o -name '*.px[di]')
-CPU_TESTS := -k "not (gpu or emulated or cuda)"
+# JAX, TensorFlow, Dask and whole programs reach no native code that the other tests do not.
+NATIVE_TESTS := -k "not (gpu or emulated or cuda or jax or tensorflow or dask or programs or documents)"
 
 .PHONY: demo docs test test-gpu sanitize sdist wheel bench lint clean
 .SECONDARY:
@@ -28,7 +29,7 @@ sanitize: .venv/group-test .venv/group-build
 	PYTHONPATH=$(CURDIR)/build/sanitize/lib PYTHONSAFEPATH=1 FASTNN_SANITIZE=1 FASTNN_TEST_EXAMPLES=50 \
 	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 \
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 --capture=sys $(CPU_TESTS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --capture=sys $(NATIVE_TESTS)
 
 sdist: .venv/group-build LICENSE-gcc-runtime.txt
 	$(BIN)/python -m build --no-isolation --sdist

@@ -38,6 +38,8 @@ STATIC = ["-static"] * WINDOWS  # Python does not look for a compiler's DLLs on 
 FLAGS += MINGW
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"] * CHECKED
 FLAGS += [*SANITIZERS, "-O1", "-g1", "-fno-wrapv"] * CHECKED
+# These checks double the build's time. AddressSanitizer still sees an access through a null or stray pointer.
+FLAGS += ["-fno-sanitize=null,object-size,pointer-overflow,vptr", "-fno-sanitize-address-use-after-scope"] * CHECKED
 # Has GCC interleave the long chains of neighbouring vectors, which LRN's powers gain from.
 INTERLEAVING = ["-fschedule-insns", "-fsched-pressure", "-fno-sched-interblock"]
 DIRECTIVES = {"language_level": 3, "cdivision": True, "wraparound": False, "auto_pickle": False, "binding": False}

@@ -13,7 +13,6 @@
 #include <string>
 #include <type_traits>
 #include <utility>
-#include <vector>
 
 #define __device__
 #define __global__
@@ -60,11 +59,9 @@ __attribute__((noinline)) inline void resume(unsigned thread) {
     threadIdx.x = thread;
     if (_setjmp(scheduler)) return;
     if (std::exchange(fibers[thread].started, true)) _longjmp(fibers[thread].context, 1);
-    static std::vector<char> stacks[1024];
     static ucontext_t start;
-    stacks[thread].resize(STACK_BYTES);
     getcontext(&start);
-    start.uc_stack = {stacks[thread].data(), 0, STACK_BYTES};
+    start.uc_stack = {new char[STACK_BYTES], 0, STACK_BYTES};  // not cleared, so few of its pages are touched
     makecontext(&start, fiber_main, 0);
     setcontext(&start);
 }

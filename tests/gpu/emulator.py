@@ -21,8 +21,8 @@ from fastnn._gpu.driver import THREADS, Driver
 
 HEADER = Path(__file__).with_name("emulator.hpp")
 CACHE = Path(__file__).parents[2] / "build/cuda"
-COMPILE = [os.environ.get("CXX", "g++"), "-xc++", "-std=c++17", "-O1", "-fPIC", "-fvisibility=hidden", "-w"]
-COMPILE += ["-ffp-contract=off", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE", "-fsanitize=alignment"]
+COMPILE = [os.environ.get("CXX", "g++"), "-xc++", "-std=c++17", "-Og", "-fPIC", "-fvisibility=hidden", "-w"]
+COMPILE += ["-ffp-contract=off", "-fno-strict-aliasing", "-fno-exceptions", "-U_FORTIFY_SOURCE", "-fsanitize=alignment"]
 GUARD = 4096
 
 
