@@ -189,8 +189,12 @@ def test_results_come_from_numpys_allocator():
 @needs_plain_malloc
 def test_huge_pages_are_numpys_choice():
     code = """
+        def huge():
+            return sum(line.startswith("VmFlags") and " hg" in line for line in open("/proc/self/smaps"))
+        before = huge()
         import numpy as np, fastnn
         y = fastnn.lrn(np.ones((16, 1 << 20), "f4"), axis=0)
-        print(any(line.startswith("VmFlags") and " hg" in line for line in open("/proc/self/smaps")))
+        print(huge() > before)
     """
-    assert output(code, NUMPY_MADVISE_HUGEPAGE="0") == "False"
+    # Python 3.15 asks for huge pages for its own arenas.
+    assert output(code, NUMPY_MADVISE_HUGEPAGE="0", PYTHONMALLOC="malloc") == "False"

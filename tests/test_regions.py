@@ -37,10 +37,16 @@ def test_ratio(length, ratio, cells):
     assert fractional_regions((2, length), ratio, axis=-1).output_shape((5, length)) == (5, cells)
 
 
-def test_a_seed_may_nest_deeply_but_not_for_ever():
+def test_a_seed_may_nest_as_numpy_allows_but_not_for_ever():
     deep, endless = functools.reduce(lambda seed, _: [seed], range(100), 7), []
     endless.append(endless)
-    assert fractional_regions((50,), 1.5, axis=0, rng=deep) == fractional_regions((50,), 1.5, axis=0, rng=7)
+    try:
+        generator = np.random.default_rng(deep)
+    except TypeError:  # recent NumPy takes no nested seed
+        with pytest.raises(TypeError, match="default_rng takes"):
+            fractional_regions((50,), 1.5, axis=0, rng=deep)
+    else:
+        assert fractional_regions((50,), 1.5, axis=0, rng=deep) == fractional_regions((50,), 1.5, axis=0, rng=generator)
     with pytest.raises(ValueError, match="no end"):
         fractional_regions((50,), 1.5, axis=0, rng=endless)
 

@@ -182,7 +182,7 @@ def test_import_needs_only_numpy():
         before = set(sys.modules)
         import fastnn
         added = {name.partition(".")[0] for name in set(sys.modules) - before if "cython" not in name}
-        print(added - sys.stdlib_module_names - {"numpy"})
+        print(added - sys.stdlib_module_names - {"numpy", "_missing_stdlib_info"})
     """
     assert output(code) == "{'fastnn'}"
 
