@@ -1,6 +1,7 @@
 """Awkward arrays, and comparisons that hold every element to its own bound."""
 
 import math
+import os
 
 import ml_dtypes
 import numpy as np
@@ -85,16 +86,19 @@ def floating(dtype):
     return np.dtype("f8") if dtype.kind in "biu" else native(dtype)
 
 
+WIDEST = np.dtype(os.environ.get("FASTNN_TEST_ORACLE", "longdouble"))
+
+
 def exact(values):
     """In the platform's widest type, which leaves a float64 result something to be compared with."""
     values = np.asarray(values)
     values = values.astype("f4") if values.dtype == bfloat16 else values
-    return values.astype(np.clongdouble if values.dtype.kind == "c" else np.longdouble)
+    return values.astype(np.promote_types(WIDEST, "c8") if values.dtype.kind == "c" else WIDEST)
 
 
 def skip_unless_exact_is_wider(dtype):
     """On Windows and Apple silicon `long double` is float64: the oracle overflows and drifts where fastnn does not."""
-    if np.dtype(dtype) in ("f8", "c16") and np.dtype(np.longdouble).itemsize == 8:
+    if np.dtype(dtype) in ("f8", "c16") and WIDEST.itemsize == 8:
         pytest.skip("the oracle needs a type that is wider than float64")
 
 
