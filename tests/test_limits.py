@@ -22,12 +22,6 @@ def assert_refused_quickly(call, message):
     assert time.process_time() - start < 1
 
 
-def tangled():
-    """An `out` whose elements may all be apart, but only a long search could tell. It is never touched."""
-    strides = 4 * np.random.default_rng(0).integers(2**44, 2**45, 30)
-    return np.lib.stride_tricks.as_strided(np.zeros(1, "f4"), (2,) * 30, strides)
-
-
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -38,11 +32,18 @@ def tangled():
         (lambda: tensorflow.fractional_max_pool(vast(1, LONGEST, LONGEST + 1, 1), 1.5), r"2\*\*28"),
         (lambda: fastnn.fractional_regions((LONGEST,) * 4, 1.5, axis=(0, 1, 2, 3)), "one to three"),
         (lambda: fastnn.reduce_sum(vast(2**40), range(10**18)), "more entries than an array can have axes"),
-        (lambda: fastnn.reduce_sum(vast(*(2,) * 30), (), out=tangled()), "overlap itself"),
     ],
 )
 def test_a_limit(call, message):
     assert_refused_quickly(call, message)
+
+
+def test_an_out_that_only_a_long_search_could_clear():
+    shape, strides = (2,) * 16, 4 * np.random.default_rng(0).integers(2**26, 2**27, 16)
+    offsets = strides @ np.indices(shape).reshape(16, -1)
+    assert len(np.unique(offsets)) == len(offsets)  # so only the limit can refuse it
+    never_touched = np.lib.stride_tricks.as_strided(np.zeros(1, "f4"), shape, strides)
+    assert_refused_quickly(lambda: fastnn.reduce_sum(vast(*shape), (), out=never_touched), "overlap itself")
 
 
 def test_pytorchs_limits():
