@@ -91,7 +91,7 @@ def test_keys_indices_and_slices_stay():
     for start, stop in itertools.combinations(range(5), 2):
         inputs = stock[:start](x).detach()
         assert_close(fused[start:stop](inputs.clone()), stock[start:stop](inputs.clone()))
-    fused[1] = stock[1] = nn.Tanh()
+    fused[1] = stock[1] = nn.Softsign()  # not Tanh: MKL's first threaded call may lose half its digits
     assert_close(fused(x), stock(x))
 
 
