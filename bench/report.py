@@ -49,9 +49,10 @@ def report_operations(rows: Rows, hardware: str) -> None:
     figure = Figure(figsize=(8, 1 + 0.22 * len(leads)), layout="constrained")
     axes = figure.subplots()
     ratios = [lead for _, lead in leads.values()]
-    bars = axes.barh(list(leads), [r - 1 for r in ratios], left=1, color=[WIN if r >= 1 else LOSS for r in ratios])
-    axes.bar_label(bars, [f"{lead:.1f}x {peer}" for peer, lead in leads.values()], padding=3, fontsize=8)
-    axes.set(xscale="log", xlim=(min(*ratios, 1) / 1.5, max(ratios) * 4), ylim=(len(leads), -1))
+    axes.barh(list(leads), [r - 1 for r in ratios], left=1, color=[WIN if r >= 1 else LOSS for r in ratios])
+    for row, (peer, lead) in enumerate(leads.values()):
+        axes.text(max(lead, 1) * 1.04, row, f"{lead:.1f}x {peer}", verticalalignment="center", fontsize=8)
+    axes.set(xscale="log", xlim=(min(*ratios, 1) / 1.1, max(ratios) * 4), ylim=(len(leads), -1))
     axes.set_title(f"The fastest peer's time over fastnn's\n{hardware}", fontsize=10)
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.tick_params(labelsize=8)
