@@ -159,7 +159,7 @@ template <class Terms> struct Folds {
             each([&](int r) INLINED {
                 from[r] = (const S*)(data + std::min<int64_t>(side + r, count - 1) * s.step);
                 sums[r] = blend(is_new, Chain::moved(lift(from[r] + last), last), Chain::identity());
-                if (whole || r == 0) prefetch(from[r] + last, s.ahead);
+                if (whole || r * L * sizeof(S) % 64 == 0) prefetch(from[r] + last, s.ahead);
             });
             int64_t i = side < count ? 0 : int64_t(whole);
             for (; i + 4 * L <= whole; i += 4 * L)
@@ -173,7 +173,10 @@ template <class Terms> struct Folds {
                 });
 #pragma GCC unroll 1
             for (const int64_t end = whole; i < end; i += L)
-                each([&](int r) INLINED { sums[r] = Chain::combine(sums[r], Chain::moved(lift(from[r] + i), i)); });
+                each([&](int r) INLINED {
+                    prefetch(from[r] + i, s.ahead);  // a line that is left out stalls the whole stream
+                    sums[r] = Chain::combine(sums[r], Chain::moved(lift(from[r] + i), i));
+                });
             each([&](int r) INLINED { runs[side + r] = Chain::moved(Chain::settle(sums[r]), lane_numbers<T>()); });
         }
         add_chain(states, 0, fold_lanes<L>(runs), places, fresh);
