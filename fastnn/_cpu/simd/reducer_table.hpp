@@ -82,8 +82,9 @@ template <class S> Reducer sum_or_mean(bool is_mean, ElementType source, Element
         else return real_reducer<Sums<double>, Mean>(FLOAT64, result);
     } else {
         // For a float16 result, float32 has digits and range to spare, and a vector takes one conversion, not three.
+        // Nor does a total in float64 need compensating then.
         if (same<S, Half> && result == FLOAT16)
-            return real_reducer<Values<Half, Add<float>, CompensatedAdd<1>>, Mean>(source, result);
+            return reducer<Values<Half, Add<float>, Add<double>>, UncompensatedMean, double>(source, FLOAT64);
         if (same<S, double> && is_mean) return real_reducer<MeanParts, MeanOfParts>(source, result);
         return real_reducer<Sums<S>, Mean>(source, result);
     }

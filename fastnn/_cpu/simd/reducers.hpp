@@ -197,6 +197,10 @@ struct Mean : Itself<CompensatedAdd<1>> {
     }
 };
 
+struct UncompensatedMean : Itself<Add<double>> {
+    static INLINE auto read(Total::State state, const Ending& e) { return Mean::read({state[0]}, e); }
+};
+
 struct MeanOfParts : Itself<CompensatedAdd<2>> {
     template <class N> static INLINE Vec<double> over(Total::State state, N count) {
         return Total::total(state, 0) / count + Total::total(state, 1) / count * 0x1p128;
