@@ -17,26 +17,35 @@ import fastnn
 pytestmark = needs_plain_malloc
 
 
-def assert_costs_at_most(factor, call, usual):
+def seconds(call):
+    start = time.perf_counter()  # a thread's own clock can stand still in a virtual machine
+    call()
+    return time.perf_counter() - start
+
+
+def assert_costs_at_most(factor, case, usual, time_of=seconds):
     """By each one's best time on one thread. They take turns until that is so, since the machine may be busy."""
     fastnn.set_num_threads(1)
-    best, give_up = [math.inf, math.inf], time.perf_counter() + 5
+    best, best_usual, give_up = math.inf, math.inf, time.perf_counter() + 20
     for turn in itertools.count():
-        for which, timed in enumerate((call, usual)):
-            start = time.perf_counter()  # a thread's own clock can stand still in a virtual machine
-            timed()
-            best[which] = min(best[which], time.perf_counter() - start)
-        if turn >= 2 and best[0] <= factor * best[1]:
+        best, best_usual = min(best, time_of(case)), min(best_usual, time_of(usual))
+        if turn >= 2 and best <= factor * best_usual:
             return
-        assert time.perf_counter() < give_up or turn < 5, f"it takes {best[0] / best[1]:.1f} times as long"
+        assert time.perf_counter() < give_up or turn < 5, f"it takes {best / best_usual:.1f} times as long"
+
+
+def seconds_with(call, array, values):
+    """Values are compared in one array, since its address alone can double a call's time by aliasing in the cache."""
+    array[...] = values
+    return seconds(call)
 
 
 def assert_special_values_cost_little(make_call, dtype):
     clean = (random((2, 32, 40, 40), "f8") * 100).astype(dtype)
-    chances = np.random.default_rng(0).random(clean.shape)
-    usual = make_call(clean)
+    x, chances = clean.copy(), np.random.default_rng(0).random(clean.shape)
+    time_of = partial(seconds_with, make_call(x), x)
     for value, density in itertools.product([np.nan, np.inf, 0], [0.001, 0.5, 1]):
-        assert_costs_at_most(1.5, make_call(np.where(chances < density, np.array(value, dtype), clean)), usual)
+        assert_costs_at_most(1.5, np.where(chances < density, np.array(value, dtype), clean), clean, time_of)
 
 
 @pytest.mark.parametrize("dtype", ar.FLOATS, ids=str)
@@ -49,8 +58,9 @@ def test_nan_inf_and_zero_cost_little(cpu, name, dtype):
 @pytest.mark.parametrize("dtype", ["f4", "f8", "u1"])
 def test_the_pattern_of_gaps_costs_little(cpu, name, dtype):
     x, function = random((64, 40, 100), dtype), getattr(fastnn, name)
-    usual = partial(function, x, 0, where=np.ones(x.shape, bool))
-    assert_costs_at_most(1.5, partial(function, x, 0, where=random(x.shape, bool, 1)), usual)
+    mask = np.empty(x.shape, bool)
+    time_of = partial(seconds_with, partial(function, x, 0, where=mask), mask)
+    assert_costs_at_most(1.5, random(x.shape, bool, 1), np.ones(x.shape, bool), time_of)
     if dtype != "u1":
         assert_special_values_cost_little(lambda x: partial(function, x, (2, 3), skipna=True), dtype)
 
