@@ -255,20 +255,25 @@ def test_bad_arguments_raise_at_the_call():
         fastnn.reduce_sum(da.ma.masked_less(x, 0))
 
 
-def test_a_cluster_that_loses_a_worker_gives_the_same_bits():
+def test_a_cluster_that_loses_a_worker_gives_the_same_bits(tmp_path):
+    def read(chunk, block_id):
+        while not any(block_id) and not killed.exists():  # so the job cannot end first
+            time.sleep(0.01)
+        return chunk
+
     distributed = pytest.importorskip("distributed")
-    values = random((60, 40, 40))
+    values, killed = random((60, 40, 40)), tmp_path / "killed"
     regions = fastnn.fractional_regions(values.shape, 1.44, axis=(0, 1), overlapping=True, rng=0)
-    x = da.from_array(values, (2, 20, 40)).map_blocks(lambda chunk: time.sleep(0.03) or chunk, meta=values[:0])
+    x = da.from_array(values, (2, 20, 40)).map_blocks(read, meta=values[:0])
     job = fastnn.reduce_mean(fastnn.fractional_max_pool(fastnn.lrn(x, 5, axis=(0, 1)), regions), 0)
     options = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     with distributed.LocalCluster(**options) as cluster, distributed.Client(cluster) as client:
-        victim, pid = next(iter(client.run(os.getpid).items()))
-        future = client.compute(job)
-        while not client.has_what()[victim]:
+        pids, future = client.run(os.getpid), client.compute(job)
+        while not (holders := [worker for worker, keys in client.has_what().items() if len(keys) > 1]):
             time.sleep(0.01)
-        os.kill(pid, signal.SIGKILL)
+        os.kill(pids[holders[0]], signal.SIGKILL)
         assert not future.done()
+        killed.touch()
         result = future.result(timeout=120)
     ar.assert_same_bits(result, job.compute(scheduler="threads"))
     expected = _reference.fractional_max_pool(_reference.lrn(values, 5, axis=(0, 1)), regions).mean(0)
