@@ -113,7 +113,7 @@ def test_a_hundred_thousand_calls_leak_nothing():
         return tracemalloc.get_traced_memory()[0], sys.getrefcount(x)
 
     with traced():
-        before, references = run(1000)  # by when the cache has replaced its entries and its table with traced ones
+        before, references = run(1000)  # by when the cache has replaced its entries with traced ones
         after, references_after = run(100_000 // len(calls) // 2)
     assert after - before < 50_000
     assert references_after == references

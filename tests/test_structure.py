@@ -18,6 +18,7 @@ from fastnn._core.plans import Operator
 from fastnn._cpu.runtime import threads
 from fastnn._cpu.runtime.instruction_sets import INSTRUCTION_SETS
 from fastnn._devices import adopt
+from fastnn._ops.execution import Cache
 from fastnn._ops.reduce import RULES, Reduce
 
 PACKAGE = Path(fastnn.__file__).parent
@@ -112,3 +113,19 @@ def test_the_kernels_number_the_elements_alike(nn, element):
     x = random(99, element.name.lower())
     assert x.itemsize == element.size
     np.testing.assert_array_equal(nn.reduce_sum(x, (), dtype="c16"), x.astype("c16"))
+
+
+@pytest.mark.parametrize(
+    ("capacity", "expected"), [(0, [1, 2, 1, 3, 2, 1, 3, 2]), (2, [1, 2, 3, 1, 2]), (3, [1, 2, 3])]
+)
+def test_a_call_is_prepared_again_once_newer_ones_have_filled_the_cache(capacity, expected):
+    class Noted(Reduce):
+        def prepare(self, backend, order):
+            prepared.append(length)
+            return super().prepare(backend, order)
+
+    cache, prepared = Cache(capacity), []
+    for length in (1, 2, 1, 3, 2, 1, 3, 2):
+        options = (Operator.SUM, None, False, None)
+        assert fastnn._dispatch.dispatch(Noted, (np.ones(length),), options, None, cache) == length
+    assert prepared == expected

@@ -19,19 +19,11 @@ from fastnn._regions import Cells
 
 cnp.import_array()
 
-cdef enum:
-    KEY_WORDS = 1024  # enough for any checked call
-
 cdef uint64_t MIXER = 0x9E3779B97F4A7C15
 cdef object OPERATOR = Operator, CELLS = Cells
 
 cdef enum Tag:
     INTEGER, REAL, TUPLE, CONSTANT, DTYPE
-
-cdef struct Key:
-    int used
-    uint64_t hash
-    int64_t words[KEY_WORDS]
 
 
 @cython.final
@@ -169,13 +161,22 @@ cdef one_device(devices):
 
 @cython.final
 cdef class Cache:
-    """The calls that were prepared last."""
+    """The calls that were prepared last, in a ring. Scanning their hashes is quicker than asking a dict."""
 
-    def __init__(self, capacity):
-        self.calls, self.capacity = {}, capacity
+    def __init__(self, Py_ssize_t capacity=MOST_CALLS):
+        self.calls = [None] * min(capacity, MOST_CALLS)
 
     def clear(self):
-        self.calls.clear()
+        self.calls = [None] * len(self.calls)
+
+    cdef find(self, const Key* key):
+        cdef Py_ssize_t slot = self.newest, _
+        for _ in range(len(self.calls)):
+            if self.hashes[slot] == key.hash:
+                call = self.calls[slot]
+                if call is not None and is_same((<Prepared>call).key, key):
+                    return call
+            slot = (slot or len(self.calls)) - 1
 
     cpdef run(self, backend, operation, tuple inputs, tuple arguments, out, bint are_parsed=False):
         """Plain arguments that were seen before are not even parsed."""
@@ -183,19 +184,17 @@ cdef class Cache:
         cdef bint has_key = make_key(&key, backend, operation, inputs, arguments, are_parsed)
         if not has_key and not are_parsed:
             return self.run(backend, operation, inputs, operation.parse(*arguments), out, True)
-        cdef object slot = key.hash >> 4
-        cdef Prepared prepared = self.calls.get(slot) if has_key else None
-        if prepared is None or not is_same(prepared.key, &key):
+        cdef Prepared prepared = <Prepared>self.find(&key) if has_key else None
+        if prepared is None:
             prepared = Prepared(backend, operation, arguments if are_parsed else operation.parse(*arguments), inputs)
-            if has_key:
+            if has_key and self.calls:
                 prepared.key, prepared.keeps_alive = (<char*>key.words)[: 8 * key.used], arguments
-                self.calls[slot] = prepared
-            if len(self.calls) > self.capacity:
-                self.calls.pop(next(iter(self.calls)), None)
+                self.newest = (self.newest + 1) % len(self.calls)
+                self.hashes[self.newest], self.calls[self.newest] = key.hash, prepared
         return prepared.run(inputs, out)
 
 
-CACHE = Cache(256)
+CACHE = Cache()
 
 
 cdef bint make_key(Key* key, backend, operation, tuple inputs, tuple arguments, bint are_parsed) except -1:
