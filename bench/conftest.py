@@ -8,6 +8,11 @@ import fastnn
 from fastnn._cpu import CpuBackend
 
 
+def warm_up(call):
+    time.sleep(0.05)  # for the last library's idle threads to stop spinning
+    call()
+
+
 @pytest.fixture
 def measure(benchmark):
     """Times a call, filed under a table of the report, a row and a column."""
@@ -15,8 +20,7 @@ def measure(benchmark):
     def measure(call, table, row, column, **facts):
         benchmark.group = f"{table}: {row}"
         benchmark.extra_info.update(table=table, row=row, column=column, **facts)
-        time.sleep(0.05)  # for the last library's idle threads to stop spinning
-        call()
+        warm_up(call)
         start = time.perf_counter()
         call()
         once = time.perf_counter() - start
@@ -30,12 +34,18 @@ def measure(benchmark):
 def measure_in_turn(benchmark):
     """Times a job with and without fastnn by turns, so that a machine whose speed drifts treats both alike."""
 
-    def measure(unchanged, call, table, row):
+    def measure(unchanged, call, table, row, share_threads=True):
         times = []
+
+        def time_unchanged():
+            if not share_threads:
+                warm_up(unchanged)
+            times.append(timeit.timeit(unchanged, number=1))
+            if not share_threads:
+                warm_up(call)
+
         benchmark.group = f"{table}: {row}"
-        benchmark.pedantic(
-            call, setup=lambda: times.append(timeit.timeit(unchanged, number=1)), rounds=15, warmup_rounds=2
-        )
+        benchmark.pedantic(call, setup=time_unchanged, rounds=15, warmup_rounds=2)
         benchmark.extra_info.update(table=table, row=row, column="fastnn", unchanged=statistics.median(times[2:]))
 
     return measure

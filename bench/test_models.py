@@ -37,10 +37,10 @@ def test_fractional_pooling(measure_in_turn, layout):
     measure_in_turn(both_ways(layer), both_ways(accelerate(copy.copy(layer))), "models", row)
 
 
-@pytest.mark.parametrize("column", ["unchanged", "fastnn"])
 @pytest.mark.parametrize("name", ["bvlc_alexnet", "zfnet512", "inception_v1"])
-def test_onnx_model(measure, column, name):
+def test_onnx_model(measure_in_turn, name):
     path = Path(onnx.__file__).parent / f"backend/test/data/light/light_{name}.onnx"
-    session = (InferenceSession if column == "fastnn" else onnxruntime.InferenceSession)(path)
-    feed = {value.name: np.random.default_rng(0).random(value.shape, np.float32) for value in session.get_inputs()}
-    measure(partial(session.run, None, feed), "models", f"ONNX Runtime, {name}", column)
+    sessions = onnxruntime.InferenceSession(path), InferenceSession(path)
+    feed = {value.name: np.random.default_rng(0).random(value.shape, np.float32) for value in sessions[0].get_inputs()}
+    runs = (partial(session.run, None, feed) for session in sessions)
+    measure_in_turn(*runs, "models", f"ONNX Runtime, {name}", share_threads=False)
