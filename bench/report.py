@@ -71,12 +71,8 @@ def report_gpu(rows: Rows, hardware: str) -> None:
     publish("gpu", f"{device}.\n\n" + table(["case", "shape", "of a copy's bandwidth", *columns], lines))
 
 
-def unchanged_seconds(row: dict[str, dict[str, Any]]) -> float:
-    return row["fastnn"].get("unchanged") or row["unchanged"]["seconds"]
-
-
 def report_gains(section: str, rows: Rows, hardware: str) -> None:
-    times = {name: (unchanged_seconds(row), row["fastnn"]["seconds"]) for name, row in rows.items()}
+    times = {name: (row["fastnn"]["unchanged"], row["fastnn"]["seconds"]) for name, row in rows.items()}
     lines = [[name, duration(old), duration(new), f"**{old / new:.2f}x**"] for name, (old, new) in times.items()]
     publish(section, f"{table(['job', 'without fastnn', 'with it', 'gain'], lines)}\n\n{hardware}.")
 

@@ -2,7 +2,6 @@
 
 import dask.array as da
 import numpy as np
-import pytest
 from scipy import ndimage
 
 import fastnn
@@ -33,8 +32,8 @@ def with_scipy(stack):
     return flat.map_blocks(pool, chunks=(flat.chunks[0], *REGIONS.output_shape(SHAPE)[1:]), dtype="f4")
 
 
-@pytest.mark.parametrize(("column", "job"), [("unchanged", with_scipy), ("fastnn", with_fastnn)])
-def test_stack(measure, column, job):
+def test_stack(measure_in_turn):
     stack = da.from_array(np.random.default_rng(0).integers(0, 4096, SHAPE, "u2"), (4, -1, -1)).persist()
     np.testing.assert_allclose(with_scipy(stack)[:5], with_fastnn(stack)[:5], rtol=1e-4)
-    measure(job(stack).persist, "dask", f"LRN in a box, then max pooling, on uint16 {SHAPE}", column)
+    row = f"LRN in a box, then max pooling, on uint16 {SHAPE}"
+    measure_in_turn(with_scipy(stack).persist, with_fastnn(stack).persist, "dask", row)
