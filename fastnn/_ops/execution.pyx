@@ -161,7 +161,7 @@ cdef one_device(devices):
 
 @cython.final
 cdef class Cache:
-    """The calls that were prepared last, in a ring. Scanning their hashes is quicker than asking a dict."""
+    """The calls that were prepared last, in a ring. A scan finds the newer half sooner than a dict would."""
 
     def __init__(self, Py_ssize_t capacity=MOST_CALLS):
         self.calls = [None] * min(capacity, MOST_CALLS)
