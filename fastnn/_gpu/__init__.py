@@ -135,12 +135,24 @@ def cupy_backend() -> GpuBackend:
     return GpuBackend(CupyDriver())
 
 
+@cache
+def is_usable(device: int) -> bool:
+    """Whether our kernels can run on this CUDA device. It never raises, and may be asked while a graph is captured."""
+    try:
+        from fastnn._gpu import cupy_driver
+
+        return cupy_driver.lack(device) is None
+    except Exception:  # a broken installation may raise anything
+        return False
+
+
 def describe() -> str:
     """The devices, or what is missing."""
     try:
         from fastnn._gpu import cupy_driver
-    except ImportError as error:
-        if error.name == "cupy":
+
+        return cupy_driver.describe()
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and error.name == "cupy":
             return "CuPy is not installed; install the extra `gpu` (CUDA 12) or `gpu-cuda13`"
         return f"CuPy cannot be imported: {str(error).strip()}"
-    return cupy_driver.describe()

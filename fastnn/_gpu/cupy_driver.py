@@ -1,17 +1,17 @@
 """The only file that touches CuPy."""
 
 import threading
-import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import cache, lru_cache
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import cupy
 from cupy_backends.cuda.libs import nvrtc
+from numpy.lib import NumpyVersion
 from numpy.typing import NDArray
 
 from fastnn._core.backend import Array, Kernel
@@ -21,6 +21,7 @@ from fastnn._gpu.arguments import Words, struct
 from fastnn._gpu.driver import THREADS, Driver
 from fastnn._gpu.variants import Variant
 
+_OLDEST_CUPY = "14.1.0"
 _extent = lru_cache(256)(byte_bounds)
 _LOADING = threading.Lock()  # CuPy's first use of NVRTC fails in two threads at once
 _ON_OWNERS_STREAM = ContextVar("on_owners_stream", default=False)
@@ -40,27 +41,42 @@ def run_nvrtc(source: str, name: str, options: list[str]) -> tuple[bytes, str]:
         nvrtc.destroyProgram(program)
 
 
+def _architecture(device: int) -> str:
+    properties = cupy.cuda.runtime.getDeviceProperties(device)
+    return variants.architecture_for(10 * properties["major"] + properties["minor"], nvrtc.getSupportedArchs())
+
+
 @cache
 def _kernel(variant: Variant, name: str, device: int) -> Any:
-    architecture = variants.architecture_for(
-        int(cupy.cuda.Device(device).compute_capability), nvrtc.getSupportedArchs()
-    )
-    path = variants.cached_binary(variant, architecture, str(nvrtc.getVersion()), run_nvrtc)
+    path = variants.cached_binary(variant, _architecture(device), str(nvrtc.getVersion()), run_nvrtc)
     return cupy.RawModule(path=str(path)).get_function(name)
+
+
+class _Handle(NamedTuple):
+    address: int
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.address
+
+
+@lru_cache(256)
+def _stream(handle: int) -> Any:
+    return cupy.cuda.Stream.from_external(_Handle(handle))
 
 
 @contextmanager
 def on_stream(device: int, handle: int) -> Iterator[None]:
-    """Makes another library's stream the current one, for work on that library's arrays."""
-    with cupy.cuda.Device(device), warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)  # its successor is only in CuPy 14
-        stream = cupy.cuda.ExternalStream(handle, device)
-    token = _ON_OWNERS_STREAM.set(True)
-    try:
-        with cupy.cuda.Device(device), stream:
+    """Makes another library's stream the current one in this thread, for work on that library's arrays."""
+    with cupy.cuda.Device(device):
+        # Before CuPy 14.3, the end of a stream's `with` block forgets a stream that the caller chose by `use`.
+        stream = cupy.cuda.get_current_stream()
+        token = _ON_OWNERS_STREAM.set(True)
+        try:
+            _stream(handle).use()
             yield
-    finally:
-        _ON_OWNERS_STREAM.reset(token)
+        finally:
+            stream.use()
+            _ON_OWNERS_STREAM.reset(token)
 
 
 class CupyDriver(Driver):
@@ -125,18 +141,54 @@ class CupyDriver(Driver):
         return bool(cupy.cuda.get_current_stream().is_capturing())
 
 
-def describe() -> str:
-    """The devices, or the first thing that is missing."""
+def _check_build() -> None:
+    if cupy.cuda.runtime.is_hip:
+        raise RuntimeError("it is built for ROCm")
+    if NumpyVersion(cupy.__version__) < _OLDEST_CUPY:
+        raise RuntimeError(f"it is older than {_OLDEST_CUPY}")
+
+
+def _check_compiler(device: int) -> None:
+    compiler, driver = nvrtc.getVersion()[0], cupy.cuda.runtime.driverGetVersion() // 1000
+    if compiler > driver:
+        raise RuntimeError(f"NVRTC is of CUDA {compiler}, and the driver of CUDA {driver}")
+    run_nvrtc("", "empty.cu", [f"--gpu-architecture={_architecture(device)}"])
+
+
+def _check_headers() -> None:
+    from cuda.pathfinder import find_nvidia_header_directory  # which CuPy brings, and asks in the same way
+
+    if find_nvidia_header_directory("cudart") is None:
+        raise RuntimeError("none were found")
+
+
+def lack(device: int) -> str | None:
+    """The first thing that is missing. Nothing is allocated, loaded or launched, since a graph may be capturing."""
     steps: list[tuple[str, Callable[[], Any]]] = [
-        ("a CUDA driver or device", lambda: cupy.cuda.runtime.getDeviceProperties(0)),
+        ("features that fastnn needs", _check_build),
+        ("a CUDA driver or device", lambda: cupy.cuda.runtime.getDeviceProperties(device)),
         ("NVRTC (install CuPy's extra `ctk`)", nvrtc.getVersion),
-        ("the CUDA headers for its own kernels (install CuPy's extra `ctk`)", lambda: cupy.arange(2)[::-1].copy()),
+        ("a recent GPU", lambda: _architecture(device)),
+        ("an NVRTC that serves this driver", lambda: _check_compiler(device)),
+        ("the CUDA headers for its own kernels (install CuPy's extra `ctk`)", _check_headers),
     ]
     for needed, probe in steps:
         try:
-            probe()
+            with _LOADING:
+                probe()
         except Exception as error:  # each layer of CUDA has its own kinds
             return f"CuPy {cupy.__version__} lacks {needed}: {str(error).strip().partition(chr(10))[0]}"
-    devices = range(cupy.cuda.runtime.getDeviceCount())
-    names = (cupy.cuda.runtime.getDeviceProperties(device)["name"].decode() for device in devices)
-    return f"{', '.join(names)} (CuPy {cupy.__version__})"
+    return None
+
+
+def describe() -> str:
+    """Each device, or what it lacks."""
+    try:
+        count = cupy.cuda.runtime.getDeviceCount()
+    except cupy.cuda.runtime.CUDARuntimeError:
+        count = 0
+    return "; ".join(lack(device) or _name(device) for device in range(max(count, 1)))
+
+
+def _name(device: int) -> str:
+    return f"{cupy.cuda.runtime.getDeviceProperties(device)['name'].decode()} (CuPy {cupy.__version__})"

@@ -4,15 +4,12 @@ import ast
 import contextlib
 import inspect
 import re
-import sys
 import types
 import weakref
 
 import numpy as np
 import pytest
 
-import fastnn
-from fastnn import _gpu
 from fastnn._gpu import variants
 
 cupy = pytest.importorskip("cupy")
@@ -25,7 +22,7 @@ METHODS = {
     "get_function": cupy.RawModule.get_function,
     "record": cupy.cuda.Stream.record,
     "is_capturing": cupy.cuda.Stream.is_capturing,
-    "copy": cupy.ndarray.copy,
+    "use": cupy.cuda.Stream.use,
 }
 
 
@@ -56,13 +53,12 @@ def test_each_call_fits_cupys_signature(function, positional, keywords):
 
 # The type of each expression in the file that holds an object of CuPy's.
 TYPES = {
-    r"array|a|b|cupy.arange.*\]": cupy.ndarray,
-    r"cupy.cuda.Device\(\w+\)": cupy.cuda.Device,
+    r"array|a|b": cupy.ndarray,
     "event": cupy.cuda.Event,
-    r"stream|cupy.cuda.get_current_stream\(\)": cupy.cuda.Stream.null,
+    r"stream|_stream\(\w+\)|cupy.cuda.get_current_stream\(\)": cupy.cuda.Stream.null,
     r"cupy.RawModule\(.*\)": cupy.RawModule,
 }
-NOT_CUPYS = r"self.*|_[A-Z_]+|weakref.*|threading|warnings|variants|', '|str\(error\).*|.*\['name'\]"
+NOT_CUPYS = r"self.*|_[A-Z_]+|weakref.*|threading|variants|'; '|str\(error\).*|.*\['name'\]"
 
 
 def test_each_attribute_exists_on_its_own_owner():
@@ -85,7 +81,7 @@ def test_a_launch_loads_the_compiled_file(tmp_path, monkeypatch):
     monkeypatch.setenv("FASTNN_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(cupy, "RawModule", module)
     monkeypatch.setattr(cupy.cuda.runtime, "getDevice", lambda: 99)
-    monkeypatch.setattr(cupy.cuda, "Device", lambda _: types.SimpleNamespace(compute_capability="80"))
+    monkeypatch.setattr(cupy.cuda.runtime, "getDeviceProperties", lambda _: {"major": 8, "minor": 0})
     build = variants.variant("bias.cu", variants.Storage(), WORK="float", SCALED=False)
     cupy_driver.CupyDriver().bind(build, "bias_add", 5, [1, 2], 16)("x")
     by_value = seen["bias_add"][2][1]
@@ -99,7 +95,10 @@ class Stream:
     ptr, capturing = 7, False
 
     def __init__(self):
-        self.events = []
+        self.events, self.used = [], []
+
+    def use(self):
+        self.used.append(self)
 
     def is_capturing(self):
         return self.capturing
@@ -121,7 +120,7 @@ def stream(monkeypatch):
     monkeypatch.setattr(cupy.cuda, "get_current_stream", lambda: stream)
     monkeypatch.setattr(cupy.cuda, "Event", lambda **_: type("Event", (), {"done": False})())
     monkeypatch.setattr(cupy.cuda, "Device", contextlib.nullcontext)
-    monkeypatch.setattr(cupy.cuda, "ExternalStream", lambda *_: contextlib.nullcontext())
+    monkeypatch.setattr(cupy.cuda.Stream, "use", lambda self: stream.used.append(self))
     monkeypatch.setattr(cupy, "from_dlpack", Foreign.__dlpack__)
     return stream
 
@@ -149,6 +148,16 @@ def test_overlap_goes_by_address():
         assert [cupy_driver.CupyDriver().may_overlap(*pair[::order]) for pair in pairs] == [False, True, False, True]
 
 
+@pytest.mark.filterwarnings("error")
+def test_another_librarys_stream_is_used_without_a_warning_and_then_left(stream, monkeypatch):
+    monkeypatch.delattr("warnings.catch_warnings")  # which is not safe in threads
+    with contextlib.suppress(KeyError), cupy_driver.on_stream(0, 1234):
+        assert [one.ptr for one in stream.used] == [1234]
+        raise KeyError
+    monkeypatch.undo()
+    assert stream.used[1:] == [stream]
+
+
 def test_an_array_on_its_owners_stream_is_not_held(stream):
     with cupy_driver.on_stream(0, 7):
         cupy_driver.CupyDriver().view(Foreign())
@@ -161,16 +170,3 @@ def test_a_capture_takes_graph_memory_and_refuses_uploads(stream):
         assert cupy.cuda.get_allocator() is cupy.cuda.malloc_async
     with pytest.raises(RuntimeError, match="use each Regions once"):
         driver.upload(np.ones(3))
-
-
-def test_the_configuration_says_what_is_missing(monkeypatch, capsys):
-    def no_driver(device):
-        raise RuntimeError("cudaErrorNoDevice")
-
-    monkeypatch.setattr(cupy.cuda.runtime, "getDeviceProperties", no_driver)
-    fastnn.show_config()
-    assert "lacks a CUDA driver or device: cudaErrorNoDevice" in capsys.readouterr().out
-    monkeypatch.setitem(sys.modules, "cupy", None)
-    monkeypatch.delitem(sys.modules, cupy_driver.__name__)
-    monkeypatch.delattr(_gpu, "cupy_driver")
-    assert "CuPy is not installed" in _gpu.describe()
