@@ -79,17 +79,22 @@ template <class T> void swap_bytes(uint8_t* bytes, int64_t count) {
                                        : __builtin_bswap64(item->value);
 }
 
-// Copies elements of `size` bytes, numbered from `offset`, out of the array or into it.
+// Copies elements of `size` bytes, numbered from `offset`, out of the array or into it. The packed ones are in this
+// machine's byte order, but those that went into an array with the other are left in that.
 inline void copy_strided(void* packed, void* origin, const Strides& s, int64_t offset, int64_t count, int size,
                          bool packing) {
+    const auto swap = [&] {
+        if (s.swapped == 2) swap_bytes<uint16_t>((uint8_t*)packed, count * size / 2);
+        if (s.swapped == 4) swap_bytes<uint32_t>((uint8_t*)packed, count * size / 4);
+        if (s.swapped == 8) swap_bytes<uint64_t>((uint8_t*)packed, count * size / 8);
+    };
+    if (!packing) swap();
     with_constant<4, 0>(__builtin_ctz(size), [&](auto shift) {
         constexpr int SIZE = 1 << shift;
         (packing ? copy_items<SIZE, true> : copy_items<SIZE, false>)((uint8_t*)packed, (uint8_t*)origin, s, offset,
                                                                      count);
     });
-    if (s.swapped == 2) swap_bytes<uint16_t>((uint8_t*)packed, count * size / 2);
-    if (s.swapped == 4) swap_bytes<uint32_t>((uint8_t*)packed, count * size / 4);
-    if (s.swapped == 8) swap_bytes<uint64_t>((uint8_t*)packed, count * size / 8);
+    if (packing) swap();
 }
 
 }  // namespace fastnn

@@ -149,7 +149,7 @@ cdef class Operand:
         if to:
             if to != values:
                 self.convert(to, self.type, values, type, count)
-        elif type == self.type:
+        elif type == self.type and not self.strides.swapped:
             self.copy(offset, count, <void*>values, False)
         else:
             while done < count:
