@@ -1,14 +1,12 @@
 """The type of an array picks the back end."""
 
-import itertools
 import sys
-import traceback
-import warnings
 from typing import Any
 
 import numpy as np
 
 from fastnn._core.backend import Array, Backend
+from fastnn._core.meaning import converting
 from fastnn._cpu import CpuBackend
 
 _DLPACK_HOST, _DLPACK_CUDA = (1, 3), (2, 13)  # plain and pinned memory; device and managed memory
@@ -18,20 +16,14 @@ BACKENDS: dict[type, Backend] = {np.ndarray: CpuBackend()}
 
 
 def adopt(name: str, value: Any) -> tuple[Backend, Array]:
-    """The back end for an argument, and the argument as one of its arrays: a view, where that is possible."""
+    """The back end for a plain operand, and the operand as one of its arrays: a view, where that is possible."""
     if type(value) in BACKENDS:
         return BACKENDS[type(value)], value
-    if "numpy.ma" in sys.modules and isinstance(value, np.ma.MaskedArray):
-        raise TypeError(f"{name} is a masked array, whose mask would be ignored; pass {name}.filled(...)")
-    if getattr(value, "requires_grad", False) is True:
-        raise TypeError(f"{name} requires a gradient, which would be lost; use fastnn.compat.torch, or {name}.detach()")
     if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
         value = value.resolve_conj().resolve_neg()  # a view may only note that its values are to be negated
         if value.dtype == torch.bfloat16 and value.layout == torch.strided:  # which PyTorch will not hand over
             backend, bits = adopt(name, value.view(torch.int16))
             return backend, bits.view(_bfloat16(name))
-    if hasattr(type(value), "__dask_graph__") and value.__dask_graph__() is not None:
-        _warn_of_computing(name, value)
     if not isinstance(value, np.ndarray) and _is_on_cuda(name, value):
         return _cuda_array(name, value)
     return BACKENDS[np.ndarray], _host_array(name, value)
@@ -50,18 +42,6 @@ def adopt_all(names: tuple[str, ...], values: tuple[Any, ...]) -> tuple[Backend,
     return backends[fixed[0]], arrays
 
 
-def _warn_of_computing(name: str, value: Any) -> None:
-    own_frames = itertools.takewhile(
-        lambda entry: entry[0].f_globals.get("__name__", "").startswith("fastnn."),
-        traceback.walk_stack(sys._getframe()),
-    )
-    warnings.warn(
-        f"{name} is a {type(value).__name__} that holds a Dask array, which is now computed in full. To stay lazy, "
-        f'pass {name}.data, or write {name}.reduce(fastnn.reduce_std, "time", skipna=True)',
-        stacklevel=len(list(own_frames)) + 1,
-    )
-
-
 def _bfloat16(name: str) -> Any:
     try:
         from ml_dtypes import bfloat16
@@ -76,6 +56,8 @@ def _is_on_cuda(name: str, value: Any) -> bool:
     try:
         device = value.__dlpack_device__()[0]
     except (TypeError, ValueError, RuntimeError, BufferError) as error:
+        if hasattr(value, "devices") and all(one.platform == "cpu" for one in value.devices()):
+            return False  # in shards, which DLPack cannot describe
         raise TypeError(f"{name} is a {type(value).__name__} that does not say where it is: {error}") from error
     if device not in _DLPACK_HOST + _DLPACK_CUDA:
         raise TypeError(f"{name} is on a device of DLPack type {int(device)}, but must be on the host or a CUDA GPU")
@@ -94,11 +76,7 @@ def _cuda_array(name: str, value: Any) -> tuple[Backend, Array]:
 
 
 def _host_array(name: str, value: Any) -> Array:
-    try:
+    with converting(name, value):
         if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
             return np.from_dlpack(value)
         return np.asarray(memoryview(value) if isinstance(value, bytes) else value)
-    except (RuntimeError, BufferError, TypeError) as error:
-        raise TypeError(f"{name} is a {type(value).__name__} that cannot be viewed as an array: {error}") from error
-    except ValueError as error:
-        raise ValueError(f"{name} cannot be made an array: {error}") from error

@@ -2,9 +2,9 @@
 
 from fastnn._ops.execution cimport Cache
 
-import sys
-
+from fastnn._core.meaning import is_chunked, is_masked, plain
 from fastnn._devices import BACKENDS, adopt, adopt_all
+from fastnn._masked import reduce_masked
 from fastnn._ops.execution import CACHE
 
 cdef dict backends = BACKENDS
@@ -16,26 +16,35 @@ def dispatch(operation, tuple values, tuple arguments, out, Cache cache=CACHE):
         if type(value) is not type(values[0]):
             backend = None
     if backend is None:
+        values = tuple([
+            checked(name, values[number], number > 0, number == 0 and operation.honours_masks)
+            for number, name in enumerate(operation.names)
+        ])
         if any(map(is_chunked, values)):
             from fastnn._dask import build
 
-            inputs = tuple(map(as_array, operation.names, values))
-            return build(operation, inputs, operation.parse(*arguments), out)
+            return build(operation, tuple(map(viewed, operation.names, values)), operation.parse(*arguments), out)
+        if is_masked(values[0]):
+            return reduce_masked(operation, values, arguments, out)
         backend, values = adopt_all(operation.names, values)
     return cache.run(backend, operation, values, arguments, out)
 
 
-def is_chunked(value):
-    if type(value) in BACKENDS or "dask.array" not in sys.modules:
-        return False
-    return isinstance(value, (sys.modules["dask.array"].Array, sys.modules["dask.array.core"].Array))
-
-
-def as_array(name, value):
+def as_array(name, value, is_second=False, may_be_masked=False):
     """A NumPy, CuPy or Dask array."""
-    return value if is_chunked(value) else adopt(name, value)[1]
+    return viewed(name, checked(name, value, is_second, may_be_masked))
 
 
 def beside(array, values):
     """NumPy values, where they can be combined with the array."""
     return values if is_chunked(array) else adopt("x", array)[0].beside(array, values)
+
+
+cdef checked(name, value, bint is_second, bint may_be_masked):
+    if type(value) in backends or is_chunked(value):
+        return value
+    return plain(name, value, is_second=is_second, may_be_masked=may_be_masked)
+
+
+def viewed(name, value):
+    return value if is_chunked(value) or is_masked(value) else adopt(name, value)[1]

@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from interpreters import output
 from operations import OPERATIONS, REDUCTIONS, bind, dtypes_of
+from test_views import peak_bytes
 
 import fastnn
 from fastnn import _reference
@@ -252,7 +253,7 @@ def test_bad_arguments_raise_at_the_call():
     with pytest.raises(ValueError, match="must fit"):
         fastnn.bias_add(x.astype("u1"), [300] * 4, axis=0)
     with pytest.raises(TypeError, match="masked"):
-        fastnn.reduce_sum(da.ma.masked_less(x, 0))
+        fastnn.lrn(da.ma.masked_less(x, 0), axis=0)
 
 
 def test_a_cluster_that_loses_a_worker_gives_the_same_bits(tmp_path):
@@ -278,3 +279,36 @@ def test_a_cluster_that_loses_a_worker_gives_the_same_bits(tmp_path):
     ar.assert_same_bits(result, job.compute(scheduler="threads"))
     expected = _reference.fractional_max_pool(_reference.lrn(values, 5, axis=(0, 1)), regions).mean(0)
     np.testing.assert_allclose(result, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["reduce_mean", "lrn_grad"])
+def test_an_operand_that_is_broadcast_is_not_expanded(name):
+    x, plane = da.ones((200, 500, 500), dtype="f4", chunks=(4, -1, -1)), random((500, 500), bool)
+    other = np.broadcast_to(plane, x.shape)
+    calls = {
+        "reduce_mean": lambda: fastnn.reduce_mean(x, 0, where=other),
+        "lrn_grad": lambda: fastnn.lrn_grad(other, x, 1, axis=1, alpha=0)[0],
+    }
+    assert peak_bytes(calls[name]) < other.size // 10
+    assert_same(computed(calls[name]()), np.where(plane, 1, np.nan if name == "reduce_mean" else 0).astype("f4"))
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+@pytest.mark.parametrize("actual", ["f8", "i2"])
+def test_a_chunk_counts_as_of_the_declared_dtype(name, actual):
+    x = (random((3, 5, 4, 7)) * 3).round()
+    lazy = da.from_array(x.astype(actual), 3).map_blocks(np.copy, meta=x[:0])
+    np.testing.assert_allclose(computed(bind(name, lazy)()), bind(name, x)(), atol=1e-5, rtol=1e-6)
+
+
+def test_a_chunk_that_the_declared_dtype_cannot_hold():
+    lazy = da.from_array(np.array([0.5, 1.5])).map_blocks(np.copy, dtype=int)
+    with pytest.raises(TypeError, match="declared as int"):
+        fastnn.reduce_sum(lazy).compute()
+
+
+@pytest.mark.parametrize("name", REDUCTIONS)
+def test_a_full_reduction_gives_a_scalar(name):
+    results = as_tuple(getattr(fastnn, name)(da.ones((4, 4), chunks=2)))
+    assert all(isinstance(one.compute(), np.generic) for one in results)
+    assert isinstance(fastnn.reduce_sum(da.ones(0)).compute(), np.float64)

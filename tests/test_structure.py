@@ -30,7 +30,7 @@ LAYERS = [
     [""],
     ["_lrn", "_bias", "_epilogue", "_pool", "_reduce", "_runtime"],
     ["_dispatch"],
-    ["_dask"],
+    ["_dask", "_masked"],
     ["_devices"],
     ["_cpu", "_gpu"],
     ["_ops"],

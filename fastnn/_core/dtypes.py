@@ -85,6 +85,9 @@ def element_of(name: str, dtype: DType, kinds: tuple[Kind, ...] = ANY_KIND) -> E
 
 
 def native(dtype: DType) -> DType:
+    """In this machine's byte order, and without metadata."""
+    if dtype.metadata is not None and _lookup(dtype) is not None:
+        return np.dtype(dtype.type)
     return dtype if dtype.isnative else dtype.newbyteorder("=")
 
 

@@ -48,6 +48,11 @@ def stand_in(shape: Shape, dtype: DType) -> Layout:
     return Layout(shape, (), dtype, True)
 
 
+def compact(array: Any) -> Any:
+    """A view with length 1 along each axis that is broadcast."""
+    return array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
+
+
 def inverse(order: Order) -> Order:
     return tuple(map(order.index, range(len(order))))
 

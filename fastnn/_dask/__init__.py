@@ -1,15 +1,20 @@
 """Dask arrays: a checked call becomes a lazy graph whose tasks run the same operation on chunks."""
 
 import math
+import operator
 from collections.abc import Callable
 
 import dask.array as da
 import numpy as np
+from dask.array.core import normalize_chunks
 
+from fastnn._core import masks
 from fastnn._core.backend import Array
-from fastnn._dask import local, reductions
+from fastnn._core.layout import compact
+from fastnn._core.meaning import is_masked
+from fastnn._dask import chunks, local, reductions
 from fastnn._ops.bias import BiasAdd, BiasAddGrad, BiasAddScaled
-from fastnn._ops.call import Operation, Options
+from fastnn._ops.call import Operation, Options, Result
 from fastnn._ops.epilogue import BiasedEpilogue, BiasedEpilogueGrad, Epilogue, EpilogueGrad
 from fastnn._ops.lrn import Lrn, LrnGrad
 from fastnn._ops.pool import AvgPool, AvgPoolGrad, MaxPool, MaxPoolGrad
@@ -28,27 +33,39 @@ def build(operation: Operation, inputs: tuple[Array, ...], options: Options, out
     for name, array in zip(operation.names, inputs, strict=True):
         if any(map(math.isnan, array.shape)):
             raise ValueError(f"{name} has shape {array.shape}, but chunk sizes must be known: see compute_chunk_sizes")
-        if isinstance(getattr(array, "_meta", None), np.ma.MaskedArray):
-            raise TypeError(f"{name} has masked chunks, whose masks would be ignored")
+        if isinstance(array, da.Array):
+            chunks.check(name, array._meta, operation.honours_masks and name == operation.names[0])
     call = operation(*inputs, *options)
     if call.check_values and not isinstance(inputs[-1], da.Array):
         call.check_values(inputs[-1])
     if out is not None:
         raise TypeError("out must be None for a Dask array, whose result is lazy")
+    if call.broadcasts and not isinstance(inputs[1], da.Array):
+        inputs = inputs[0], compact(inputs[1])
     arrays = [_lazy(array, inputs) for array in inputs]
     metas = [np.empty_like(arrays[0]._meta, one.dtype, shape=(0,) * len(one.shape)) for one in call.results()]
     if 0 not in arrays[0].shape:
         return _GRAPHS[operation](call, arrays, *metas)
-    filled = [
-        da.full(one.shape, one.fill, dtype=one.dtype, meta=meta, chunks=-1 if 0 in one.shape else "auto")
-        for one, meta in zip(call.results(), metas, strict=True)
-    ]
-    return tuple(filled) if call.second else filled[0]
+    filled = tuple(map(_filled, call.results(), metas))
+    return filled if call.second else filled[0]
+
+
+def _filled(result: Result, meta: Array) -> Array:
+    """For an input that is empty."""
+    options = {"dtype": result.dtype, "chunks": -1 if 0 in result.shape else "auto"}
+    if is_masked(meta):
+        values = da.full(result.shape, result.fill, **options)
+        return values.map_blocks(masks.masked, np.False_, meta=meta)
+    values = da.full(result.shape, result.fill, meta=meta, **options)
+    return values if result.shape else values.map_blocks(operator.getitem, (), meta=meta)
 
 
 def _lazy(array: Array, inputs: tuple[Array, ...]) -> Array:
-    """An operand in memory is chunked like a Dask one of its shape, if there is one."""
+    """An operand in memory is chunked like a Dask one of its shape, if there is one. Dask would copy a broadcast."""
     if isinstance(array, da.Array):
         return array
     alike = [other.chunks for other in inputs if isinstance(other, da.Array) and other.shape == array.shape]
-    return da.from_array(array, alike[0] if alike else "auto" if array.size else -1, asarray=False)
+    sizes = alike[0] if alike else normalize_chunks("auto" if array.size else -1, array.shape, dtype=array.dtype)
+    stored = array if is_masked(array) else compact(array)
+    stored_sizes = [own if n == sum(own) else (n,) for n, own in zip(stored.shape, sizes, strict=True)]
+    return da.broadcast_to(da.from_array(stored, tuple(stored_sizes), asarray=False), array.shape, sizes)

@@ -12,7 +12,9 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task, TaskRef
 
 from fastnn._core.backend import Array
+from fastnn._core.dtypes import DType
 from fastnn._cpu.runtime import threads
+from fastnn._dask.chunks import as_declared
 from fastnn._devices import adopt, adopt_all
 from fastnn._ops.call import Operation, Options
 from fastnn._ops.execution import CACHE, Cache
@@ -54,11 +56,17 @@ def as_array(name: str, graph: Graph, chunks: Sequence[Sequence[int]], inputs: S
 
 
 def by_boxes(
-    label: str, function: Callable[..., Array], inputs: Sequence[Array], steps: Sequence[Sequence[Step]], meta: Array
+    label: str,
+    function: Callable[..., Array],
+    names: Sequence[str],
+    inputs: Sequence[Array],
+    steps: Sequence[Sequence[Step]],
+    meta: Array,
 ) -> Array:
     """Each task calls ``function(details, *boxes)``, with one detail for each axis."""
     name = f"{label}-{tokenize(function, steps, [array.name for array in inputs])}"
     edges = [[list(itertools.accumulate(chunks, initial=0)) for chunks in array.chunks] for array in inputs]
+    declared = [(own, array.dtype) for own, array in zip(names, inputs, strict=True)]
     graph: Graph = {}
     for numbered in itertools.product(*map(enumerate, steps)):
         index, own = zip(*numbered, strict=True)
@@ -68,7 +76,7 @@ def by_boxes(
             cuts = list(map(_cut, edges[number], box))
             grids.append(tuple(map(len, cuts)))
             pieces += [_piece(graph, name, number, array, parts) for parts in itertools.product(*cuts)]
-        graph[name, *index] = Task((name, *index), alone, _compute, function, _Recipe(own, grids), *pieces)
+        graph[name, *index] = Task((name, *index), alone, _compute, function, _Recipe(own, grids, declared), *pieces)
     return as_array(name, graph, [[len(step.kept) for step in axis] for axis in steps], inputs, meta)
 
 
@@ -100,17 +108,18 @@ def _crop(array: Array, slices: tuple[slice, ...]) -> Array:
 class _Recipe(NamedTuple):
     steps: tuple[Step, ...]
     grids: list[tuple[int, ...]]  # for each input, how many pieces it comes in along each axis
+    declared: list[tuple[str, DType]]  # each input's name and dtype
 
 
 def _compute(function: Callable[..., Array], recipe: _Recipe, *pieces: Array) -> Array:
     remaining = iter(pieces)
 
-    def join(grid: tuple[int, ...], axis: int = 0) -> Array:
+    def join(declared: tuple[str, DType], grid: tuple[int, ...], axis: int = 0) -> Array:
         if axis == len(grid):
-            return next(remaining)
-        parts = [join(grid, axis + 1) for _ in range(grid[axis])]
+            return as_declared(*declared, next(remaining))
+        parts = [join(declared, grid, axis + 1) for _ in range(grid[axis])]
         return parts[0] if len(parts) == 1 else np.concatenate(parts, axis)
 
-    boxes = on_one_device(*map(join, recipe.grids))
+    boxes = on_one_device(*map(join, recipe.declared, recipe.grids))
     result = function([step.detail for step in recipe.steps], *boxes)
     return _crop(result, tuple(slice(step.kept.start, step.kept.stop) for step in recipe.steps))

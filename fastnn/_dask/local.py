@@ -39,12 +39,14 @@ def lrn(call: Lrn, arrays: list[Array], meta: Array) -> Array:
     origins = tuple(before - size // 2 for (before, _), size in zip(call.reach, sizes, strict=True))
     norm = (call.scale if call.scale or call.bias else math.ulp(0), call.beta, call.bias, False)
     options = ((sizes, tuple(range(len(sizes))), origins), norm, call.dtype)
-    return by_boxes("lrn_grad" if is_gradient else "lrn", partial(_run_boxes, type(call), options), arrays, steps, meta)
+    function = partial(_run_boxes, type(call), options)
+    return by_boxes("lrn_grad" if is_gradient else "lrn", function, call.names, arrays, steps, meta)
 
 
 def bias_add(call: BiasAdd, arrays: list[Array], meta: Array) -> Array:
     steps = [_steps(call, with_halo(chunks), axis == call.axis) for axis, chunks in enumerate(arrays[0].chunks)]
-    return by_boxes("bias_add", partial(_run_boxes, type(call), (call.axis, call.dtype)), arrays, steps, meta)
+    function = partial(_run_boxes, type(call), (call.axis, call.dtype))
+    return by_boxes("bias_add", function, call.names, arrays, steps, meta)
 
 
 def pool(call: Pool, arrays: list[Array], meta: Array) -> Array:
@@ -55,7 +57,7 @@ def pool(call: Pool, arrays: list[Array], meta: Array) -> Array:
 
     steps = [_steps(call, cut(*numbered)) for numbered in enumerate(arrays[0].chunks)]
     function = partial(_pool_boxes, type(call), call.overlapping, call.dtype)
-    return by_boxes(f"fractional_{call.name}", function, arrays, steps, meta)
+    return by_boxes(f"fractional_{call.name}", function, call.names, arrays, steps, meta)
 
 
 def _pool_boxes(operation: Operation, overlapping: bool, dtype: Any, details: list[Any], *boxes: Array) -> Array:
@@ -65,9 +67,8 @@ def _pool_boxes(operation: Operation, overlapping: bool, dtype: Any, details: li
 def epilogue(call: Epilogue, arrays: list[Array], meta: Array, *bias_meta: Array) -> Any:
     steps = [_steps(call, call.cut(axis, chunks), axis == call.axis) for axis, chunks in enumerate(arrays[0].chunks)]
     options = (call.axis, call.slope, call.lrn_options, call.overlapping)
-    result = by_boxes(
-        "epilogue" + "_grad" * call.is_gradient, partial(_epilogue_boxes, type(call), options), arrays, steps, meta
-    )
+    function = partial(_epilogue_boxes, type(call), options)
+    result = by_boxes("epilogue" + "_grad" * call.is_gradient, function, call.names, arrays, steps, meta)
     if not call.is_gradient:
         return result
     return result, reductions.reduce(BiasAddGrad(result, call.axis, None), [result], *bias_meta)

@@ -1,7 +1,6 @@
 """What the chunks of a reduction hand on. It stays in float64, and is rounded once, at the root of the tree."""
 
 import functools
-import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,10 +10,11 @@ from fastnn._core.arguments import Shape, as_tuple
 from fastnn._core.backend import Array
 from fastnn._core.dtypes import DType, Kind, element_of
 from fastnn._core.plans import VARIANCES, Operator
-from fastnn._dask.graph import on_one_device, run
+from fastnn._dask.graph import run
 from fastnn._ops.reduce import Reduce, ReduceWhere
 
 _MANTISSAS = 512  # whose product is well inside float64's range
+_SUM_SCALE = 2.0**-64  # which no count makes up for
 
 
 class Chunk(NamedTuple):
@@ -49,9 +49,6 @@ class Tree:
         results = _reduced(operator, chunk.values, chunk.mask, self.axes, dtype, self.skipna)
         return [result.ravel() for result in as_tuple(results)]
 
-    def start(self, origin: Shape, *arrays: Array) -> Any:
-        return self.leaf(Chunk(origin, *on_one_device(*arrays)))
-
     def leaf(self, chunk: Chunk) -> Any:
         return self.fold(self.operator, chunk, self.work)[0]
 
@@ -61,32 +58,29 @@ class Tree:
     def finish(self, partial: Any) -> list[Array]:
         return [partial]
 
-    def root(self, shape: Shape, *partials: Any) -> Any:
-        results = tuple(
-            _reduced(Operator.SUM, wide, None, (), dtype).reshape(shape)
-            for wide, dtype in zip(self.finish(self.branch(*partials)), self.dtypes, strict=True)
-        )
-        return results if len(results) == 2 else results[0]
+    def results(self, partial: Any) -> list[Array]:
+        wide_and_dtypes = zip(self.finish(partial), self.dtypes, strict=True)
+        return [_reduced(Operator.SUM, wide, None, (), dtype) for wide, dtype in wide_and_dtypes]
 
 
 class MeanTree(Tree):
-    """The sum gives the exact mean of whole numbers. The chunk's part of the mean is for when a sum overflows."""
-
-    @property
-    def terms(self) -> int:
-        return math.prod(self.shape[axis] for axis in self.axes)
+    """The sum, which gives the exact mean of whole numbers; a scaled one, for when that overflows; and the count."""
 
     def leaf(self, chunk: Chunk) -> Array:
         (total,) = self.fold(Operator.SUM, chunk, self.work)
+        count = np.full_like(total, chunk.values.size // total.size)
+        if chunk.mask is not None:
+            (count,) = self.fold(Operator.SUM, Chunk(chunk.origin, chunk.mask), self.work)
         if np.isfinite(total).all():
-            return np.stack([total, total / self.terms])
-        return np.stack([total, super().leaf(chunk) * (chunk.values.size // total.size / self.terms)])
+            return np.stack([total, total * _SUM_SCALE, count])
+        return np.stack([total, np.where(count == 0, 0, super().leaf(chunk) * (count.real * _SUM_SCALE)), count])
 
     def branch(self, *partials: Array) -> Array:
         return self.apply(Operator.SUM, np.stack(partials), 0)
 
     def finish(self, partial: Array) -> list[Array]:
-        return [np.where(np.isfinite(partial[0]), partial[0] / self.terms, partial[1])]
+        total, scaled, count = partial[0], partial[1], partial[2].real
+        return [np.where(np.isfinite(total), total / count, scaled / (count * _SUM_SCALE))]
 
 
 class ProductTree(Tree):
@@ -216,7 +210,7 @@ def tree_for(call: Reduce) -> Tree:
     work = np.dtype({Kind.FLOATING: np.float64, Kind.COMPLEX: np.complex128}.get(kind, call.dtype))
     if tree is ProductTree and kind == Kind.INTEGER:  # wrapping loses nothing on the way
         tree = Tree
-    if tree is MeanTree and (call.skipna or isinstance(call, ReduceWhere)):  # only it counts
+    if tree is MeanTree and (call.skipna or isinstance(call, ReduceWhere)):  # which counts as it reads
         tree = MomentsTree
     dtypes = tuple(result.dtype for result in call.results())
     return tree(call.operator, call.input_shape, call.axes, call.skipna, call.ddof, work, dtypes)

@@ -77,6 +77,7 @@ class BiasAddScaled(BiasAdd):
 
 class BiasAddGrad(Reduce):
     names = ("grad",)
+    honours_masks = False
     parse = staticmethod(_parse)  # type: ignore[assignment]
 
     def __init__(self, grad: Array, axis: int | tuple[int, ...], dtype: DType | None) -> None:

@@ -13,7 +13,9 @@ from functools import partial
 
 import numpy as np
 
+from fastnn._core.dtypes import native
 from fastnn._core.layout import Layout, overlaps_itself, share_memory
+from fastnn._core.meaning import is_masked, refuse_own_arithmetic
 from fastnn._core.plans import Operator
 from fastnn._regions import Cells
 
@@ -124,17 +126,19 @@ cdef class Prepared:
     cdef check_out(self, out, result):
         if not isinstance(out, self.backend.array_type):
             raise TypeError(f"out is a {type(out).__name__}, but must be a {self.backend.name} array like the result")
+        if type(out) is not self.backend.array_type:
+            refuse_own_arithmetic("out", out)
+            if is_masked(out):
+                raise TypeError("out is a masked array, but the result has no mask; pass a plain array")
         shape, strides, dtype, _, *device = self.backend.describe(out)
         if device:
             one_device([self.device, *device])
-        if dtype != result.dtype:
+        if dtype != result.dtype and (device or native(dtype) != result.dtype):
             raise TypeError(f"out has dtype {dtype}, but must have the result's: {result.dtype}")
         if shape != result.shape:
             raise ValueError(f"out has shape {shape}, but must have the result's: {result.shape}")
         if not out.flags.c_contiguous and overlaps_itself(shape, strides, dtype.itemsize):
             raise ValueError(f"out has strides {strides} for shape {shape}, but must not overlap itself")
-        if type(out) is not cnp.ndarray and isinstance(out, np.ma.MaskedArray):
-            raise TypeError("out is a masked array, whose mask would be ignored")
         if isinstance(out, cnp.ndarray) and not out.flags.writeable:
             raise ValueError("out is read-only, but must be writable")
 

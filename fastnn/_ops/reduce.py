@@ -56,6 +56,8 @@ RULES = {
 
 
 class Reduce(Call):
+    honours_masks = True
+
     @staticmethod
     def parse(operator: Operator, axis: Any, keepdims: Any, dtype: Any, skipna: Any = False, ddof: Any = 0) -> Options:
         axis, ddof = None if axis is None else integers("axis", axis), real("ddof", ddof)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,30 +11,34 @@ import fastnn
 from fastnn._core.arguments import axes_of, flag, integers
 from fastnn._core.backend import Array
 from fastnn._core.dtypes import NUMBERS, REALS_AND_BOOL, Kind, element_of
+from fastnn._core.meaning import is_masked
 from fastnn._dispatch import as_array, beside
 
 _KINDS = {"min": REALS_AND_BOOL, "max": REALS_AND_BOOL, "all": (Kind.BOOL,), "any": (Kind.BOOL,)}
 
 
 def reduce(name: str, x: Any, axis: Any, keepdims: Any) -> Array:
-    x = as_array("the input", x)
+    x = as_array("the input", x, may_be_masked=True)
     kind = element_of("the input", x.dtype, _KINDS.get(name, NUMBERS)).kind
     axes = tuple(range(x.ndim)) if axis is None else axes_of(integers("axis", axis), x.ndim)
     keepdims, count = flag("keepdims", keepdims), math.prod(x.shape[one] for one in axes)
+    shape = tuple(1 if one in axes else n for one, n in enumerate(x.shape) if keepdims or one not in axes)
 
     def run(name: str, values: Array, **options: Any) -> Array:
-        return getattr(fastnn, f"reduce_{name}")(values, axes, keepdims=keepdims, **options)[...]
+        return getattr(fastnn, f"reduce_{name}")(values, axes, keepdims=True, **options)[...]
 
     if count == 0 and name in ("min", "max", "mean"):
-        shape = tuple(1 if one in axes else n for one, n in enumerate(x.shape) if keepdims or one not in axes)
         return beside(x, np.full(shape, _of_nothing(name, kind, x.dtype), x.dtype))
     if kind == Kind.INTEGER and name == "mean":
-        return truncated_mean(x, lambda part: run("sum", part, dtype=np.int64), count)
-    if kind == Kind.INTEGER and name == "euclidean_norm":
+        total, has_gaps = partial(run, "sum", dtype=np.int64), is_masked(getattr(x, "_meta", x))
+        result = truncated_mean(x, total, np.maximum(total(x == x), 1) if has_gaps else count)
+    elif kind == Kind.INTEGER and name == "euclidean_norm":
         norm, most = run(name, x), np.iinfo(x.dtype).max
         too_large = (norm >= float(most)) & (x.itemsize == 8)  # as floats, the largest 64-bit values are out of range
-        return ((norm * ~too_large).astype(x.dtype) + too_large.astype(x.dtype) * x.dtype.type(most))[...]
-    return run(name, x) if name in _KINDS else run(name, x, dtype=x.dtype)
+        result = ((norm * ~too_large).astype(x.dtype) + too_large.astype(x.dtype) * x.dtype.type(most))[...]
+    else:
+        result = run(name, x) if name in _KINDS else run(name, x, dtype=x.dtype)
+    return result.reshape(shape)
 
 
 def _of_nothing(name: str, kind: Kind, dtype: Any) -> float:

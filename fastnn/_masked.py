@@ -1,0 +1,40 @@
+"""Reductions of masked arrays in memory."""
+
+from typing import Any
+
+import numpy as np
+
+from fastnn._core import masks
+from fastnn._core.meaning import is_masked
+from fastnn._core.plans import Operator
+from fastnn._devices import adopt_all
+from fastnn._ops.call import Operation
+from fastnn._ops.execution import CACHE
+from fastnn._ops.reduce import Reduce, ReduceWhere
+
+
+def reduce_masked(operation: Operation, values: tuple[Any, ...], arguments: tuple[Any, ...], out: Any) -> Any:
+    """An `out` that is masked gets the result's mask, and a plain one the values of slices with nothing left."""
+    backend, inputs = adopt_all(operation.names, values)
+    options = operation.parse(*arguments)
+    call = operation(*inputs, *options)
+    assert isinstance(call, Reduce)
+    x, where = inputs[0], inputs[1] if len(inputs) == 2 else None
+    is_pair = isinstance(out, tuple | list)
+    outs = list(out) if is_pair else [out]
+    targets = [one.data if is_masked(one) else one for one in outs]
+    keep = masks.kept(values[0], where, call.skipna)
+
+    # First, since `out` may overlap the mask.
+    everywhere = np.broadcast_to(keep, x.shape)
+    is_left = CACHE.run(backend, Reduce, (everywhere,), (Operator.ANY, call.axes, options[2], None), None)
+    if keep.size == 1 and keep.all():  # so the kernels need not look at it
+        results = CACHE.run(backend, Reduce, (x,), options, targets if is_pair else targets[0], True)
+    else:
+        results = CACHE.run(backend, ReduceWhere, (x, keep), options, targets if is_pair else targets[0], True)
+
+    if out is None:
+        return tuple(masks.masked(one, is_left) for one in results) if call.second else masks.masked(results, is_left)
+    for one in filter(is_masked, outs):
+        one.mask = ~is_left
+    return tuple(outs) if is_pair else out
