@@ -139,6 +139,11 @@ def test_standardised_images_have_no_mean_and_unit_spread():
     assert list(map(float, re.findall(r"-?\d[\d.e+-]*", after))) == pytest.approx([0, 0, 0, 1, 1, 1], abs=1e-5)
 
 
+def test_the_netcdf_example():
+    pytest.importorskip("netCDF4")
+    assert "Both equal numpy.ma's" in run_example("netcdf_gaps.py")
+
+
 @needs_plain_malloc
 def test_the_zarr_example(tmp_path):
     pytest.importorskip("resource")  # which Windows lacks
