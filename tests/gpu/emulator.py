@@ -3,12 +3,10 @@
 import contextlib
 import ctypes
 import functools
-import hashlib
 import os
 import re
 import shutil
 import subprocess
-import tempfile
 import threading
 from pathlib import Path
 
@@ -18,9 +16,10 @@ from fastnn._core.layout import byte_bounds
 from fastnn._gpu import variants
 from fastnn._gpu.arguments import struct
 from fastnn._gpu.driver import THREADS, Driver
+from gpu import limits
+from gpu.builds import built_once
 
 HEADER = Path(__file__).with_name("emulator.hpp")
-CACHE = Path(__file__).parents[2] / "build/cuda"
 COMPILE = [os.environ.get("CXX", "g++"), "-xc++", "-std=c++17", "-Og", "-fPIC", "-fvisibility=hidden", "-w"]
 COMPILE += ["-ffp-contract=off", "-fno-strict-aliasing", "-fno-exceptions", "-U_FORTIFY_SOURCE", "-fsanitize=alignment"]
 GUARD = 4096
@@ -58,18 +57,6 @@ def bounds(array):
 
 def memory_at(low, high):
     return np.frombuffer((ctypes.c_uint8 * (high - low)).from_address(low), np.uint8)
-
-
-def built_once(settings, suffix, build):
-    """The file that build(path) makes from today's CUDA sources. All workers and later runs share it."""
-    key = hashlib.sha256(repr((settings, variants.source_digest())).encode()).hexdigest()[:24]
-    path = CACHE / f"{key}{suffix}"
-    if not path.exists():
-        CACHE.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=CACHE) as folder:
-            build(Path(folder, path.name))
-            Path(folder, path.name).replace(path)
-    return path
 
 
 @functools.cache
@@ -147,6 +134,7 @@ def regions_of(arguments, parameters):
 class Emulator(Driver):
     array_type = DeviceArray
     lock = threading.Lock()  # a library has one set of fibers
+    checks_limits = limits.HAS_NVRTC
 
     def __init__(self):
         self.current, self.capturing, self.uploads = 0, False, 0
@@ -201,7 +189,15 @@ class Emulator(Driver):
 
     def bind(self, variant, name, blocks, parameters, shared_bytes=0):
         by_value = struct(parameters)
-        return lambda *arrays: self.launch(variant, name, blocks, THREADS, (*arrays, by_value), shared_bytes)
+
+        def kernel(*arrays):
+            if self.checks_limits:
+                with self.lock:
+                    usage = limits.usages(variant)[name]
+                limits.check(usage, blocks, 8 * len(arrays) + by_value.nbytes, shared_bytes)
+            self.launch(variant, name, blocks, THREADS, (*arrays, by_value), shared_bytes)
+
+        return kernel
 
     def is_capturing(self):
         return self.capturing
@@ -234,8 +230,6 @@ class Emulator(Driver):
         expected = ["pointer" if parameter.endswith("put") else parameter for parameter in parameters]
         if [type_name(argument) for argument in arguments] != expected:
             raise KernelFault(f"arguments of types {[type_name(a) for a in arguments]} for parameters {expected}")
-        if sum(8 if name == "pointer" else int(name[1:]) for name in expected) > 4096:
-            raise KernelFault("more than 4096 bytes of parameters")
         if any(argument.ordinal != self.current for argument in arguments if isinstance(argument, DeviceArray)):
             raise KernelFault("an array of another device")
 

@@ -1,6 +1,8 @@
 // Kernels with one mistake each, which the emulator must catch.
 #include "indexing.cuh"
 
+constexpr int RESIDENT_BLOCKS = 1;
+
 KERNEL reverse(const float* x, float* y, i64 wait) {
     __shared__ float staged[64];
     staged[threadIdx.x] = x[threadIdx.x];
@@ -18,3 +20,21 @@ KERNEL wide_copy(const float* x, float* y) {
 KERNEL divergent(const float*, float*) {
     if (threadIdx.x < 32) __syncthreads();
 }
+
+template <int WORDS> struct Words {
+    i64 word[WORDS];
+};
+
+// Each instance has a table of its own.
+template <class T> INLINE void reverse_numbers(float* y) {
+    __shared__ T table[THREADS];
+    table[threadIdx.x] = threadIdx.x;
+    __syncthreads();
+    y[threadIdx.x] = table[THREADS - 1 - threadIdx.x];
+}
+
+KERNEL two_tables(float* y, BY_VALUE Words<1> p) { p.word[0] ? reverse_numbers<int>(y) : reverse_numbers<float>(y); }
+
+KERNEL long_parameters(float* y, BY_VALUE Words<512> p) { *y = p.word[511]; }
+
+extern "C" __global__ void __launch_bounds__(128) small_blocks(float* y, BY_VALUE Words<1> p) { *y = p.word[0]; }

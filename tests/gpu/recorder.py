@@ -16,8 +16,9 @@ class Launch(NamedTuple):
 
 
 @contextlib.contextmanager
-def recording():
+def recording(checks_limits=Emulator.checks_limits):
     driver, launches, before = Emulator(), [], BACKENDS.get(DeviceArray)
+    driver.checks_limits = checks_limits
     driver.launch = lambda build, name, blocks, threads, arguments, _: launches.append(Launch(build, name, arguments))
     BACKENDS[DeviceArray] = GpuBackend(driver)
     try:

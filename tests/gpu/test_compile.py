@@ -14,7 +14,8 @@ from fastnn._core.dtypes import Element
 from fastnn._devices import BACKENDS
 from fastnn._gpu import arguments, variants
 from fastnn._ops import planes
-from gpu.emulator import DeviceArray, built_once
+from gpu import limits
+from gpu.emulator import DeviceArray
 from gpu.recorder import recording
 
 DTYPES = ar.FLOATS + ar.INTEGERS + ar.COMPLEX + ar.BOOL
@@ -61,13 +62,13 @@ def ask_for(pairs_of_dtypes):
 
 
 def every_build():
-    with recording() as first:
+    with recording(checks_limits=False) as first:
         ask_for(itertools.product(DTYPES, repeat=2))
         for dtype in ar.FLOATS:
             x, starts, indices = (np.zeros((1, 1, 1, 1), d).view(DeviceArray) for d in (dtype, "i4", "i8"))
             for function in (planes.plane_max, planes.plane_max_grad):
                 function(BACKENDS[DeviceArray], x, starts[0].repeat(2, 2), [1, 1], indices, x.copy())
-    with recording() as huge, pytest.MonkeyPatch.context() as patch:
+    with recording(checks_limits=False) as huge, pytest.MonkeyPatch.context() as patch:
         patch.setattr(arguments, "NARROW_LIMIT", 0)
         ask_for([("f4", "f4")])
     return sorted({launch.build for launch in first + huge})
@@ -138,16 +139,9 @@ def test_compiles_within_its_registers(run_nvrtc, build, capability):
 
     if capability not in nvrtc.getSupportedArchs():
         pytest.skip(f"NVRTC {nvrtc.getVersion()} has no sm_{capability}")
-    options = [*variants.options_for(build, f"sm_{capability}"), "--ptxas-options=--verbose"]
-
-    def compile_to(path):
-        binary, log = run_nvrtc((variants.SOURCES / build.file).read_text("utf-8"), build.file, options)
-        assert binary.startswith(b"\x7fELF")
-        path.write_text(log)
-
-    log = built_once((build, options, nvrtc.getVersion()), ".log", compile_to).read_text("utf-8")
-    assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}, log
-    assert capability < 90 or max(map(int, re.findall(r"Used (\d+) registers", log))) <= budget(build), log
+    usages = limits.usages(build, capability)
+    assert {usage.spilled_bytes for usage in usages.values()} == {0}, usages
+    assert capability < 90 or max(usage.registers for usage in usages.values()) <= budget(build), usages
 
 
 def test_sums_ask_for_several_wide_loads_before_they_add(run_nvrtc):

@@ -189,9 +189,8 @@ INLINE bool compute_tile(const Arrays& a, const Tile<Slot>& tile, const Norm& n,
 }
 
 template <class Slot>
-INLINE void compute_tiles(const Arrays& arrays, const Geometry& g, const Norm& n, T* buffers, u8* pending,
-                          bool repairing) {
-    __shared__ Place places[MOST_AXES];
+INLINE void compute_tiles(const Arrays& arrays, const Geometry& g, const Norm& n, T* buffers, Place* places,
+                          u8* pending, bool repairing) {
     // When repairing, a block looks at as many tiles' marks at once as it has threads, since nearly all are clear.
     const i64 batch = repairing ? THREADS : 1;
     for (i64 first = blockIdx.x; first < g.tiles; first += batch * gridDim.x) {
@@ -216,11 +215,13 @@ INLINE void compute_tiles(const Arrays& arrays, const Geometry& g, const Norm& n
 }
 
 KERNEL lrn(const void* x, const void* grad, void* out, u8* pending, T* scratch, BY_VALUE Parameters p) {
+    __shared__ Place places[MOST_AXES];  // here, since each instance of a template would have its own
     const Arrays arrays{{x, p.x}, {grad, p.grad}, {out, p.out}};
     if constexpr (same<ELEMENT, Any>) {
         T* const buffers = scratch + blockIdx.x * p.scratch_per_block;
-        if (p.scratch_per_block) return compute_tiles<i64>(arrays, p.geometry, p.norm, buffers, pending, p.repairing);
+        if (p.scratch_per_block)
+            return compute_tiles<i64>(arrays, p.geometry, p.norm, buffers, places, pending, p.repairing);
     }
     if constexpr (!same<T, Extended>)
-        compute_tiles<int>(arrays, p.geometry, p.norm, (T*)dynamic_shared_memory(), pending, false);
+        compute_tiles<int>(arrays, p.geometry, p.norm, (T*)dynamic_shared_memory(), places, pending, false);
 }
