@@ -34,11 +34,15 @@ def adopt_all(names: tuple[str, ...], values: tuple[Any, ...]) -> tuple[Backend,
     backends, arrays = zip(*map(adopt, names, values), strict=True)
     fixed = [number for number, value in enumerate(values) if not isinstance(value, list | tuple | bool)] or [0]
     for number in fixed:
-        if backends[number] is not backends[fixed[0]]:
+        if backends[number].array_type is not backends[fixed[0]].array_type:
             raise TypeError(
                 f"{names[fixed[0]]} is for the {backends[fixed[0]].name} back end and {names[number]} for "
                 f"{backends[number].name}'s, but they must be on one device"
             )
+    if any(backend.is_guest for backend in backends):
+        from fastnn._gpu import guests
+
+        return guests.together(backends), arrays
     return backends[fixed[0]], arrays
 
 
@@ -66,13 +70,17 @@ def _is_on_cuda(name: str, value: Any) -> bool:
 
 def _cuda_array(name: str, value: Any) -> tuple[Backend, Array]:
     from fastnn import _gpu
+    from fastnn._gpu import guests
 
     try:
         backend = _gpu.cupy_backend()
-    except ImportError as error:
+    except Exception as error:  # a broken installation may raise anything
         raise TypeError(f"{name} is a CUDA array, but {_gpu.describe()}") from error
     BACKENDS[backend.array_type] = backend
-    return backend, value if isinstance(value, backend.array_type) else backend.driver.view(value)
+    if isinstance(value, backend.array_type):
+        return backend, value
+    with converting(name, value):
+        return guests.adopt(backend.driver, value)
 
 
 def _host_array(name: str, value: Any) -> Array:

@@ -47,4 +47,7 @@ cdef checked(name, value, bint is_second, bint may_be_masked):
 
 
 def viewed(name, value):
-    return value if is_chunked(value) or is_masked(value) else adopt(name, value)[1]
+    if is_chunked(value) or is_masked(value):
+        return value
+    backend, array = adopt(name, value)
+    return backend.detached(array)

@@ -21,6 +21,7 @@ class Backend(ABC):
     name: str
     array_type: type[Any]
     tile_bytes: int  # of an array that one kernel hands to the next
+    is_guest = False  # or it serves views of another library's CUDA arrays
 
     @abstractmethod
     def describe(self, array: Array) -> tuple[Any, ...]:
@@ -54,6 +55,10 @@ class Backend(ABC):
     ) -> Array:
         """Computes on that device, where inputs from the host are taken first. `new` allocates a result."""
         return compute(inputs, out)
+
+    def detached(self, array: Array) -> Array:
+        """An input, for work outside `on_device`."""
+        return array
 
     def beside(self, array: Array, values: Array) -> Array:
         """NumPy values on an array's device."""

@@ -1,10 +1,8 @@
 """The only file that touches CuPy."""
 
 import threading
-import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from contextvars import ContextVar
 from functools import cache, lru_cache
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -18,13 +16,12 @@ from fastnn._core.backend import Array, Kernel
 from fastnn._core.layout import byte_bounds
 from fastnn._gpu import variants
 from fastnn._gpu.arguments import Words, struct
-from fastnn._gpu.driver import THREADS, Driver
+from fastnn._gpu.driver import DEFAULT_STREAM, THREADS, Driver, Event
 from fastnn._gpu.variants import Variant
 
 _OLDEST_CUPY = "14.1.0"
 _extent = lru_cache(256)(byte_bounds)
 _LOADING = threading.Lock()  # CuPy's first use of NVRTC fails in two threads at once
-_ON_OWNERS_STREAM = ContextVar("on_owners_stream", default=False)
 
 
 def run_nvrtc(source: str, name: str, options: list[str]) -> tuple[bytes, str]:
@@ -70,13 +67,11 @@ def on_stream(device: int, handle: int) -> Iterator[None]:
     with cupy.cuda.Device(device):
         # Before CuPy 14.3, the end of a stream's `with` block forgets a stream that the caller chose by `use`.
         stream = cupy.cuda.get_current_stream()
-        token = _ON_OWNERS_STREAM.set(True)
         try:
             _stream(handle).use()
             yield
         finally:
             stream.use()
-            _ON_OWNERS_STREAM.reset(token)
 
 
 class CupyDriver(Driver):
@@ -86,24 +81,9 @@ class CupyDriver(Driver):
     address = staticmethod(attrgetter("data.ptr"))  # type: ignore[assignment]
     device_of = staticmethod(attrgetter("data.device_id"))  # type: ignore[assignment]
 
-    def __init__(self) -> None:
-        self.borrowed: dict[Any, Any] = {}  # other libraries' memory, by the event that ends its use
-
-    def view(self, foreign: Any) -> Array:
-        array = cupy.from_dlpack(foreign) if hasattr(foreign, "__dlpack__") else cupy.asarray(foreign)
-        if _ON_OWNERS_STREAM.get():  # where the owner's allocator keeps the order
-            return array
-        with self.using(self.device_of(array)):
-            stream = cupy.cuda.get_current_stream()
-            if not stream.is_capturing():  # a graph's inputs are the caller's to keep, and no event may be queried
-                for event in [event for event in list(self.borrowed) if event.done]:
-                    self.borrowed.pop(event, None)
-                weakref.finalize(array, self.keep_until_read, array.data, self.device_of(array), stream).atexit = False
-        return array
-
-    def keep_until_read(self, memory: Any, device: int, stream: Any) -> None:
-        with self.using(device):
-            self.borrowed[stream.record(cupy.cuda.Event(disable_timing=True))] = memory
+    def view(self, exported: Any) -> Array:
+        is_interface = not hasattr(exported, "__dlpack__") and hasattr(exported, "__cuda_array_interface__")
+        return cupy.asarray(exported) if is_interface else cupy.from_dlpack(exported)
 
     def upload(self, array: NDArray[Any]) -> Array:
         if self.is_capturing():
@@ -114,6 +94,13 @@ class CupyDriver(Driver):
 
     def graph_memory(self) -> AbstractContextManager[Any]:
         return cupy.cuda.using_allocator(cupy.cuda.malloc_async)  # type: ignore[no-any-return]
+
+    def allocating(self, allocate: Callable[[int], Array]) -> AbstractContextManager[Any]:
+        def memory(size: int) -> Any:
+            array = allocate(size)
+            return array.data
+
+        return cupy.cuda.using_allocator(memory)  # type: ignore[no-any-return]
 
     def may_overlap(self, a: Array, b: Array) -> bool:
         # By address: CuPy's own test misses two views that came separately from another library.
@@ -131,6 +118,21 @@ class CupyDriver(Driver):
         handle = cupy.cuda.get_current_stream().ptr
         return (handle, threading.get_ident() if handle == cupy.cuda.runtime.streamPerThread else 0)
 
+    def stream_handle(self) -> int:
+        return int(cupy.cuda.get_current_stream().ptr)
+
+    def on_stream(self, stream: int) -> AbstractContextManager[Any]:
+        return on_stream(self.current_device(), stream)
+
+    def record(self, stream: int) -> Event:
+        return _stream(stream).record(cupy.cuda.Event(disable_timing=True))  # type: ignore[no-any-return]
+
+    def make_wait(self, stream: int, event: Event) -> None:
+        _stream(stream).wait_event(event)
+
+    def wait_for_device(self) -> None:
+        cupy.cuda.runtime.deviceSynchronize()
+
     def bind(self, variant: Variant, name: str, blocks: int, parameters: Words, shared_bytes: int = 0) -> Kernel:
         with _LOADING:
             function, grid, block = _kernel(variant, name, self.current_device()), (blocks,), (THREADS,)
@@ -139,6 +141,10 @@ class CupyDriver(Driver):
 
     def is_capturing(self) -> bool:
         return bool(cupy.cuda.get_current_stream().is_capturing())
+
+    def captures(self, stream: int | None) -> bool:
+        # The default stream never does, and to ask it is an error while a blocking stream captures.
+        return stream not in (None, DEFAULT_STREAM) and bool(_stream(stream).is_capturing())
 
 
 def _check_build() -> None:
@@ -167,10 +173,10 @@ def lack(device: int) -> str | None:
     steps: list[tuple[str, Callable[[], Any]]] = [
         ("features that fastnn needs", _check_build),
         ("a CUDA driver or device", lambda: cupy.cuda.runtime.getDeviceProperties(device)),
-        ("NVRTC (install CuPy's extra `ctk`)", nvrtc.getVersion),
+        ("NVRTC (which fastnn's GPU extras bring)", nvrtc.getVersion),
         ("a recent GPU", lambda: _architecture(device)),
         ("an NVRTC that serves this driver", lambda: _check_compiler(device)),
-        ("the CUDA headers for its own kernels (install CuPy's extra `ctk`)", _check_headers),
+        ("the CUDA headers for its own kernels (which fastnn's GPU extras bring)", _check_headers),
     ]
     for needed, probe in steps:
         try:

@@ -1,9 +1,9 @@
 """What the launch code needs from CUDA. CuPy provides it; so does the emulator of the tests."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,7 @@ from fastnn._gpu.arguments import Words
 from fastnn._gpu.variants import Variant
 
 THREADS = 256  # in every block
+DEFAULT_STREAM = 0
 _BYTE = np.dtype(np.uint8)
 
 
@@ -35,18 +36,25 @@ def team_for(items: int) -> int:
     return min(power_of_two(items), 32)
 
 
+class Event(Protocol):
+    @property
+    def done(self) -> bool: ...
+
+    def synchronize(self) -> None: ...
+
+
 class Driver(ABC):
-    """Everything acts on the current device and its current stream, and nothing waits for them."""
+    """Everything acts on the current device, and on its current stream unless another's handle is given."""
 
     array_type: type[Any]
     _in_graphs: ClassVar[dict[int, Array]] = {}
 
-    @abstractmethod
-    def view(self, foreign: Any) -> Array:
-        """Another library's CUDA array, without a copy, and ordered after that library's pending work.
+    def __init__(self) -> None:
+        self.kept: dict[Event, list[Array]] = {}
 
-        Its memory stays in use until the work that was queued while the view lived has run.
-        """
+    @abstractmethod
+    def view(self, exported: Any) -> Array:
+        """Of a DLPack capsule, an object that exports one for the current stream, or a CUDA array interface."""
 
     @abstractmethod
     def empty(self, shape: Shape, dtype: DType) -> Array: ...
@@ -60,6 +68,18 @@ class Driver(ABC):
     @abstractmethod
     def graph_memory(self) -> AbstractContextManager[Any]:
         """Within it, a capturing stream's allocations belong to its graph. The pool would hand them out again."""
+
+    @abstractmethod
+    def allocating(self, allocate: Callable[[int], Array]) -> AbstractContextManager[Any]:
+        """Within it, new arrays lie in what `allocate` gives for their size in bytes."""
+
+    def keep_until_finished(self, arrays: list[Array], stream: int) -> None:
+        self.kept[self.record(stream)] = arrays
+
+    def release_finished(self) -> None:
+        for event in list(self.kept):
+            if event.done:
+                self.kept.pop(event, None)  # another thread may have been first
 
     def keep_for_graphs(self, array: Array) -> Array:
         """For good, since nothing says when a graph is gone."""
@@ -81,7 +101,28 @@ class Driver(ABC):
     def current_device(self) -> int: ...
 
     @abstractmethod
-    def current_stream(self) -> Hashable: ...
+    def current_stream(self) -> Hashable:
+        """Unlike a handle, it tells the threads' own default streams apart."""
+
+    @abstractmethod
+    def stream_handle(self) -> int: ...
+
+    @abstractmethod
+    def on_stream(self, stream: int) -> AbstractContextManager[Any]: ...
+
+    @abstractmethod
+    def record(self, stream: int) -> Event: ...
+
+    @abstractmethod
+    def make_wait(self, stream: int, event: Event) -> None: ...
+
+    def order(self, first: int, then: int) -> None:
+        """No event may cross the edge of a capture, and none need: what is captured does not run now."""
+        if first != then and self.captures(first) == self.captures(then):
+            self.make_wait(then, self.record(first))
+
+    @abstractmethod
+    def wait_for_device(self) -> None: ...
 
     @abstractmethod
     def bind(self, variant: Variant, name: str, blocks: int, parameters: Words, shared_bytes: int = 0) -> Kernel:
@@ -89,3 +130,7 @@ class Driver(ABC):
 
     @abstractmethod
     def is_capturing(self) -> bool: ...
+
+    @abstractmethod
+    def captures(self, stream: int | None) -> bool:
+        """False for None."""

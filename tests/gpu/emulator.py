@@ -18,6 +18,7 @@ from fastnn._gpu.arguments import struct
 from fastnn._gpu.driver import THREADS, Driver
 from gpu import limits
 from gpu.builds import built_once
+from gpu.streams import Streams
 
 HEADER = Path(__file__).with_name("emulator.hpp")
 COMPILE = [os.environ.get("CXX", "g++"), "-xc++", "-std=c++17", "-Og", "-fPIC", "-fvisibility=hidden", "-w"]
@@ -137,15 +138,22 @@ class Emulator(Driver):
     checks_limits = limits.HAS_NVRTC
 
     def __init__(self):
-        self.current, self.capturing, self.uploads = 0, False, 0
-        self.stream, self.in_graph = 0, False
+        super().__init__()
+        self.current, self.uploads, self.stream, self.in_graph = 0, 0, 0, False
+        self.streams, self.allocate = Streams(), None
 
-    def view(self, foreign):
-        return foreign.memory.view(DeviceArray)
+    def view(self, exported):
+        """What stands for a capsule is an array, which also stands for an interface's address."""
+        if hasattr(exported, "__cuda_array_interface__") and not hasattr(exported, "__dlpack__"):
+            assert exported.__cuda_array_interface__.get("stream") is None, "CuPy would make the host wait"
+            exported = exported.__cuda_array_interface__["data"][0]
+        elif not isinstance(exported, np.ndarray):
+            exported = exported.__dlpack__(stream=self.stream or 1, max_version=(1, 0), copy=None)
+        return exported.view(DeviceArray)
 
     def empty(self, shape, dtype):
         size = int(np.prod(shape, dtype="i8")) * dtype.itemsize
-        memory = np.full(size + 256, 0xFF, np.uint8)
+        memory = self.allocate(size + 256) if self.allocate else np.full(size + 256, 0xFF, np.uint8)
         array = memory[-memory.ctypes.data % 256 :][:size].view(dtype).reshape(shape).view(DeviceArray)
         array.ordinal = self.current
         return array
@@ -157,12 +165,19 @@ class Emulator(Driver):
         return copy
 
     @contextlib.contextmanager
-    def graph_memory(self):
-        self.in_graph = True
+    def setting(self, name, value):
+        before = getattr(self, name)
+        setattr(self, name, value)
         try:
             yield
         finally:
-            self.in_graph = False
+            setattr(self, name, before)
+
+    def graph_memory(self):
+        return self.setting("in_graph", True)
+
+    def allocating(self, allocate):
+        return self.setting("allocate", allocate)
 
     def address(self, array):
         return array.ctypes.data
@@ -173,19 +188,29 @@ class Emulator(Driver):
     def device_of(self, array):
         return array.ordinal
 
-    @contextlib.contextmanager
     def using(self, device):
-        before, self.current = self.current, device
-        try:
-            yield
-        finally:
-            self.current = before
+        return self.setting("current", device)
 
     def current_device(self):
         return self.current
 
     def current_stream(self):
         return self.stream
+
+    def stream_handle(self):
+        return self.stream
+
+    def on_stream(self, stream):
+        return self.setting("stream", stream)
+
+    def record(self, stream):
+        return self.streams.record(stream)
+
+    def make_wait(self, stream, event):
+        self.streams.make_wait(stream, event)
+
+    def wait_for_device(self):
+        self.streams.finish()
 
     def bind(self, variant, name, blocks, parameters, shared_bytes=0):
         by_value = struct(parameters)
@@ -200,7 +225,10 @@ class Emulator(Driver):
         return kernel
 
     def is_capturing(self):
-        return self.capturing
+        return self.captures(self.stream)
+
+    def captures(self, stream):
+        return stream in self.streams.capturing
 
     def launch(self, variant, name, blocks, threads, arguments, shared_bytes=0):
         kernels = library(variants.SOURCES / variant.file, variant.macros)

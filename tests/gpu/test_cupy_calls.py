@@ -10,7 +10,8 @@ import weakref
 import numpy as np
 import pytest
 
-from fastnn._gpu import variants
+from fastnn._gpu import owners, variants
+from gpu.emulator import DeviceArray, Emulator
 
 cupy = pytest.importorskip("cupy")
 from fastnn._gpu import cupy_driver  # noqa: E402
@@ -22,6 +23,7 @@ METHODS = {
     "get_function": cupy.RawModule.get_function,
     "record": cupy.cuda.Stream.record,
     "is_capturing": cupy.cuda.Stream.is_capturing,
+    "wait_event": cupy.cuda.Stream.wait_event,
     "use": cupy.cuda.Stream.use,
 }
 
@@ -54,11 +56,10 @@ def test_each_call_fits_cupys_signature(function, positional, keywords):
 # The type of each expression in the file that holds an object of CuPy's.
 TYPES = {
     r"array|a|b": cupy.ndarray,
-    "event": cupy.cuda.Event,
     r"stream|_stream\(\w+\)|cupy.cuda.get_current_stream\(\)": cupy.cuda.Stream.null,
     r"cupy.RawModule\(.*\)": cupy.RawModule,
 }
-NOT_CUPYS = r"self.*|_[A-Z_]+|weakref.*|threading|variants|'; '|str\(error\).*|.*\['name'\]"
+NOT_CUPYS = r"self.*|_[A-Z_]+|threading|variants|'; '|str\(error\).*|.*\['name'\]"
 
 
 def test_each_attribute_exists_on_its_own_owner():
@@ -66,6 +67,7 @@ def test_each_attribute_exists_on_its_own_owner():
         if isinstance(node, ast.Attribute) and not re.fullmatch(NOT_CUPYS, owner := ast.unparse(node.value)):
             known = [kind for pattern, kind in TYPES.items() if re.fullmatch(pattern, owner)]
             assert hasattr(known[0] if known else eval(owner, vars(cupy_driver)), node.attr), ast.unparse(node)
+    assert {"done", "synchronize"} <= set(dir(cupy.cuda.Event))
     assert "shared_mem" in cupy.RawKernel.__call__.__doc__
 
 
@@ -90,23 +92,16 @@ def test_a_launch_loads_the_compiled_file(tmp_path, monkeypatch):
 
 
 class Stream:
-    """Its work ends when a test says so."""
-
     ptr, capturing = 7, False
 
     def __init__(self):
-        self.events, self.used = [], []
+        self.used = []
 
     def use(self):
         self.used.append(self)
 
     def is_capturing(self):
         return self.capturing
-
-    def record(self, event):
-        assert not self.capturing
-        self.events.append(event)
-        return event
 
 
 class Foreign:
@@ -118,27 +113,9 @@ class Foreign:
 def stream(monkeypatch):
     stream = Stream()
     monkeypatch.setattr(cupy.cuda, "get_current_stream", lambda: stream)
-    monkeypatch.setattr(cupy.cuda, "Event", lambda **_: type("Event", (), {"done": False})())
     monkeypatch.setattr(cupy.cuda, "Device", contextlib.nullcontext)
     monkeypatch.setattr(cupy.cuda.Stream, "use", lambda self: stream.used.append(self))
-    monkeypatch.setattr(cupy, "from_dlpack", Foreign.__dlpack__)
     return stream
-
-
-def test_a_foreign_array_lives_until_its_kernels_have_run(stream):
-    driver, foreign = cupy_driver.CupyDriver(), Foreign()
-    view, alive = driver.view(foreign)[::-1].view("i4"), weakref.ref(foreign)
-    del foreign
-    assert not stream.events  # kernels may yet be launched
-    del view
-    driver.view(Foreign())
-    assert alive()
-    stream.events[0].done = stream.capturing = True
-    driver.view(Foreign())
-    assert alive()  # since a capture forbids asking an event
-    stream.capturing = False
-    driver.view(Foreign())
-    assert not alive()
 
 
 def test_overlap_goes_by_address():
@@ -158,10 +135,54 @@ def test_another_librarys_stream_is_used_without_a_warning_and_then_left(stream,
     assert stream.used[1:] == [stream]
 
 
-def test_an_array_on_its_owners_stream_is_not_held(stream):
-    with cupy_driver.on_stream(0, 7):
-        cupy_driver.CupyDriver().view(Foreign())
-    assert not stream.events
+def test_one_stream_waits_for_an_event_of_another(monkeypatch):
+    def note(name):
+        monkeypatch.setattr(cupy.cuda.Stream, name, lambda self, event: seen.append((name, self.ptr, event)) or event)
+
+    seen, driver = [], cupy_driver.CupyDriver()
+    note("record"), note("wait_event")
+    monkeypatch.setattr(cupy.cuda, "Event", lambda **_: "event")
+    monkeypatch.setattr(cupy.cuda.Stream, "is_capturing", lambda self: {5: False, 6: True}[self.ptr])
+    driver.order(5, 0), driver.order(5, 6), driver.order(6, 0)
+    assert seen == [("record", 5, "event"), ("wait_event", 0, "event")]
+
+
+def test_a_new_array_lies_in_another_librarys_memory_and_keeps_it():
+    driver, alive = cupy_driver.CupyDriver(), weakref.WeakSet()
+
+    def allocate(size):
+        alive.add(owner := Foreign())
+        return owner.__dlpack__()
+
+    with driver.allocating(allocate):
+        array = driver.empty((2, 2), np.dtype("f4"))
+    assert (driver.address(array), len(alive)) == (4096, 1)
+    del array
+    assert not alive
+
+
+def test_cupy_takes_a_capsule():
+    """It gets as far as asking where the memory is."""
+    with pytest.raises(RuntimeError, match="CuPy is built against CUDA"):
+        cupy_driver.CupyDriver().view(np.ones(3).__dlpack__())
+
+
+@pytest.mark.parametrize("library", ["tensorflow", "jax", "torch"])
+def test_the_real_libraries_hand_their_arrays_over(library, monkeypatch):
+    """On the host, where each has the same rules for DLPack's stream as on a GPU, or stricter ones."""
+    module, driver = pytest.importorskip(library), Emulator()
+
+    def view(exported):
+        capsule = exported.__dlpack__(stream=1) if hasattr(exported, "__dlpack__") else exported
+        holder = types.SimpleNamespace(__dlpack__=lambda **_: capsule, __dlpack_device__=lambda: (1, 0))
+        return np.from_dlpack(holder).view(DeviceArray)
+
+    monkeypatch.setattr(driver, "view", view)
+    if library == "torch":
+        monkeypatch.setattr(module.cuda, "current_stream", lambda device: types.SimpleNamespace(cuda_stream=9))
+    owner, array = owners.borrow(driver, (module.numpy if library == "jax" else module).ones(3))
+    assert owner == (owners.Owner(9, is_pytorch=True) if library == "torch" else owners.Owner(may_write=False))
+    assert array.tolist() == [1, 1, 1]
 
 
 def test_a_capture_takes_graph_memory_and_refuses_uploads(stream):

@@ -51,10 +51,42 @@ def test_a_captured_call_touches_no_memory_of_the_pool(cupy, name):
         assert all((other == 7).all() for other in others)
 
 
-def test_a_tensor_that_is_dropped_at_once_is_still_read(cupy):
+@pytest.fixture
+def torch(cupy):
     torch = pytest.importorskip("torch")
     if not torch.cuda.is_available():
         pytest.skip("this torch has no CUDA")
+    return torch
+
+
+def test_a_tensor_on_a_side_stream_may_change_right_after_the_call(cupy, torch):
+    values, ballast = random((8, 64, 50, 70)), cupy.ones(1 << 27, "f4")
+    expected = fastnn.lrn(cupy.asarray(values), axis=1).get()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        x = torch.as_tensor(values, device="cuda")
+        for _ in range(100):
+            ballast += 1  # keeps CuPy's stream busy
+        y = fastnn.lrn(x, axis=1)
+        x.add_(1)
+    assert_same_bits(y.get(), expected)
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_pytorchs_graph_captures_a_call(cupy, torch, name):
+    values, graph = random((4, 20, 300, 7)), torch.cuda.CUDAGraph()
+    x = torch.zeros(values.shape, device="cuda")
+    arguments, keywords = OPERATIONS[name](values)
+    arguments = [x if a is values else cupy.asarray(a) if isinstance(a, np.ndarray) else a for a in arguments]
+    getattr(fastnn, name)(*arguments, **keywords)
+    with torch.cuda.graph(graph):
+        y = getattr(fastnn, name)(*arguments, **keywords)
+    x.copy_(torch.as_tensor(values))
+    graph.replay(), graph.replay()
+    torch.cuda.synchronize()
+    assert_same_bits(y.get(), getattr(fastnn, name)(*arguments, **keywords).get())
+
+
+def test_a_tensor_that_is_dropped_at_once_is_still_read(cupy, torch):
     with cupy.cuda.Stream(non_blocking=True):
         ballast = cupy.ones(1 << 27, "f4")
         for _ in range(100):
@@ -92,3 +124,12 @@ def test_other_libraries_arrays_enter_without_a_copy(cupy, library):
     assert cupy.get_default_memory_pool().used_bytes() == before
     assert isinstance(view, cupy.ndarray)
     np.testing.assert_array_equal(fastnn.reduce_sum(x, 0).get(), 1024)
+
+
+def test_tensorflows_tensors_enter(cupy):
+    tf = pytest.importorskip("tensorflow")
+    if not tf.config.list_physical_devices("GPU"):
+        pytest.skip("this tensorflow has no CUDA")
+    with tf.device("GPU:0"):
+        x = tf.ones((1024, 1024)) * 2
+    np.testing.assert_array_equal(fastnn.reduce_sum(x, 0).get(), 2048)

@@ -11,7 +11,7 @@ from operations import OPERATIONS, bind
 from test_lrn import without_room
 
 import fastnn
-from fastnn import _gpu, _reference
+from fastnn import _reference
 from fastnn._gpu import pool, variants
 from gpu.emulator import DeviceArray
 
@@ -42,13 +42,6 @@ def test_work_goes_to_the_arrays_device_and_a_list_follows(gpu):
         assert (y.ordinal, y.tolist(), gpu.driver.current) == (1, [2, 3], 0)
 
 
-@pytest.mark.parametrize("protocol", [{"__dlpack_device__": lambda self: (2, 0)}, {"__cuda_array_interface__": {}}])
-def test_other_cuda_arrays_enter(gpu, monkeypatch, protocol):
-    monkeypatch.setattr(_gpu, "cupy_backend", lambda: _gpu.GpuBackend(gpu.driver))
-    y = fastnn.reduce_sum(type("Foreign", (), protocol | {"memory": np.ones((2, 3))})(), 0)
-    assert (type(y), y.tolist(), gpu.driver.uploads) == (DeviceArray, [2, 2, 2], 0)
-
-
 def test_regions_are_uploaded_once_for_each_device(gpu):
     regions, x = fastnn.fractional_regions((9, 9), 1.5, axis=(0, 1), rng=0), random((9, 9))
     for ordinal in (0, 0, 1, 0, 1):
@@ -71,7 +64,8 @@ def test_argmax_is_stored_in_parts(gpu, monkeypatch, cells, axis):
 def test_each_stream_has_its_own_regions_and_a_graph_keeps_them(gpu, monkeypatch):
     regions, x, tables = fastnn.Regions([[0, 2, 4]], axis=0), gpu.put(random(4)), []
     monkeypatch.setattr(gpu.driver, "launch", lambda *given: tables.append(weakref.ref(given[4][3])))
-    for gpu.driver.stream, gpu.driver.capturing in [(0, False), (1, False), (1, False), (2, True)]:
+    gpu.driver.streams.capturing.add(2)
+    for gpu.driver.stream in (0, 1, 1, 2):
         fastnn.fractional_max_pool(x, regions)
     assert gpu.driver.uploads == 2
     assert tables[0]() is tables[3]() is not tables[1]() is tables[2]()
@@ -92,7 +86,7 @@ def test_a_graph_owns_its_scratch_and_frees_it(gpu, monkeypatch, name, layout):
         return array
 
     monkeypatch.setattr(gpu.driver, "empty", noted)
-    gpu.driver.capturing = True
+    gpu.driver.streams.capturing.add(gpu.driver.stream)
     assert_same_bits(result := call(), expected)
     (result_is_in_graph, first), *scratch = allocations
     assert (result_is_in_graph, first().ctypes.data) == (False, result.ctypes.data)

@@ -1,0 +1,98 @@
+"""Calls on other libraries' CUDA arrays: in the owner's stream, and in order with every other stream concerned."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from fastnn._core.backend import Array, Backend, Compute
+from fastnn._core.layout import Layout, compact
+from fastnn._gpu import GpuBackend, owners
+from fastnn._gpu.driver import Driver
+from fastnn._gpu.owners import Owner
+
+
+class GuestBackend(GpuBackend):
+    """A back end of its own, so that a call on CuPy's arrays alone pays nothing for it."""
+
+    is_guest = True
+
+    def __init__(self, driver: Driver, input_owners: tuple[Owner | None, ...]) -> None:
+        """None stands for CuPy."""
+        super().__init__(driver)
+        self.input_owners = input_owners
+        self.owners = [owner for owner in input_owners if owner is not None]
+
+    def on_device(
+        self, device: int, compute: Compute, inputs: tuple[Array, ...], out: Array | None, new: Callable[[], Array]
+    ) -> Array:
+        driver = self.driver
+        with driver.using(device):
+            streams = [owner.stream for owner in self.owners if owner.stream is not None] + [driver.stream_handle()]
+            working = next(filter(driver.captures, streams), streams[0])
+            others = set(streams) - {working}
+            # First, so that the wait for CuPy's stream covers the last use of the memory that its pool hands out.
+            result = self.new_result(new) if out is None else out
+            for stream in others:
+                driver.order(stream, working)
+            try:
+                with driver.on_stream(working):
+                    return super().on_device(device, compute, inputs, result, new)
+            finally:
+                for stream in others:
+                    driver.order(working, stream)
+                if not driver.captures(working):  # a graph's inputs are the caller's to keep and to order
+                    self.protect(inputs, working)
+
+    def new_result(self, new: Callable[[], Array]) -> Array:
+        """A graph of PyTorch's forbids CuPy's pool to grow, and must keep the memory that it writes to."""
+        driver = self.driver
+        if any(owner.is_pytorch and driver.captures(owner.stream) for owner in self.owners):
+            with driver.allocating(partial(owners.pytorch_bytes, driver)):
+                return new()
+        return new()
+
+    def protect(self, inputs: tuple[Array, ...], working: int) -> None:
+        """From the owners whose stream is unknown, and so cannot be made to wait."""
+        self.driver.release_finished()
+        if any(owner.stream is None and owner.may_write for owner in self.owners):
+            self.driver.record(working).synchronize()
+            return
+        pairs = zip(inputs, self.input_owners, strict=True)
+        if exposed := [array for array, owner in pairs if owner is not None and owner.stream is None]:
+            self.driver.keep_until_finished(exposed, working)
+
+    def detached(self, array: Array) -> Array:
+        """For work of unknown length in CuPy's stream: the view if that is the owner's stream, and else a copy."""
+        driver, (owner,), device = self.driver, self.owners, self.driver.device_of(array)
+        with driver.using(device):
+            if owner.stream == driver.stream_handle():
+                return array
+            if driver.captures(owner.stream) and not driver.is_capturing():
+                raise RuntimeError(
+                    "the graph would miss this call, which runs in CuPy's stream; "
+                    "make it `with cupy.cuda.Stream.from_external(stream)`, for the stream that captures"
+                )
+
+        def copy(inputs: tuple[Array, ...], out: Array) -> Array:
+            self.copy(out, inputs[0])
+            return out
+
+        stored = compact(array)
+        new = self.allocator(stored.shape, stored.dtype, Layout(*self.describe(stored)).order())
+        return np.broadcast_to(self.on_device(device, copy, (stored,), None, new), array.shape)
+
+
+_backend_for = lru_cache(256)(GuestBackend)  # since prepared calls are found by their back end
+
+
+def adopt(driver: Driver, foreign: Any) -> tuple[Backend, Array]:
+    owner, array = owners.borrow(driver, foreign)
+    return _backend_for(driver, (owner,)), array
+
+
+def together(backends: Sequence[Backend]) -> Backend:
+    """For a call whose inputs have these back ends, of which at least one is a guest's."""
+    guests = [backend if isinstance(backend, GuestBackend) else None for backend in backends]
+    return _backend_for(next(filter(None, guests)).driver, tuple(guest and guest.owners[0] for guest in guests))

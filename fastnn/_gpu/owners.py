@@ -1,0 +1,84 @@
+"""How another library hands over a CUDA array, and what it may do with that array afterwards."""
+
+import sys
+from contextlib import suppress
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from fastnn._core.backend import Array
+from fastnn._gpu.driver import DEFAULT_STREAM, Driver
+
+_UNORDERED = -1  # as DLPack's stream
+_LEGACY_STREAM = 1  # the protocols' name for the default stream
+_REFUSALS = (BufferError, RuntimeError, TypeError, ValueError)
+_IMMUTABLE = [("jax", "Array"), ("tensorflow", "Tensor")]  # no protocol says this
+
+
+class Owner(NamedTuple):
+    stream: int | None = None  # in which it goes on with the array, if it tells
+    is_pytorch: bool = False
+    may_write: bool = True
+
+
+def borrow(driver: Driver, foreign: Any) -> tuple[Owner, Array]:
+    """A view, with the owner's pending work ordered before the current stream's. The reverse is left to the caller."""
+    owner, array = _handed_over(driver, foreign)
+    if owner.stream is not None:
+        with driver.using(driver.device_of(array)):
+            driver.order(owner.stream, driver.stream_handle())
+    return owner, array
+
+
+def pytorch_bytes(driver: Driver, size: int) -> Array:
+    torch = sys.modules["torch"]
+    tensor = torch.empty(size, dtype=torch.uint8, device=torch.device("cuda", driver.current_device()))
+    return driver.view(tensor.__dlpack__(stream=_UNORDERED))
+
+
+def _handed_over(driver: Driver, foreign: Any) -> tuple[Owner, Array]:
+    if _is_instance(foreign, "torch", "Tensor"):
+        return _from_pytorch(driver, foreign)
+    if any(_is_instance(foreign, *kind) for kind in _IMMUTABLE):
+        return Owner(may_write=False), _from_dlpack(driver, foreign)
+    if hasattr(foreign, "__dlpack__") and not _names_a_stream(foreign):
+        return Owner(), _from_dlpack(driver, foreign)
+    return _from_interface(driver, foreign)
+
+
+def _is_instance(value: Any, module: str, name: str) -> bool:
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def _names_a_stream(foreign: Any) -> bool:
+    with suppress(AttributeError, *_REFUSALS):  # the interface lacks some types that DLPack has
+        return foreign.__cuda_array_interface__.get("stream") is not None
+    return False
+
+
+def _from_pytorch(driver: Driver, tensor: Any) -> tuple[Owner, Array]:
+    device = tensor.__dlpack_device__()[1]
+    stream = sys.modules["torch"].cuda.current_stream(device).cuda_stream
+    with driver.using(device):  # PyTorch exports from the current device alone
+        return Owner(stream, is_pytorch=True), driver.view(tensor.__dlpack__(stream=_UNORDERED))
+
+
+def _from_dlpack(driver: Driver, foreign: Any) -> Array:
+    with suppress(*_REFUSALS):
+        return driver.view(foreign)
+    # TensorFlow refuses to be given a stream. Without one, DLPack means the default stream.
+    array = driver.view(foreign.__dlpack__())
+    with driver.using(driver.device_of(array)):
+        driver.order(DEFAULT_STREAM, driver.stream_handle())
+    return array
+
+
+def _from_interface(driver: Driver, foreign: Any) -> tuple[Owner, Array]:
+    interface = foreign.__cuda_array_interface__
+    # Without its stream, for which CuPy would make the host wait.
+    array = driver.view(SimpleNamespace(__cuda_array_interface__=interface | {"stream": None}, kept_alive=foreign))
+    stream = interface.get("stream")
+    if stream is None and interface["version"] < 3:  # before which None did not promise that the values are ready
+        with driver.using(driver.device_of(array)):
+            if not driver.is_capturing():
+                driver.wait_for_device()
+    return Owner(DEFAULT_STREAM if stream == _LEGACY_STREAM else stream), array
