@@ -197,3 +197,10 @@ def test_small_cells_in_many_tiles(gpu, data, dtype, overlapping, inner):
     test_pool.check_average(
         nn.fractional_avg_pool_grad(grad, regions), reference.fractional_avg_pool_grad, grad, regions
     )
+
+
+def test_lrn_of_large_activations_does_not_drift_along_a_deep_axis(gpu):
+    """As a running sum in float32 would."""
+    x, options = np.maximum(random((1, 4, 4, 1024)) * 100, 0), {"axis": -1, "alpha": 11.0, "beta": 0.5}
+    y = OnDevice(gpu).lrn(x, 11, **options)
+    np.testing.assert_allclose(y, reference.lrn(x.astype("f8"), 11, **options), rtol=2e-6)
