@@ -77,6 +77,7 @@ def _cuda_array(name: str, value: Any) -> tuple[Backend, Array]:
     except Exception as error:  # a broken installation may raise anything
         raise TypeError(f"{name} is a CUDA array, but {_gpu.describe()}") from error
     BACKENDS[backend.array_type] = backend
+    BACKENDS[backend.driver.captured_type] = guests.for_captured(backend.driver)
     if isinstance(value, backend.array_type):
         return backend, value
     with converting(name, value):

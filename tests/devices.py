@@ -74,6 +74,7 @@ def emulated():
     BACKENDS[DeviceArray] = GpuBackend(device.driver)
     yield device
     del BACKENDS[DeviceArray]
+    BACKENDS.pop(device.driver.captured_type, None)
 
 
 @contextlib.contextmanager

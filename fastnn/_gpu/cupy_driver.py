@@ -74,8 +74,12 @@ def on_stream(device: int, handle: int) -> Iterator[None]:
             stream.use()
 
 
+class CapturedArray(cupy.ndarray):  # type: ignore[misc]
+    """A result that lies in a graph of PyTorch's. fastnn works on it in PyTorch's current stream."""
+
+
 class CupyDriver(Driver):
-    array_type = cupy.ndarray
+    array_type, captured_type = cupy.ndarray, CapturedArray
     # With no Python in between, since every call needs them.
     empty = staticmethod(cupy.ndarray)
     address = staticmethod(attrgetter("data.ptr"))  # type: ignore[assignment]

@@ -47,6 +47,7 @@ class Driver(ABC):
     """Everything acts on the current device, and on its current stream unless another's handle is given."""
 
     array_type: type[Any]
+    captured_type: type[Any]  # its subclass for results that lie in a graph of PyTorch's
     _in_graphs: ClassVar[dict[int, Array]] = {}
 
     def __init__(self) -> None:

@@ -10,7 +10,7 @@ from fastnn._core.backend import Array, Backend, Compute
 from fastnn._core.layout import Layout, compact
 from fastnn._gpu import GpuBackend, owners
 from fastnn._gpu.driver import Driver
-from fastnn._gpu.owners import Owner
+from fastnn._gpu.owners import PYTORCH, Owner
 
 
 class GuestBackend(GpuBackend):
@@ -29,11 +29,12 @@ class GuestBackend(GpuBackend):
     ) -> Array:
         driver = self.driver
         with driver.using(device):
-            streams = [owner.stream for owner in self.owners if owner.stream is not None] + [driver.stream_handle()]
+            streams = [stream for owner in self.owners if (stream := owner.stream(device)) is not None]
+            streams.append(driver.stream_handle())
             working = next(filter(driver.captures, streams), streams[0])
             others = set(streams) - {working}
             # First, so that the wait for CuPy's stream covers the last use of the memory that its pool hands out.
-            result = self.new_result(new) if out is None else out
+            result = self.new_result(device, new) if out is None else out
             for stream in others:
                 driver.order(stream, working)
             try:
@@ -45,31 +46,34 @@ class GuestBackend(GpuBackend):
                 if not driver.captures(working):  # a graph's inputs are the caller's to keep and to order
                     self.protect(inputs, working)
 
-    def new_result(self, new: Callable[[], Array]) -> Array:
+    def new_result(self, device: int, new: Callable[[], Array]) -> Array:
         """A graph of PyTorch's forbids CuPy's pool to grow, and must keep the memory that it writes to."""
         driver = self.driver
-        if any(owner.is_pytorch and driver.captures(owner.stream) for owner in self.owners):
-            with driver.allocating(partial(owners.pytorch_bytes, driver)):
-                return new()
-        return new()
+        if PYTORCH not in self.owners or not driver.captures(PYTORCH.stream(device)):
+            return new()
+        with driver.allocating(partial(owners.pytorch_bytes, driver)):
+            result = new()
+        if isinstance(result, tuple):
+            return tuple(array.view(driver.captured_type) for array in result)
+        return result.view(driver.captured_type)
 
     def protect(self, inputs: tuple[Array, ...], working: int) -> None:
         """From the owners whose stream is unknown, and so cannot be made to wait."""
         self.driver.release_finished()
-        if any(owner.stream is None and owner.may_write for owner in self.owners):
+        exposed = {number: owner for number, owner in enumerate(self.input_owners) if owner and owner.hides_stream}
+        if any(owner.may_write for owner in exposed.values()):
             self.driver.record(working).synchronize()
-            return
-        pairs = zip(inputs, self.input_owners, strict=True)
-        if exposed := [array for array, owner in pairs if owner is not None and owner.stream is None]:
-            self.driver.keep_until_finished(exposed, working)
+        elif exposed:
+            self.driver.keep_until_finished([inputs[number] for number in exposed], working)
 
     def detached(self, array: Array) -> Array:
         """For work of unknown length in CuPy's stream: the view if that is the owner's stream, and else a copy."""
-        driver, (owner,), device = self.driver, self.owners, self.driver.device_of(array)
+        driver, device = self.driver, self.driver.device_of(array)
+        stream = self.owners[0].stream(device)
         with driver.using(device):
-            if owner.stream == driver.stream_handle():
+            if stream == driver.stream_handle():
                 return array
-            if driver.captures(owner.stream) and not driver.is_capturing():
+            if driver.captures(stream) and not driver.is_capturing():
                 raise RuntimeError(
                     "the graph would miss this call, which runs in CuPy's stream; "
                     "make it `with cupy.cuda.Stream.from_external(stream)`, for the stream that captures"
@@ -90,6 +94,11 @@ _backend_for = lru_cache(256)(GuestBackend)  # since prepared calls are found by
 def adopt(driver: Driver, foreign: Any) -> tuple[Backend, Array]:
     owner, array = owners.borrow(driver, foreign)
     return _backend_for(driver, (owner,)), array
+
+
+def for_captured(driver: Driver) -> Backend:
+    """For the results of calls in PyTorch's graphs, so that a further call on one is captured as well."""
+    return _backend_for(driver, (PYTORCH,))
 
 
 def together(backends: Sequence[Backend]) -> Backend:

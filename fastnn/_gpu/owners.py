@@ -15,29 +15,41 @@ _IMMUTABLE = [("jax", "Array"), ("tensorflow", "Tensor")]  # no protocol says th
 
 
 class Owner(NamedTuple):
-    stream: int | None = None  # in which it goes on with the array, if it tells
+    named_stream: int | None = None
     is_pytorch: bool = False
     may_write: bool = True
+
+    @property
+    def hides_stream(self) -> bool:
+        return self.named_stream is None and not self.is_pytorch
+
+    def stream(self, device: int) -> int | None:
+        """In which it would go on with the array now."""
+        return sys.modules["torch"].cuda.current_stream(device).cuda_stream if self.is_pytorch else self.named_stream
+
+
+PYTORCH = Owner(is_pytorch=True)
 
 
 def borrow(driver: Driver, foreign: Any) -> tuple[Owner, Array]:
     """A view, with the owner's pending work ordered before the current stream's. The reverse is left to the caller."""
     owner, array = _handed_over(driver, foreign)
-    if owner.stream is not None:
-        with driver.using(driver.device_of(array)):
-            driver.order(owner.stream, driver.stream_handle())
+    device = driver.device_of(array)
+    if (stream := owner.stream(device)) is not None:
+        with driver.using(device):
+            driver.order(stream, driver.stream_handle())
     return owner, array
 
 
 def pytorch_bytes(driver: Driver, size: int) -> Array:
     torch = sys.modules["torch"]
     tensor = torch.empty(size, dtype=torch.uint8, device=torch.device("cuda", driver.current_device()))
-    return driver.view(tensor.__dlpack__(stream=_UNORDERED))
+    return _from_pytorch(driver, tensor)
 
 
 def _handed_over(driver: Driver, foreign: Any) -> tuple[Owner, Array]:
     if _is_instance(foreign, "torch", "Tensor"):
-        return _from_pytorch(driver, foreign)
+        return PYTORCH, _from_pytorch(driver, foreign)
     if any(_is_instance(foreign, *kind) for kind in _IMMUTABLE):
         return Owner(may_write=False), _from_dlpack(driver, foreign)
     if hasattr(foreign, "__dlpack__") and not _names_a_stream(foreign):
@@ -55,11 +67,9 @@ def _names_a_stream(foreign: Any) -> bool:
     return False
 
 
-def _from_pytorch(driver: Driver, tensor: Any) -> tuple[Owner, Array]:
-    device = tensor.__dlpack_device__()[1]
-    stream = sys.modules["torch"].cuda.current_stream(device).cuda_stream
-    with driver.using(device):  # PyTorch exports from the current device alone
-        return Owner(stream, is_pytorch=True), driver.view(tensor.__dlpack__(stream=_UNORDERED))
+def _from_pytorch(driver: Driver, tensor: Any) -> Array:
+    with driver.using(tensor.__dlpack_device__()[1]):  # PyTorch exports from the current device alone
+        return driver.view(tensor.__dlpack__(stream=_UNORDERED))
 
 
 def _from_dlpack(driver: Driver, foreign: Any) -> Array:

@@ -52,6 +52,10 @@ class DeviceArray(np.ndarray):
         return result
 
 
+class CapturedArray(DeviceArray):
+    pass
+
+
 def bounds(array):
     return byte_bounds(array.ctypes.data, array.shape, array.strides, array.itemsize)
 
@@ -133,7 +137,7 @@ def regions_of(arguments, parameters):
 
 
 class Emulator(Driver):
-    array_type = DeviceArray
+    array_type, captured_type = DeviceArray, CapturedArray
     lock = threading.Lock()  # a library has one set of fibers
     checks_limits = limits.HAS_NVRTC
 

@@ -161,6 +161,12 @@ def test_a_new_array_lies_in_another_librarys_memory_and_keeps_it():
     assert not alive
 
 
+def test_views_of_a_captured_result_are_known_as_such():
+    array = Foreign().__dlpack__().view(cupy_driver.CupyDriver.captured_type)
+    assert {type(view) for view in (array, array[1:], array.reshape(2, 2).T, array[0][()])} == {type(array)}
+    assert type(array) is not cupy.ndarray
+
+
 def test_cupy_takes_a_capsule():
     """It gets as far as asking where the memory is."""
     with pytest.raises(RuntimeError, match="CuPy is built against CUDA"):
@@ -181,7 +187,8 @@ def test_the_real_libraries_hand_their_arrays_over(library, monkeypatch):
     if library == "torch":
         monkeypatch.setattr(module.cuda, "current_stream", lambda device: types.SimpleNamespace(cuda_stream=9))
     owner, array = owners.borrow(driver, (module.numpy if library == "jax" else module).ones(3))
-    assert owner == (owners.Owner(9, is_pytorch=True) if library == "torch" else owners.Owner(may_write=False))
+    assert owner == (owners.PYTORCH if library == "torch" else owners.Owner(may_write=False))
+    assert owner.stream(0) == (9 if library == "torch" else None)
     assert array.tolist() == [1, 1, 1]
 
 

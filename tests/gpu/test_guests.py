@@ -245,6 +245,22 @@ def test_a_capture_gets_the_call(driver, kind, capturing):
     assert [np.shares_memory(y, memory) for memory in driver.torch_memory] == [True] * in_pytorchs_graph
 
 
+def test_pytorchs_capture_gets_further_calls_on_a_result(driver):
+    def calls():
+        low, high = fastnn.reduce_minmax(TorchTensor(driver), (0, 2, 3))
+        return fastnn.bias_add(fastnn.bias_add(X.view(DeviceArray), low, axis=1), high, axis=1)
+
+    driver.streams.capturing.add(OWNER)
+    y = call_between(driver, [OWNER], calls)
+    assert {launch.stream for launch in noted(driver)} == {OWNER}
+    assert len(driver.torch_memory) == len(noted(driver, "empty")) == 4
+    np.testing.assert_array_equal(y, X + X.min((0, 2, 3), keepdims=True) + X.max((0, 2, 3), keepdims=True))
+
+    driver.streams.capturing.clear(), driver.work.clear()
+    after_a_replay = call_between(driver, [CUPY, OWNER], lambda: fastnn.bias_add(y, y[0, :, 0, 0], axis=1))
+    assert type(after_a_replay) is DeviceArray
+
+
 @pytest.mark.parametrize("kind", IMMUTABLE)
 def test_an_immutable_array_is_held_until_its_kernels_have_run(driver, kind):
     def call():
