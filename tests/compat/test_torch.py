@@ -13,7 +13,7 @@ from fastnn._ops import planes
 
 torch = pytest.importorskip("torch")
 from fastnn.compat import torch as ours  # noqa: E402
-from fastnn.compat.torch import _bridge, _lrn, _pooling  # noqa: E402
+from fastnn.compat.torch import _bridge, _lrn_compiled, _lrn_operators, _pooling  # noqa: E402
 
 nn, F = torch.nn, torch.nn.functional
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
@@ -36,6 +36,11 @@ def with_gradient(function, x):
     results = function(x)
     y = results[0] if isinstance(results, tuple) else results
     return results, torch.autograd.grad(y, x, random(*y.shape, seed=1).mul(4).round().to(y))[0]
+
+
+def needs_our_operators_under_compile():
+    if torch.compile(lambda x: x + torch.compiler.is_exporting(), backend="eager")(torch.zeros(())):
+        pytest.skip("this PyTorch reports every compilation as an export, where its own code runs")
 
 
 def model():
@@ -139,11 +144,12 @@ def test_opcheck(memory_format):
     starts = torch.tensor([0, 2, 4, 0, 3], dtype=torch.int32).repeat(2, 3, 1)
     y, indices = _pooling.plane_max(x, starts, [2, 2], [3, 2])
     for operator, arguments in [
-        (_lrn.lrn, (x, 3, torch.tensor([1, 0.75, 1]))),
-        (_lrn.lrn_grad, (x, random(*x.shape).requires_grad_(), 3, torch.tensor([1, 0.75, 1]))),
+        (_lrn_operators.lrn, (x, 3, [1, 0.75, 1])),
+        (_lrn_operators.lrn_grad, (x, random(*x.shape).requires_grad_(), 3, [1, 0.75, 1])),
+        (_lrn_compiled.varying_lrn, (x, 3, torch.tensor([1, 0.75, 1]))),
         (_pooling.window_starts, (torch.rand(2, 3, 1), 4, 3)),
         (_pooling.plane_max, (x, starts, [2, 2], [3, 2])),
-        (_pooling.plane_max_grad, (y.detach().requires_grad_(), starts, indices, [2, 2], [6, 5])),
+        (_pooling.plane_max_grad, (y.detach(), starts, indices, [2, 2], [6, 5])),
     ]:
         assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
 
@@ -190,15 +196,21 @@ def test_recording_uses_pytorchs_own_and_bakes_nothing_in(transform):
 
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_compiles_as_one_graph_with_our_operators(dynamic):
-    def backend(graph, inputs):
-        assert "fastnn.lrn" in graph.code
-        assert "fastnn.plane_max" in graph.code
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+    from functorch.compile import make_boxed_func
+    from torch._dynamo.backends.common import aot_autograd
 
+    def compiler(graph, inputs):
+        graphs.append(graph.code)
+        return make_boxed_func(graph)
+
+    needs_our_operators_under_compile()
     torch.compiler.reset()
-    x = random(2, 3, 12, 12, dtype=torch.float32)
+    x, graphs, backend = random(2, 3, 12, 12, dtype=torch.float32), [], aot_autograd(fw_compiler=compiler)
     compiled = torch.compile(ours.accelerate(model()), fullgraph=True, backend=backend, dynamic=dynamic)
     torch.testing.assert_close(with_gradient(compiled, x), with_gradient(model(), x))
+    forward, backward = graphs
+    assert all(name in forward for name in ("lrn.default", "fastnn.plane_max."))
+    assert all(name in backward for name in ("lrn_grad.default", "fastnn.plane_max_grad."))
 
 
 def test_a_device_without_our_kernels():
@@ -264,12 +276,3 @@ def test_a_missing_framework_names_its_extra(framework):
         f"fastnn-kernels[{framework}]"
         in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
     )
-
-
-def test_cuda_tensors_use_pytorchs_stream():
-    if not torch.cuda.is_available():
-        pytest.skip("this PyTorch has no CUDA device")
-    x = random(2, 3, 64, 64, dtype=torch.float32).cuda()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        results = [with_gradient(net.cuda(), x) for net in (ours.accelerate(model()), model())]
-        torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)

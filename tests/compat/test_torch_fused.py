@@ -4,6 +4,7 @@ import copy
 import io
 import itertools
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import given
@@ -77,7 +78,9 @@ def test_results_gradients_and_strides_stay(data, activation, norm, stride, over
         x = x.round()  # ties
         x[0, 0, 1, 1] = torch.nan if not isinstance(activation, nn.LeakyReLU) else 0
     x = x.contiguous(memory_format=torch.channels_last) if is_channels_last else x
-    (y, dx), (expected, expected_dx) = result_and_gradients(fused, x), result_and_gradients(stock, x)
+    with mock.patch.object(_fusion, "_needs_own_input", return_value=False):  # as after a convolution
+        y, dx = result_and_gradients(fused, x)
+    expected, expected_dx = result_and_gradients(stock, x)
     assert_close((y, dx), (expected, expected_dx), equal_nan=True, rtol=1e-12, atol=1e-12)
     assert all(a == b or n == 1 for a, b, n in zip(y.stride(), expected.stride(), y.shape, strict=True))
     assert all(a == b or n == 1 for a, b, n in zip(dx.stride(), x.stride(), x.shape, strict=True))
@@ -122,13 +125,36 @@ def test_relu_in_place_still_changes_what_the_caller_holds():
 
 
 @pytest.mark.parametrize(
-    "options",
-    [{"padding": 1}, {"dilation": 2}, {"return_indices": True}, {"stride": 1}, {"stride": (2, 3)}, {"stride": 4}],
+    ("options", "reason"),
+    [
+        ({"stride": 2, "padding": 1}, "has padding"),
+        ({"dilation": 2}, "has dilation"),
+        ({"return_indices": True}, "returns indices"),
+        ({"stride": torch.tensor(3)}, "has an option that is not one or two Python integers"),
+        *(({"stride": stride}, "has a window that is neither its stride nor") for stride in (1, (2, 3), 4)),
+    ],
 )
-def test_other_pools_are_left_alone(options):
-    with pytest.warns(UserWarning, match="MaxPool2d"):
+def test_other_pools_are_left_alone_and_the_warning_says_why(options, reason):
+    with pytest.warns(UserWarning, match=f"no layer that it can swap: a MaxPool2d {reason}"):
         stock, fused = both(nn.ReLU(), nn.MaxPool2d(3, **options))
     assert [type(layer) for layer in fused.modules()] == [type(layer) for layer in stock.modules()]
+
+
+def test_the_warning_names_a_subclass_and_a_pool_that_needs_fusing():
+    class Custom(nn.LocalResponseNorm):
+        pass
+
+    with pytest.warns(UserWarning, match="Custom is a subclass.*a MaxPool2d needs fuse=True"):
+        accelerate(nn.Sequential(Custom(3), nn.MaxPool2d(2)))
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 6, 8), (1, 3, 6, 8), (2, 1, 6, 8), (2, 3, 1, 8), (2, 3, 1, 1)])
+def test_a_pool_gives_pytorchs_strides_for_any_order_of_axes(shape):
+    stock, fused = both(nn.MaxPool2d(1))
+    for order in itertools.permutations(range(4)):
+        x = images(*(shape[axis] for axis in order)).permute(*map(order.index, range(4)))
+        for view in x, x[:, :2], x[..., ::2]:
+            assert fused(view).stride() == stock(view).stride()
 
 
 def test_the_input_of_a_relu_may_change_before_the_backward_pass():
@@ -172,8 +198,7 @@ def test_higher_orders_and_transformations():
     )
     assert torch.autograd.gradgradcheck(fused, x, fast_mode=True)
     assert_close(torch.func.jacrev(fused)(x), torch.func.jacrev(stock)(x))
-    numbers = torch.tensor([0.1, 1, 0.75, 1], dtype=torch.float64)
-    torch.library.opcheck(torch.ops.fastnn.epilogue, (x, [2, 2], True, False, 3, numbers))
+    torch.library.opcheck(torch.ops.fastnn.epilogue, (x, [2, 2], True, False, 3, [0.1, 1, 0.75, 1]))
 
 
 def reloaded(model):

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 torch = pytest.importorskip("torch")
-from test_torch import random, with_gradient  # noqa: E402
+from test_torch import needs_our_operators_under_compile, random, with_gradient  # noqa: E402
 
 from fastnn.compat import torch as ours  # noqa: E402
 from fastnn.compat.torch import _pooling  # noqa: E402
@@ -51,6 +51,7 @@ PROGRAMS = {
     "ratios in a tensor": lambda m, x: m.fractional_max_pool2d(x.repeat(1, 1, 2, 2), 2, None, torch.tensor([0.7, 0.7])),
     "no windows": lambda m, x: m.fractional_max_pool2d(x, 2, (0, 3)),
     "no batch": lambda m, x: with_gradient(lambda x: block(m, x), x[:0]),
+    "no channels": lambda m, x: with_gradient(lambda x: m.fractional_max_pool2d(x, 2, 3), x[0, :0].bfloat16()),
     "a hessian": lambda m, x: torch.autograd.functional.hessian(lambda x: block(m, x).sum(), x, vectorize=True),
     "a jacobian": lambda m, x: torch.autograd.functional.jacobian(lambda x: block(m, x), x, vectorize=True),
     "vmap over a backward pass": batched,
@@ -92,6 +93,18 @@ def test_a_swapped_layer_gives_pytorchs_strides(order, kind, batch):
         assert first == second or (kind == "broadcast" and first == sorted(first, reverse=True))
 
 
+@pytest.mark.parametrize("name", ["alpha", "beta", "k"])
+def test_a_dozen_values_compile_as_one_graph(name):
+    needs_our_operators_under_compile()
+    torch.compiler.reset()
+    stock, swapped = nn.LocalResponseNorm(3, 0.5), ours.LocalResponseNorm(3, 0.5)
+    x, compiled = random(2, 5, 4, 4), torch.compile(swapped, fullgraph=True, backend="aot_eager")
+    for step in range(1, 13):
+        for layer in stock, swapped:
+            setattr(layer, name, step / 7)
+        torch.testing.assert_close(with_gradient(compiled, x), with_gradient(stock, x))
+
+
 def test_a_dozen_alphas_compile_as_one_graph():
     torch.compiler.reset()
     x, compiled = random(2, 5, 4, 4), torch.compile(ours.local_response_norm, fullgraph=True, backend="aot_eager")
@@ -122,6 +135,6 @@ def test_pytorchs_own_samples(name):
             for check in (torch.autograd.gradcheck, torch.autograd.gradgradcheck):
                 assert check(call, sample.input, fast_mode=True, check_batched_grad=True)
             if name == "local_response_norm":
-                numbers = torch.tensor([sample.kwargs.get(one, 1.0) for one in ("alpha", "beta", "k")])
+                numbers = [sample.kwargs.get(one, 1.0) for one in ("alpha", "beta", "k")]
                 torch.library.opcheck(torch.ops.fastnn.lrn.default, (sample.input, *sample.args, numbers))
     assert samples

@@ -183,14 +183,34 @@ class _Sequential(nn.Sequential):
         return input
 
 
+_SWAPS = {ours.__base__: ours for ours in (LocalResponseNorm, FractionalMaxPool2d, FractionalMaxPool3d)}
+
+
 def _fuse(model: nn.Module) -> None:
     for layer in model.modules():
-        if type(layer) is nn.MaxPool2d and _fusion.windows_of(layer):
+        if type(layer) is nn.MaxPool2d and not _fusion.obstacle(layer):
             layer.__class__ = _MaxPool2d
     steps = [*itertools.product(_fusion.ACTIVATIONS, (LocalResponseNorm, _MaxPool2d)), (LocalResponseNorm, _MaxPool2d)]
     for layers in model.modules():
         if type(layers) is nn.Sequential and any(pair in steps for pair in itertools.pairwise(map(type, layers))):
             layers.__class__ = _Sequential
+
+
+def _why_nothing_was_swapped(model: nn.Module, fuse: bool) -> str:
+    reasons = set()
+    for layer in model.modules():
+        if type(layer) is nn.MaxPool2d:
+            reasons.add(f"a MaxPool2d {_fusion.obstacle(layer) or 'needs fuse=True'}")
+        elif isinstance(layer, (*_SWAPS, nn.MaxPool2d)):
+            reasons.add(f"{type(layer).__name__} is a subclass, whose forward may differ")
+    if reasons:
+        found = f"no layer that it can swap: {'; '.join(sorted(reasons))}"
+    else:
+        found = f"no LocalResponseNorm{', MaxPool2d' * fuse} or FractionalMaxPool layer to swap"
+    return (
+        f"accelerate found {found}. "
+        "A call of F.local_response_norm must be changed to fastnn.compat.torch.local_response_norm"
+    )
 
 
 def accelerate(model: _Model, *, fuse: bool = False) -> _Model:
@@ -201,6 +221,7 @@ def accelerate(model: _Model, *, fuse: bool = False) -> _Model:
 
     Only the layers' classes change, so hooks, sharing, training mode and the `state_dict` stay.
     Subclasses are left alone, and so is a `forward` that calls `torch.nn.functional` itself.
+    A swapped layer still runs PyTorch's own code wherever ours would be slower, or could give another result.
 
     Examples
     --------
@@ -215,16 +236,11 @@ def accelerate(model: _Model, *, fuse: bool = False) -> _Model:
     fuse = flag("fuse", fuse)
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
-    ours = {layer.__base__: layer for layer in (LocalResponseNorm, FractionalMaxPool2d, FractionalMaxPool3d)}
     for layer in model.modules():
-        if type(layer) in ours:
-            layer.__class__, layer._is_swapped = ours[type(layer)], True
+        if type(layer) in _SWAPS:
+            layer.__class__, layer._is_swapped = _SWAPS[type(layer)], True
     if fuse:
         _fuse(model)
-    if not any(isinstance(layer, (*ours.values(), _MaxPool2d)) for layer in model.modules()):
-        warnings.warn(
-            f"accelerate found no LocalResponseNorm{', MaxPool2d' * fuse} or FractionalMaxPool layer to swap; "
-            "a call of F.local_response_norm must be changed to fastnn.compat.torch.local_response_norm",
-            stacklevel=2,
-        )
+    if not any(isinstance(layer, (*_SWAPS.values(), _MaxPool2d)) for layer in model.modules()):
+        warnings.warn(_why_nothing_was_swapped(model, fuse), stacklevel=2)
     return model

@@ -2,33 +2,18 @@
 
 import sys
 from collections.abc import Callable
-from importlib.util import find_spec
+from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.utils.dlpack import to_dlpack
+from torch import Tensor
+from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from fastnn._core.backend import Array
 from fastnn._cpu.runtime import threads
 from fastnn._devices import adopt
 
 HALVES = (torch.float16, torch.bfloat16)
-_DEVICES = ("cpu", "cuda") if find_spec("cupy") and not torch.version.hip else ("cpu",)
-_DTYPES = (torch.float32, torch.float64, torch.float16, *[torch.bfloat16] * bool(find_spec("ml_dtypes")))
-
-
-def is_redirected(x: Any) -> bool:
-    """True wherever PyTorch records, transforms or redirects the call, or we have no kernel."""
-    if torch.overrides.has_torch_function_unary(x) and type(x) not in (Tensor, nn.Parameter):
-        return True
-    if not isinstance(x, Tensor):
-        return False
-    if torch.jit.is_tracing() or torch.compiler.is_exporting() or torch._C._are_functorch_transforms_active():
-        return True
-    if torch.autograd.forward_ad._current_level >= 0 or x.is_nested or x.layout != torch.strided:
-        return True
-    return x.device.type not in _DEVICES or (x.is_floating_point() and x.dtype not in _DTYPES)
 
 
 def check_floating(x: Any) -> None:
@@ -42,9 +27,17 @@ def is_autocast(x: Tensor) -> bool:
     return x.dtype in HALVES and torch.is_autocast_enabled(x.device.type)
 
 
+def widened(x: Tensor) -> Tensor:
+    return x.float() if x.dtype in HALVES else x
+
+
+def like_input(x: Tensor, *_: Any) -> Tensor:
+    return torch.empty_like(x)
+
+
 def viewed(tensor: Tensor) -> Array:
     """Through an alias, because PyTorch never again resizes a tensor that NumPy has seen."""
-    alias = torch._C._from_dlpack(to_dlpack(tensor.resolve_neg()))
+    alias = from_dlpack(to_dlpack(tensor.resolve_neg()))
     return alias.numpy() if alias.is_cpu and alias.dtype != torch.bfloat16 else adopt("input", alias)[1]
 
 
@@ -70,11 +63,12 @@ def operator(fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
     """As `torch.library.custom_op`, whose first call would spend over a second on importing the compiler."""
 
     def register(function: Callable[..., Any]) -> Any:
-        name, hidden = f"fastnn::{function.__name__}", torch._disable_dynamo(function)
+        name = f"fastnn::{function.__name__}"
+        hidden = cache(lambda: torch.compiler.disable(function))
         schema = torch.library.infer_schema(function, mutates_args=())
         torch.library.define(name, schema, tags=torch.Tag.pt2_compliant_tag)
         torch.library.impl(
-            name, "default", lambda *given: (hidden if "torch._dynamo" in sys.modules else function)(*given)
+            name, "default", lambda *given: (hidden() if "torch._dynamo" in sys.modules else function)(*given)
         )
         torch.library.register_fake(name, fake)
         return getattr(torch.ops.fastnn, function.__name__).default

@@ -1,17 +1,18 @@
 """An activation, LRN and ordinary max pooling as one operator, which saves nothing but its input."""
 
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._prims_common import suggest_memory_format
 from torch.nn import functional
 
 import fastnn
 from fastnn._core.backend import Array
-from fastnn.compat.torch import _lrn
-from fastnn.compat.torch._bridge import operator, run
+from fastnn.compat.torch import _lrn, _lrn_operators
+from fastnn.compat.torch._bridge import like_input, operator, run, widened
+from fastnn.compat.torch._routing import is_backward_redirected
 
 # The operators' arguments: the pool's two strides, or none; whether its windows are one longer than those; whether the
 # last may be incomplete; LRN's size, or 0; and the slope, alpha, beta and k.
@@ -28,10 +29,10 @@ def _pooled_lengths(x: Tensor, stride: list[int], overlapping: bool, ceil_mode: 
 
 
 def _steps(
-    x: Tensor, stride: list[int], overlapping: bool, ceil_mode: bool, size: int, numbers: Tensor
+    x: Tensor, stride: list[int], overlapping: bool, ceil_mode: bool, size: int, numbers: list[float]
 ) -> tuple[Any, Any]:
     """The height and width that the windows cover, and the keywords for that part."""
-    (slope, alpha, beta, k), lengths, regions = numbers.tolist(), tuple(x.shape[-2:]), None
+    (slope, alpha, beta, k), lengths, regions = numbers, tuple(x.shape[-2:]), None
     if stride:
         counts = _pooled_lengths(x, stride, overlapping, ceil_mode)
         lengths = tuple(
@@ -42,25 +43,34 @@ def _steps(
     return lengths, {"axis": -3, "negative_slope": slope, "lrn": lrn, "regions": regions}
 
 
+def _pooled_format(x: Tensor) -> torch.memory_format:
+    """PyTorch's pooling keeps channels last wherever the axes nest in that order, with or without gaps."""
+    inside_out = pairwise((1, 3, 2, 0))
+    is_last = x.dim() == 4 and all(x.stride(outer) >= x.stride(inner) * x.size(inner) for inner, outer in inside_out)
+    return torch.channels_last if is_last else torch.contiguous_format
+
+
 def _result_for(x: Tensor, stride: list[int], overlapping: bool, ceil_mode: bool, *_: Any) -> Tensor:
     """With PyTorch's strides."""
     if not stride:
         return torch.empty_like(x)
     shape = [*x.shape[:-2], *_pooled_lengths(x, stride, overlapping, ceil_mode)]
-    return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=suggest_memory_format(x))
+    return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=_pooled_format(x))
 
 
 @operator(fake=_result_for)
-def epilogue(x: Tensor, stride: list[int], overlapping: bool, ceil_mode: bool, size: int, numbers: Tensor) -> Tensor:
+def epilogue(
+    x: Tensor, stride: list[int], overlapping: bool, ceil_mode: bool, size: int, numbers: list[float]
+) -> Tensor:
     (height, width), steps = _steps(x, stride, overlapping, ceil_mode, size, numbers)
     y = _result_for(x, stride, overlapping, ceil_mode)
     run(lambda x, y: fastnn.epilogue(x[..., :height, :width], **steps, out=y), x, y)
     return y
 
 
-@operator(fake=lambda x, *_: torch.empty_like(x))
+@operator(fake=like_input)
 def epilogue_grad(
-    x: Tensor, grad: Tensor, stride: list[int], overlapping: bool, ceil_mode: bool, size: int, numbers: Tensor
+    x: Tensor, grad: Tensor, stride: list[int], overlapping: bool, ceil_mode: bool, size: int, numbers: list[float]
 ) -> Tensor:
     (height, width), steps = _steps(x, stride, overlapping, ceil_mode, size, numbers)
 
@@ -72,20 +82,34 @@ def epilogue_grad(
     return dx
 
 
+def _grad_by_steps(
+    x: Tensor, grad: Tensor, stride: list[int], overlapping: bool, ceil_mode: bool, size: int, numbers: list[float]
+) -> Tensor:
+    """As the separate layers' backward passes, which PyTorch can transform and differentiate."""
+    aten, (slope, *lrn_numbers) = torch.ops.aten, numbers
+    activated = functional.leaky_relu(x, slope) if slope else functional.relu(x)
+    if stride:
+        normalised = _lrn.local_response_norm(activated, size, *lrn_numbers) if size else activated
+        pool = [step + overlapping for step in stride], stride, [0, 0], [1, 1], ceil_mode
+        _, indices = aten.max_pool2d_with_indices(normalised.detach(), *pool)
+        grad = aten.max_pool2d_with_indices_backward(grad, normalised, *pool, indices)
+    if size:
+        grad = _lrn_operators.gradient(activated, grad, size, lrn_numbers)
+    return aten.leaky_relu_backward(grad, x, slope, False) if slope else aten.threshold_backward(grad, x, 0)
+
+
 def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(inputs[0], inputs[-1])
-    ctx.options = inputs[1:-1]
+    x, *ctx.options = inputs
+    ctx.save_for_backward(x)
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    (x, numbers), (stride, overlapping, ceil_mode, size) = ctx.saved_tensors, ctx.options
-    if not torch.is_grad_enabled():
-        return epilogue_grad(x, grad, *ctx.options, numbers), *[None] * 5
-    # The gradient is to be differentiated in its turn, which the separate steps allow.
-    y = functional.leaky_relu(x, slope) if (slope := numbers[0].item()) else functional.relu(x)
-    y = _lrn.lrn(y, size, numbers[1:]) if size else y
-    y = functional.max_pool2d(y, [step + overlapping for step in stride], stride, ceil_mode=ceil_mode) if stride else y
-    return *torch.autograd.grad(y, x, grad, create_graph=True), *[None] * 5
+    (x,) = ctx.saved_tensors
+    if torch.is_grad_enabled() or is_backward_redirected(x, grad):
+        dx = _grad_by_steps(widened(x), widened(grad), *ctx.options).to(x.dtype)
+    else:
+        dx = epilogue_grad(x, grad, *ctx.options)
+    return dx, *[None] * len(ctx.options)
 
 
 torch.library.register_autograd(epilogue, _backward, setup_context=_save_inputs)

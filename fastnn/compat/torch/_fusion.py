@@ -3,12 +3,14 @@
 import sys
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules import module
 
 from fastnn.compat.torch import _lrn
-from fastnn.compat.torch._bridge import is_autocast, is_redirected
+from fastnn.compat.torch._bridge import is_autocast
 from fastnn.compat.torch._epilogue import epilogue
+from fastnn.compat.torch._routing import is_redirected, needs_gradient
 
 ACTIVATIONS = (nn.ReLU, nn.LeakyReLU)
 _FEWEST_ELEMENTS = 1 << 16  # below which PyTorch's pooling is done before our operator has started
@@ -16,16 +18,31 @@ _SMALLEST_PLANE = 16
 _NEW_RESULTS = (nn.Conv2d, nn.ConvTranspose2d, nn.BatchNorm2d, nn.GroupNorm, nn.Linear)
 
 
-def windows_of(pool: Any) -> tuple[list[int], bool] | None:
-    """The strides, and whether neighbours overlap; unless regions cannot express the layer."""
-    given = [pool.kernel_size, pool.stride or pool.kernel_size, pool.padding, pool.dilation]
-    pairs = [list(one) * (3 - len(one)) if isinstance(one, (tuple, list)) else [one, one] for one in given]
-    if pool.return_indices or not all(len(pair) == 2 and type(pair[0]) is type(pair[1]) is int for pair in pairs):
-        return None
-    kernel, stride, padding, dilation = pairs
-    overlap = kernel[0] - stride[0]
-    is_plain = padding == [0, 0] and dilation == [1, 1] and min(stride) > 0
-    return (stride, overlap == 1) if is_plain and overlap in (0, 1) and kernel[1] - stride[1] == overlap else None
+def _pair(option: Any) -> list[Any]:
+    return list(option) * (3 - len(option)) if isinstance(option, (tuple, list)) else [option, option]
+
+
+def _window_and_stride(pool: Any) -> tuple[list[Any], list[Any]]:
+    return _pair(pool.kernel_size), _pair(pool.stride or pool.kernel_size)
+
+
+def obstacle(pool: Any) -> str | None:
+    """Why regions cannot express a `MaxPool2d`, if they cannot."""
+    window, stride = _window_and_stride(pool)
+    padding, dilation = _pair(pool.padding), _pair(pool.dilation)
+    if not all(
+        len(pair) == 2 and type(pair[0]) is type(pair[1]) is int for pair in (window, stride, padding, dilation)
+    ):
+        return "has an option that is not one or two Python integers"
+    if pool.return_indices:
+        return "returns indices"
+    if padding != [0, 0]:
+        return "has padding"
+    if dilation != [1, 1]:
+        return "has dilation"
+    if min(stride) < 1 or window not in (stride, [step + 1 for step in stride]):
+        return "has a window that is neither its stride nor one more on both axes"
+    return None
 
 
 def _is_quick_in_pytorch(x: Tensor) -> bool:
@@ -35,6 +52,9 @@ def _is_quick_in_pytorch(x: Tensor) -> bool:
 
 def fused(x: Any, activation: Any, norm: Any, pool: Any) -> Tensor | None:
     """The result of those layers that are not None, or None if they should run by themselves."""
+    # The compiler fuses by itself, and cannot see hooks that would change the input in which we search again.
+    if torch.compiler.is_compiling():
+        return None
     if is_redirected(x) or not (isinstance(x, Tensor) and x.is_floating_point() and x.numel() > 0):
         return None
     if x.dim() not in (3, 4) or (_is_quick_in_pytorch(x) if norm is None else x.dim() == 3):
@@ -48,17 +68,20 @@ def fused(x: Any, activation: Any, norm: Any, pool: Any) -> Tensor | None:
         )
     except (TypeError, ValueError):
         return None
-    windows = ([], False) if pool is None else windows_of(pool)
-    if windows is None:
+    if pool is not None and obstacle(pool):
         return None
-    stride, overlapping = windows
-    if stride and (x.shape[-2] < stride[0] + overlapping or x.shape[-1] < stride[1] + overlapping):
+    window, stride = ([], []) if pool is None else _window_and_stride(pool)
+    if stride and (x.shape[-2] < window[0] or x.shape[-1] < window[1]):
         return None
     if norm is not None and is_autocast(x):  # as PyTorch's LRN does
         x = x.float()
-    return epilogue(
-        x, stride, overlapping, pool is not None and bool(pool.ceil_mode), size, _lrn.in_a_tensor(slope, *numbers)
-    )
+    overlapping, ceil_mode = window != stride, pool is not None and bool(pool.ceil_mode)
+    return epilogue(x, stride, overlapping, ceil_mode, size, [slope, *numbers])
+
+
+def _has_global_hooks() -> bool:
+    forward = module._global_forward_hooks or module._global_forward_pre_hooks
+    return bool(forward or module._global_backward_hooks or module._global_backward_pre_hooks)
 
 
 def _is_unwatched(layer: nn.Module) -> bool:
@@ -68,11 +91,11 @@ def _is_unwatched(layer: nn.Module) -> bool:
 
 def _needs_own_input(activation: Any, x: Any) -> bool:
     """In place, it must change what others hold. And a ReLU saves its result, so others may change its input."""
-    return bool(activation.inplace or (isinstance(x, Tensor) and x.requires_grad and not x.is_leaf))
+    return bool(activation.inplace or needs_gradient(x))
 
 
 def run_in_turn(layers: list[nn.Module], x: Any, norm_type: type, pool_type: type) -> Any:
-    start, is_watched = 0, module._has_any_global_hook()
+    start, is_watched = 0, _has_global_hooks()
     while start < len(layers):
         end, group = start, []
         for kinds in (ACTIVATIONS, (norm_type,), (pool_type,)):

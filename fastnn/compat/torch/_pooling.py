@@ -14,7 +14,8 @@ from fastnn._core.backend import Array
 from fastnn._devices import adopt
 from fastnn._ops import planes
 from fastnn.compat._errors import also
-from fastnn.compat.torch._bridge import HALVES, check_floating, is_autocast, is_redirected, operator, run
+from fastnn.compat.torch._bridge import check_floating, is_autocast, operator, run, widened
+from fastnn.compat.torch._routing import is_backward_redirected, is_redirected
 
 _SMALL = 1 << 16  # elements, which PyTorch pools in the time that it takes to place our windows
 _EXACT = (torch.float32, torch.float64)
@@ -64,7 +65,7 @@ def _each(name: str, value: Any, axes: int, check: Any) -> list[Any]:
 def _checked(axes: int, x: Any, kernel_size: Any, size: Any, ratio: Any) -> tuple[list[int], list[int]]:
     """The window, and the number of windows along each axis."""
     check_floating(x)
-    if x.dim() not in (axes + 1, axes + 2) or 0 in x.shape[-axes - 1 :]:
+    if x.dim() not in (axes + 1, axes + 2) or 0 in x.shape[1:]:
         raise ValueError(f"input has shape {tuple(x.shape)}, but must be [batch,] channels and {axes} non-empty axes")
     if size is None and ratio is None:
         raise ValueError("one of output_size and output_ratio must be given")
@@ -98,9 +99,8 @@ def _samples(given: Any, batch: Tensor, axes: int) -> Tensor:
 
 
 def _pooled(x: Tensor, window: list[int], counts: list[int], samples: Tensor) -> tuple[Tensor, Tensor]:
-    if is_autocast(x) and not x.is_cuda:
+    if is_autocast(x):
         x, samples = x.float(), samples.float()
-    samples = samples.float() if x.is_cuda and x.dtype in HALVES else samples
     samples = samples.flip(2) if len(window) == 2 else samples  # (W, H), but (T, H, W)
     starts = [window_starts(samples[..., a : a + 1], x.shape[2 + a] - k, counts[a]) for a, k in enumerate(window)]
     return plane_max(x, torch.cat(starts, 2), window, counts)  # type: ignore[no-any-return]
@@ -148,23 +148,28 @@ def plane_max_grad(grad: Tensor, starts: Tensor, indices: Tensor, window: list[i
     return dx
 
 
+def _grad_by_pytorch(x: Tensor, grad: Tensor, indices: Tensor, window: list[int]) -> Tensor:
+    """Which it can transform and differentiate."""
+    aten = torch.ops.aten
+    backward = aten.fractional_max_pool2d_backward if len(window) == 2 else aten.fractional_max_pool3d_backward
+    return backward(widened(grad), widened(x), window, indices.shape[2:], indices.contiguous()).to(x.dtype)
+
+
 def _save_windows(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(inputs[1], output[1])
+    x, starts, ctx.window, _ = inputs
+    ctx.save_for_backward(x, starts, output[1])
     ctx.set_materialize_grads(False)  # or PyTorch would make a zero gradient for the indices
-    ctx.sizes = inputs[2], inputs[0].shape[2:]
 
 
-def _plane_max_backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-    return None if grad is None else plane_max_grad(grad, *ctx.saved_tensors, *ctx.sizes), None, None, None
+def _backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    x, starts, indices = ctx.saved_tensors
+    if grad is None:
+        dx = None
+    elif torch.is_grad_enabled() or is_backward_redirected(x, grad):
+        dx = _grad_by_pytorch(x, grad, indices, ctx.window)
+    else:
+        dx = plane_max_grad(grad, starts, indices, ctx.window, x.shape[2:])
+    return dx, None, None, None
 
 
-def _plane_max_grad_backward(ctx: Any, v: Tensor) -> tuple[Tensor | None, ...]:
-    (indices,) = ctx.saved_tensors
-    flat = v.reshape(*v.shape[:2], math.prod(v.shape[2:]))  # batched gradients have no `flatten`
-    return flat.gather(2, indices.flatten(2)).reshape(indices.shape), *[None] * 4
-
-
-torch.library.register_autograd(plane_max, _plane_max_backward, setup_context=_save_windows)
-torch.library.register_autograd(
-    plane_max_grad, _plane_max_grad_backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(inputs[2])
-)
+torch.library.register_autograd(plane_max, _backward, setup_context=_save_windows)
