@@ -13,7 +13,8 @@ with needing_extra("jax"):
     import jax
 
 from fastnn.compat.jax import _operations
-from fastnn.compat.jax._primitive import apply, converted
+from fastnn.compat.jax._operands import converted
+from fastnn.compat.jax._primitive import apply
 
 __all__ = ["epilogue", "fractional_avg_pool", "fractional_max_pool", "lrn"]
 

@@ -1,8 +1,8 @@
-"""Each operation by our kernels, and in JAX's own operations. Axes count from the end, so `vmap` can add more."""
+"""Each operation by our kernels, and in JAX's own operations."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 import jax
@@ -13,64 +13,69 @@ import fastnn
 from fastnn._core.arguments import Shape, axes_of
 from fastnn._core.backend import Array
 from fastnn._core.dtypes import DType
+from fastnn._core.layout import stand_in
 from fastnn._ops import epilogue, lrn, pool
-from fastnn._regions import Regions, cells_of
+from fastnn._regions import Regions, cells_of, resized
+from fastnn.compat.jax import _lrn
+from fastnn.compat.jax._base import DifferentiatedByJax, Group, Operation
+from fastnn.compat.jax._primitive import apply
+
+_ANY_LENGTH = 2**31  # stands for a symbolic one, where a window is cut to its axis
 
 
-@dataclass(frozen=True)
-class Operation(ABC):
-    dtype: DType  # of the result
-
-    @property
-    def inputs(self) -> int:
-        return 1
-
-    def shape(self, shape: Shape) -> Shape:
-        return shape
-
-    @abstractmethod
-    def value(self, *inputs_and_out: Array, **_: Any) -> None: ...
-
-    @abstractmethod
-    def gradient(self, *inputs_grad_and_outs: Array, **_: Any) -> None: ...
-
-    @abstractmethod
-    def in_jax(self, *inputs: Any, **_: Any) -> jax.Array: ...
-
-    def widened(self, x: jax.Array) -> jax.Array:
-        return x.astype(np.float64 if np.float64 in (x.dtype, self.dtype) else np.float32)
+def _working_dtype(*dtypes: DType) -> DType:
+    return np.dtype(np.float64 if np.float64 in dtypes else np.float32)
 
 
 def _from_the_end(axis: int | tuple[int, ...], rank: int) -> tuple[int, ...]:
     return tuple(one - rank for one in axes_of(axis, rank))
 
 
+def _rounded_once(gradient: Callable[..., Array], grad: Array, out: Array) -> None:
+    """The kernels would first round a gradient of another dtype, which may not fit the new one."""
+    if grad.dtype == out.dtype:
+        gradient(grad, out=out)
+    else:
+        out[...] = gradient(grad.astype(_working_dtype(grad.dtype, out.dtype)))
+
+
 @dataclass(frozen=True)
 class Lrn(Operation):
     options: tuple[tuple[str, Any], ...]
-    reach: tuple[tuple[int, int], ...]
+    window: _lrn.Window
     scale: float
 
     @classmethod
     def checked(cls, x: jax.Array, *arguments: Any) -> Self:
         (size, axis, origin), norm, _ = parsed = lrn.Lrn.parse(*arguments)
-        call = lrn.Lrn(x, *parsed)
+        shape = tuple(_ANY_LENGTH if jax.export.is_symbolic_dim(length) else length for length in x.shape)
+        call, axis = lrn.Lrn(stand_in(shape, x.dtype), *parsed), _from_the_end(axis, x.ndim)
         names = ("size", "axis", "origin", "alpha", "beta", "bias", "norm_by_size")
-        options = tuple(zip(names, (size, _from_the_end(axis, x.ndim), origin, *norm), strict=True))
-        return cls(jax.dtypes.canonicalize_dtype(call.dtype), options, tuple(call.reach), call.scale)
+        options = tuple(zip(names, (size, axis, origin, *norm), strict=True))
+        window = tuple((one, *call.reach[one]) for one in axis)
+        return cls(jax.dtypes.canonicalize_dtype(call.dtype), options, window, call.scale)
 
     def value(self, x: Array, out: Array) -> None:
         fastnn.lrn(x, **dict(self.options), dtype=self.dtype, out=out)
 
     def gradient(self, x: Array, grad: Array, out: Array) -> None:
-        fastnn.lrn_grad(grad, x, **dict(self.options), out=out)
+        def kernel(grad: Array, out: Array | None = None) -> Array:
+            return fastnn.lrn_grad(grad, x, **dict(self.options), dtype=grad.dtype, out=out)
 
-    def in_jax(self, x: jax.Array) -> jax.Array:
-        x, options = self.widened(x), dict(self.options)
-        reach = ((0, 0),) * (x.ndim - len(self.reach)) + self.reach
-        sums = jax.lax.reduce_window(x * x, 0.0, jax.lax.add, [sum(one) + 1 for one in reach], [1] * x.ndim, reach)
-        norm = options["bias"] + self.scale * sums
-        return jnp.where(norm == 0, 0, x * jnp.where(norm == 0, 1, norm) ** -options["beta"]).astype(self.dtype)
+        _rounded_once(kernel, grad, out)
+
+    def value_in_jax(self, point: Group, directions: Sequence[Group]) -> jax.Array:
+        return self.derivative(point[0], None, directions).astype(self.dtype)
+
+    def gradient_in_jax(self, point: Group, grad: jax.Array, directions: Sequence[Group]) -> Group:
+        return [self.derivative(point[0], grad, directions).astype(point[0].dtype)]
+
+    def derivative(self, x: jax.Array, grad: jax.Array | None, directions: Sequence[Group]) -> jax.Array:
+        work, options = _working_dtype(x.dtype, self.dtype), dict(self.options)
+        arrays = jax.tree.map(lambda one: one.astype(work), (x, grad, *(one for (one,) in directions)))
+        return _lrn.derivative(
+            *arrays, window=self.window, scale=self.scale, bias=options["bias"], beta=options["beta"]
+        )
 
 
 @dataclass(frozen=True)
@@ -78,10 +83,10 @@ class Pool(Operation):
     regions: Regions
 
     @classmethod
-    def of(cls, call: pool.Pool, regions: Regions) -> Self:
+    def of(cls, call: pool.Pool, regions: Regions, *others: Any) -> Self:
         axis = _from_the_end(regions.axis, len(call.shape))
         regions = Regions(regions.boundaries, axis=axis, overlapping=regions.overlapping)
-        return cls(jax.dtypes.canonicalize_dtype(call.dtype), regions)
+        return cls(jax.dtypes.canonicalize_dtype(call.dtype), regions, *others)
 
     def shape(self, shape: Shape) -> Shape:
         counts = {axis: len(one) - 1 for axis, one in zip(self.regions.axis, self.regions.boundaries, strict=True)}
@@ -96,7 +101,7 @@ class Pool(Operation):
         return x
 
 
-class MaxPool(Pool):
+class MaxPool(Pool, DifferentiatedByJax):
     @classmethod
     def checked(cls, x: jax.Array, regions: Regions) -> Self:
         return cls.of(pool.MaxPool(x, cells_of(regions), None), regions)
@@ -114,27 +119,42 @@ class MaxPool(Pool):
         return self.along_each_axis(x, first_maximum)
 
 
+@dataclass(frozen=True)
 class AvgPool(Pool):
+    is_linear = True
+    source: DType
+
     @classmethod
     def checked(cls, x: jax.Array, regions: Regions, dtype: Any) -> Self:
-        return cls.of(pool.AvgPool(x, *pool.AvgPool.parse(cells_of(regions), dtype)), regions)
+        return cls.of(pool.AvgPool(x, *pool.AvgPool.parse(cells_of(regions), dtype)), regions, x.dtype)
+
+    def input_types(self, grad: Any, *_: Any) -> Group:
+        shape = resized("grad", grad.shape, cells_of(self.regions).by_axis(grad.ndim), pooling=False)
+        return [grad.update(shape=shape, dtype=self.source)]
 
     def value(self, x: Array, out: Array) -> None:
         fastnn.fractional_avg_pool(x, self.regions, dtype=self.dtype, out=out)
 
-    def gradient(self, _: Array, grad: Array, out: Array) -> None:
-        if grad.dtype == out.dtype:
-            fastnn.fractional_avg_pool_grad(grad, self.regions, out=out)
-        else:
-            wide = np.float64 if np.float64 in (grad.dtype, out.dtype) else np.float32
-            out[...] = fastnn.fractional_avg_pool_grad(grad.astype(wide), self.regions)
+    def gradient(self, grad: Array, out: Array) -> None:
+        _rounded_once(partial(fastnn.fractional_avg_pool_grad, regions=self.regions), grad, out)
 
-    def in_jax(self, x: jax.Array) -> jax.Array:
-        return self.along_each_axis(self.widened(x), lambda cells, real: cells.mean(-1, where=real)).astype(self.dtype)
+    def value_in_jax(self, point: Group, directions: Sequence[Group]) -> jax.Array:
+        x = directions[0][0].astype(_working_dtype(self.source, self.dtype))
+        means, without_overflow = self.means(x), self.means(x * 2.0**-32) * 2.0**32
+        return jnp.where(jnp.isfinite(means), means, without_overflow).astype(self.dtype)
+
+    def gradient_in_jax(self, point: Group, grad: jax.Array, directions: Sequence[Group]) -> Group:
+        grad = grad.astype(_working_dtype(self.source, self.dtype))
+        (source,) = self.input_types(jax.typeof(grad))
+        (result,) = jax.linear_transpose(self.means, source.update(dtype=grad.dtype))(grad)
+        return [result.astype(self.source)]
+
+    def means(self, x: jax.Array) -> jax.Array:
+        return self.along_each_axis(x, lambda cells, real: cells.mean(-1, where=real))
 
 
 @dataclass(frozen=True)
-class Epilogue(Operation):
+class Epilogue(DifferentiatedByJax):
     """Under `vmap`, the bias has the added axes too."""
 
     has_bias: bool
@@ -146,9 +166,8 @@ class Epilogue(Operation):
     @classmethod
     def checked(cls, x: jax.Array, biases: list[jax.Array], axis: Any, slope: Any, norm: Any, regions: Any) -> Self:
         operation, norm = epilogue.BiasedEpilogue if biases else epilogue.Epilogue, epilogue.lrn_arguments(norm)
-        call = operation(
-            x, *biases, *operation.parse(axis, slope, norm, None if regions is None else cells_of(regions))
-        )
+        axis, slope, _, cells = operation.parse(axis, slope, norm, None if regions is None else cells_of(regions))
+        call = operation(x, *biases, axis, slope, None, cells)  # LRN is checked below, where a length may be symbolic
         wide = jax.ShapeDtypeStruct(x.shape, call.work)
         norm = norm and Lrn.checked(wide, norm[0], call.axis, *norm[1:], None)
         return cls(
@@ -185,10 +204,11 @@ class Epilogue(Operation):
             fastnn.epilogue_grad(grad, *inputs, **self.steps(), out=(dx, dbias))
 
     def in_jax(self, x: jax.Array, bias: jax.Array | None = None) -> jax.Array:
-        x = self.widened(x)
+        x = x.astype(_working_dtype(self.dtype))
         if bias is not None:
-            x += jnp.expand_dims(bias, [axis for axis in range(bias.ndim - 1, x.ndim) if axis != self.axis + x.ndim])
+            others = [axis for axis in range(bias.ndim - 1, x.ndim) if axis != self.axis + x.ndim]
+            x += jnp.expand_dims(bias.astype(x.dtype), others)
         x = jnp.where(x <= 0, x * self.slope if self.slope else 0, x)
         for step in filter(None, (self.norm, self.pooling)):
-            x = step.in_jax(x)
+            x = apply(step, x)
         return x.astype(self.dtype)

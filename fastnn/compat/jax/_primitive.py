@@ -1,8 +1,13 @@
-"""One primitive, which gives an operation's value, tangent or gradient: by our kernels on the CPU, else by JAX's."""
+"""One primitive for every derivative of every operation: by our kernels on one CPU device, else by JAX's operations.
+
+Its operands are a point, at which the operation is differentiated; for a gradient, that of the result; and any
+number of directions, each shaped like the inputs. With no direction, it gives the value or the plain gradient.
+It is linear in all but the point and symmetric in the directions, so its tangents and transposes are itself again.
+"""
 
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, Literal
+from functools import partial, reduce
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,95 +16,117 @@ from jax.experimental.buffer_callback import buffer_callback
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from fastnn._core.dtypes import element_of, native
-from fastnn._dispatch import as_array
 from fastnn.compat._aligned import aligned_empty
-from fastnn.compat.jax._operations import Operation
-
-# The operands are the inputs; then, for a tangent, theirs; and for a gradient, the result's.
-Role = Literal["value", "tangent", "gradient"]
+from fastnn.compat.jax._base import Group, Operation
+from fastnn.compat.jax._meshes import varying_alike, with_automatic_axes
 
 _primitive = Primitive("fastnn")
 _primitive.multiple_results = True
 
 
-def converted(name: str, value: Any) -> jax.Array:
-    if isinstance(value, jax.Array):
-        return value
-    if isinstance(value, list | tuple) and any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)):
-        return jnp.asarray(value)
-    array = as_array(name, value)
-    element_of(name, array.dtype)
-    return jnp.asarray(array.astype(native(array.dtype), copy=False))
-
-
 def apply(operation: Operation, *inputs: jax.Array) -> jax.Array:
-    return _primitive.bind(*inputs, operation=operation, role="value")[0]
+    def value(*inputs: jax.Array) -> jax.Array:
+        return _bind(operation, False, inputs)[0]
+
+    return with_automatic_axes(value, inputs, operation.shape(inputs[0].shape))
 
 
-def _in_jax(*operands: Any, operation: Operation, role: Role) -> Sequence[Any]:
-    inputs, others = operands[: operation.inputs], operands[operation.inputs :]
-    if role == "value":
-        return [operation.in_jax(*inputs)]
-    if role == "tangent":
-        return [jax.jvp(operation.in_jax, inputs, others)[1]]
-    return list(jax.vjp(operation.in_jax, *inputs)[1](*others))
+def _bind(operation: Operation, is_gradient: bool, *groups: Group) -> Any:
+    operands = varying_alike([one for group in groups for one in group])
+    return _primitive.bind(*operands, operation=operation, is_gradient=is_gradient)
+
+
+def _grouped(operands: Group, operation: Operation, is_gradient: bool) -> list[Group]:
+    """The point, the result's gradient, and each direction. The first two may be empty."""
+    point = 0 if operation.is_linear else operation.inputs
+    starts = range(point + is_gradient, len(operands), operation.inputs)
+    directions = [operands[start : start + operation.inputs] for start in starts]
+    return [operands[:point], operands[point : point + is_gradient], *directions]
 
 
 @_primitive.def_abstract_eval
-def _results(*operands: Any, operation: Operation, role: Role) -> Sequence[Any]:
-    if role == "gradient":
-        return [one.update(weak_type=False) for one in operands[: operation.inputs]]
+def _results(*operands: Any, operation: Operation, is_gradient: bool) -> Sequence[Any]:
+    if is_gradient:
+        return [one.update(weak_type=False) for one in operation.input_types(*operands)]
     return [operands[0].update(shape=operation.shape(operands[0].shape), dtype=operation.dtype, weak_type=False)]
 
 
-def _kernel(operation: Operation, role: Role) -> Callable[..., None]:
-    function = operation.value if role == "value" else operation.gradient
+def _in_jax(*operands: Any, operation: Operation, is_gradient: bool) -> Sequence[Any]:
+    point, grad, *directions = _grouped(operands, operation, is_gradient)
+    if is_gradient:
+        return operation.gradient_in_jax(point, grad[0], directions)
+    return [operation.value_in_jax(point, directions)]
+
+
+def _has_kernel(operands: Group, operation: Operation, is_gradient: bool) -> bool:
+    _, _, *directions = _grouped(operands, operation, is_gradient)
+    return not directions or operation.is_linear
+
+
+def _kernel(operation: Operation, is_gradient: bool) -> Callable[..., None]:
+    function = operation.gradient if is_gradient else operation.value
     return lambda _, outs, *operands: function(*map(np.asarray, (*operands, *outs)))
 
 
 @_primitive.def_impl
-def _eagerly(*operands: Any, operation: Operation, role: Role) -> Sequence[Any]:
+def _eagerly(*operands: Any, **options: Any) -> Sequence[Any]:
     """Without compiling, since regions are often new in every step."""
     operands = tuple(map(jnp.asarray, operands))
-    device, *others = operands[0].devices()
-    if role == "tangent" or others or device.platform != "cpu":
-        return _in_jax(*operands, operation=operation, role=role)
-    results = _results(*map(jax.typeof, operands), operation=operation, role=role)
-    outs = [aligned_empty(one.shape, one.dtype) for one in results]
-    _kernel(operation, role)(None, outs, *operands)
-    return jax.device_put(outs, device if operands[0].committed else None, may_alias=True)  # type: ignore[no-any-return]
+    committed = [one for one in operands if one.committed]
+    device, *others = {device for one in committed or operands[:1] for device in one.devices()}
+    if others or device.platform != "cpu" or not _has_kernel(operands, **options):
+        return _in_jax(*operands, **options)
+    outs = [aligned_empty(one.shape, one.dtype) for one in _results(*map(jax.typeof, operands), **options)]
+    _kernel(**options)(None, outs, *operands)
+    return jax.device_put(outs, device if committed else None, may_alias=True)  # type: ignore[no-any-return]
 
 
-def _lowered_on_cpu(context: Any, *operands: Any, operation: Operation, role: Role) -> Any:
-    function = partial(_in_jax, operation=operation, role=role)
-    is_exported = context.module_context.lowering_parameters.for_export  # and so cannot call back
-    if role != "tangent" and not is_exported:
-        function = buffer_callback(_kernel(operation, role), list(context.avals_out))
+def _can_call_back(module: Any) -> bool:
+    """An export outlives this process. And the compiler cannot split a callback, so it would gather the operands."""
+    if module.lowering_parameters.for_export or len(module.platforms) > 1:
+        return False
+    devices = module.axis_context
+    if isinstance(devices, mlir.SPMDAxisContext):
+        return all(size == 1 or axis in devices.manual_axes for axis, size in devices.mesh.shape.items())
+    return not isinstance(devices, mlir.ShardingContext) or devices.num_devices == 1
+
+
+def _lowered_on_cpu(context: Any, *operands: Any, **options: Any) -> Any:
+    function = partial(_in_jax, **options)
+    if _has_kernel(operands, **options) and _can_call_back(context.module_context):
+        function = buffer_callback(_kernel(**options), list(context.avals_out))
     return mlir.lower_fun(function, multiple_results=True)(context, *operands)
 
 
-def _batched(operands: Sequence[Any], axes: Sequence[int | None], **options: Any) -> tuple[Any, list[int]]:
+def _batched(operands: Group, axes: Sequence[int | None], operation: Operation, is_gradient: bool) -> Any:
     count = next(one.shape[axis] for one, axis in zip(operands, axes, strict=True) if axis is not None)
-    results = _primitive.bind(*map(partial(batching.bdim_at_front, size=count), operands, axes), **options)
+    results = _bind(operation, is_gradient, list(map(partial(batching.bdim_at_front, size=count), operands, axes)))
     return results, [0] * len(results)
 
 
-def _differentiated(operands: Sequence[Any], tangents: Sequence[Any], operation: Operation, role: Role) -> Any:
-    results = _primitive.bind(*operands, operation=operation, role=role)
-    tangents = [ad.instantiate_zeros(one) for one in tangents]
-    if role == "value":
-        return results, _primitive.bind(*operands, *tangents, operation=operation, role="tangent")
-    return results, jax.jvp(partial(_in_jax, operation=operation, role=role), tuple(operands), tuple(tangents))[1]
+def _differentiated(operands: Group, tangents: Group, operation: Operation, is_gradient: bool) -> Any:
+    """A tangent of the point is one more direction. Any other takes the place of its operand."""
+    groups, terms = _grouped(operands, operation, is_gradient), []
+    for index, tangent in enumerate(_grouped(tangents, operation, is_gradient)):
+        if not all(isinstance(one, ad.Zero) for one in tangent):
+            tangent = [ad.instantiate_zeros(one) for one in tangent]
+            changed = [*groups, tangent] if index == 0 else [*groups[:index], tangent, *groups[index + 1 :]]
+            terms.append(_bind(operation, is_gradient, *changed))
+    return _bind(operation, is_gradient, operands), [reduce(jnp.add, one) for one in zip(*terms, strict=True)]
 
 
-def _transposed(grads: Sequence[Any], *operands: Any, operation: Operation, role: Role) -> list[Any]:
-    inputs, tangents = operands[: operation.inputs], operands[operation.inputs :]
-    if role != "tangent":
-        raise NotImplementedError("only a tangent is linear; use jax.vjp")
-    results = _primitive.bind(*inputs, ad.instantiate_zeros(grads[0]), operation=operation, role="gradient")
-    wanted = [one if ad.is_undefined_primal(tangent) else None for one, tangent in zip(results, tangents, strict=True)]
-    return [None] * len(inputs) + wanted
+def _transposed(cotangents: Group, *operands: Any, operation: Operation, is_gradient: bool) -> list[Any]:
+    """The cotangents are a gradient of the result, or else a direction; and the unknown operands are left out."""
+    groups = _grouped(operands, operation, is_gradient)
+    unknown, *others = (index for index, group in enumerate(groups) if any(map(ad.is_undefined_primal, group)))
+    if unknown == 0 or others:
+        raise NotImplementedError(f"{type(operation).__name__} is not linear here, so it has no transpose; use jax.vjp")
+    cotangents = [ad.instantiate_zeros(one) for one in cotangents]
+    known = [*groups, cotangents] if is_gradient else [groups[0], cotangents, *groups[2:]]
+    del known[unknown]
+    results = _bind(operation, unknown != 1, *known)
+    wanted = iter(result for result, one in zip(results, groups[unknown], strict=True) if ad.is_undefined_primal(one))
+    return [next(wanted) if ad.is_undefined_primal(one) else None for one in operands]
 
 
 mlir.register_lowering(_primitive, mlir.lower_fun(_in_jax, multiple_results=True))
