@@ -42,4 +42,7 @@ def with_automatic_axes(function: Callable[..., jax.Array], inputs: Sequence[jax
 
     pairs = zip(shape, shardings[0].spec, strict=True)
     spec = PartitionSpec(*(axes if splits_evenly(length, axes) else None for length, axes in pairs))
-    return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=NamedSharding(mesh, spec))(*inputs)
+    function = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=NamedSharding(mesh, spec))
+    if mesh.manual_axes:  # shard_map can save an input for the gradient only with the type that it has outside
+        function = jax.checkpoint(function, prevent_cse=False)
+    return function(*inputs)

@@ -83,7 +83,7 @@ def _eagerly(*operands: Any, **options: Any) -> Sequence[Any]:
 
 def _can_call_back(module: Any) -> bool:
     """An export outlives this process. And the compiler cannot split a callback, so it would gather the operands."""
-    if module.lowering_parameters.for_export or len(module.platforms) > 1:
+    if module.lowering_parameters.for_export:
         return False
     devices = module.axis_context
     if isinstance(devices, mlir.SPMDAxisContext):
