@@ -143,3 +143,38 @@ def test_integers_lists_and_other_dtypes(mode):
 def test_errors_come_while_tracing(call, error):
     with pytest.raises(error):
         jax.eval_shape(call, X)
+
+
+def with_meaning(kind):
+    if kind == "masked":
+        return np.ma.array([1.0, 2.0], mask=[False, True])
+    return pytest.importorskip("pint").Quantity(np.array([1.0, 2.0]), "km")
+
+
+@pytest.mark.parametrize(("kind", "advice"), [("masked", "filled"), ("Quantity", "m_as")])
+@pytest.mark.parametrize(
+    "call",
+    [
+        partial(ours.lrn, axis=0),
+        partial(ours.fractional_max_pool, regions=fastnn.Regions([[0, 2]], axis=0)),
+        partial(ours.fractional_avg_pool, regions=fastnn.Regions([[0, 2]], axis=0)),
+        partial(ours.epilogue, axis=0),
+        partial(ours.epilogue, np.ones(2), axis=0),
+    ],
+)
+def test_masks_and_units_are_refused(call, kind, advice):
+    value = with_meaning(kind)
+    for holder in (lambda _: value, lambda x: [x, value], lambda x: ([x], [value]), lambda x: [x[0], value[1]]):
+        with pytest.raises(TypeError, match=f"{kind}.*{advice}"):
+            jax.eval_shape(lambda x, holder=holder: call(holder(x)), jnp.ones(2))
+
+
+def test_only_a_bias_with_labels_is_refused():
+    labelled = pytest.importorskip("xarray").DataArray([1.0, -2.0], dims="channel")
+    assert ours.epilogue(labelled, axis=0).tolist() == [1, 0]
+    with pytest.raises(TypeError, match="labels"):
+        ours.epilogue(jnp.ones(2), labelled, axis=0)
+
+
+def test_numbers_in_a_list_take_the_dtype_of_its_arrays():
+    assert ours.lrn([[jnp.float16(1), 2.0], [3, 4.0]], axis=0).dtype == "f2"

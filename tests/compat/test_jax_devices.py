@@ -1,7 +1,7 @@
 """On several devices. JAX fixes their number when it starts, so the checks run in an interpreter of their own."""
 
 from contextlib import nullcontext
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -29,13 +29,13 @@ from fastnn.compat import jax as ours  # noqa: E402
 
 for_each_axis_type = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
 EPILOGUE, PLAIN_EPILOGUE = PAIRS["epilogue"]
+set_mesh = getattr(jax, "set_mesh", None) or jax.sharding.use_mesh  # its name in JAX 0.7.0
 
 
 def test_every_check_on_four_devices():
     arguments = [__file__, "-q", "-p", "no:cacheprovider", "-o", "python_functions=check_*"]
-    done = python(
-        f"import pytest; raise SystemExit(pytest.main({arguments}))", JAX_NUM_CPU_DEVICES="4", JAX_PLATFORMS="cpu"
-    )
+    settings = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    done = python(f"import pytest; raise SystemExit(pytest.main({arguments}))", **settings)
     assert done.returncode == 0, done.stdout + done.stderr
 
 
@@ -54,6 +54,11 @@ def with_gradients(function):
 def with_derivatives(function):
     transforms = (with_gradients, tangent, second_gradients, transposed_vjp)
     return lambda *inputs: [transform(function)(*inputs) for transform in transforms]
+
+
+@cache
+def on_one_device(plain):
+    return jax.jit(with_gradients(plain))(X, BIAS)
 
 
 def check_the_gradient_of_a_replicated_bias():
@@ -89,14 +94,14 @@ def check_transforms_inside_shard_map(function, plain):
 
 @for_each_axis_type
 def check_shard_map_over_some_axes(kind):
-    mesh = mesh_of(kind)
-    mapped = jax.shard_map(EPILOGUE, mesh=mesh, in_specs=(P("rows"), P()), out_specs=P("rows"), axis_names={"rows"})
-    inputs = placed(mesh, [("rows", "columns")])
-    with jax.sharding.set_mesh(mesh):
+    mesh, (function, plain) = mesh_of(kind), PAIRS["lrn"]
+    mapped = jax.shard_map(function, mesh=mesh, in_specs=(P("rows"), P()), out_specs=P("rows"), axis_names={"rows"})
+    inputs = placed(mesh, ["rows", None, "columns"])
+    with set_mesh(mesh):
         compiled = jax.jit(with_gradients(mapped)).lower(*inputs).compile()
         results = compiled(*inputs)
     assert "all-gather" not in compiled.as_text()
-    assert_agree(results, jax.jit(with_gradients(PLAIN_EPILOGUE))(X, BIAS))
+    assert_agree(results, on_one_device(plain))
 
 
 @for_each_pair
@@ -113,23 +118,23 @@ def check_pmap(function, plain):
 @for_each_axis_type
 def check_a_batch_stays_sharded(function, plain, kind):
     x, bias = placed(mesh_of(kind), [("rows", "columns")])
-    with jax.sharding.set_mesh(x.sharding.mesh) if kind == AxisType.Explicit else nullcontext():
+    with set_mesh(x.sharding.mesh) if kind == AxisType.Explicit else nullcontext():
         compiled = jax.jit(with_gradients(function)).lower(x, bias).compile()
         jitted, eager = compiled(x, bias), with_gradients(function)(x, bias)
     assert "all-gather" not in compiled.as_text()
     for y, (dx, dbias) in (jitted, eager):
         assert y.sharding.is_equivalent_to(x.sharding, 3)
         assert dx.sharding.is_equivalent_to(x.sharding, 3)
-        assert_agree((y, dx, dbias), jax.jit(with_gradients(plain))(X, BIAS))
+        assert_agree((y, dx, dbias), on_one_device(plain))
 
 
 @for_each_pair
 @for_each_axis_type
 def check_sharded_windows_and_cells(function, plain, kind):
     inputs = placed(mesh_of(kind), [None, "rows", "columns"], ["rows"])
-    with jax.sharding.set_mesh(mesh_of(kind)):
+    with set_mesh(mesh_of(kind)):
         results = jax.jit(with_gradients(function))(*inputs)
-    assert_agree(results, jax.jit(with_gradients(plain))(X, BIAS))
+    assert_agree(results, on_one_device(plain))
 
 
 @for_each_axis_type
@@ -146,7 +151,7 @@ def check_vmap_over_a_sharded_axis(kind):
         return jax.jit(jax.vmap(lambda x, bias: with_gradients(function)(x[None], bias), (0, None)))
 
     x, bias = placed(mesh_of(kind), ["rows"])
-    with jax.sharding.set_mesh(mesh_of(kind)):
+    with set_mesh(mesh_of(kind)):
         results = for_each_sample(EPILOGUE)(x, bias)
     assert results[0].sharding.is_equivalent_to(x.sharding, 4)
     assert_agree(results, for_each_sample(PLAIN_EPILOGUE)(X, BIAS))
@@ -156,9 +161,9 @@ def check_vmap_over_a_sharded_axis(kind):
 def check_a_mesh_of_one_device_runs_the_kernels(kind):
     x, bias = placed(mesh_of(kind, (1, 1)), ["rows"])
     assert "callback" in jax.jit(EPILOGUE).lower(x, bias).as_text()
-    with jax.sharding.set_mesh(x.sharding.mesh):
+    with set_mesh(x.sharding.mesh):
         results = with_gradients(EPILOGUE)(x, bias)
-    assert_agree(results, jax.jit(with_gradients(PLAIN_EPILOGUE))(X, BIAS))
+    assert_agree(results, on_one_device(PLAIN_EPILOGUE))
 
 
 def check_a_result_follows_the_committed_operand():

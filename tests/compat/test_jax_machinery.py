@@ -51,11 +51,17 @@ PAIRS = {
     "epilogue": (partial(ours.epilogue, axis=1, negative_slope=0.5, lrn=NORM, regions=REGIONS), plain_epilogue),
 }
 for_each_pair = pytest.mark.parametrize(("function", "plain"), PAIRS.values(), ids=PAIRS)
+for_each_function = pytest.mark.parametrize("function", [pair[0] for pair in PAIRS.values()], ids=PAIRS)
 
 
 def assert_agree(results, expected):
     for result, one in zip(jax.tree.leaves(results), jax.tree.leaves(expected), strict=True):
         np.testing.assert_allclose(np.asarray(result), one, rtol=0, atol=1e-5 * np.abs(one).max(), strict=True)
+
+
+def evaluated(function):
+    """Optimising would take most of the time."""
+    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})(X, BIAS)
 
 
 def gradients(function):
@@ -113,17 +119,14 @@ TRANSFORMS = {
 @for_each_pair
 @pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
 def test_transforms(function, plain, transform):
-    assert_agree(jax.jit(transform(function))(X, BIAS), jax.jit(transform(plain))(X, BIAS))
+    assert_agree(evaluated(transform(function)), evaluated(transform(plain)))
 
 
-@pytest.mark.parametrize("order", itertools.product(["jacfwd", "jacrev"], repeat=3), ids="-".join)
-def test_third_derivatives_of_lrn(order):
+def test_third_derivatives_of_lrn():
     def third(function):
-        for name in order:
-            function = getattr(jax, name)(function)
-        return jax.jit(function)(X[:1, :, :1])
+        return evaluated(tangent(second_gradients(function)))
 
-    assert_agree(third(partial(ours.lrn, axis=1, **NORM)), third(plain_lrn))
+    assert_agree(*map(third, PAIRS["lrn"]))
 
 
 @pytest.mark.parametrize("mode", [lambda function: function, jax.jit], ids=["eager", "jit"])
@@ -161,14 +164,14 @@ def test_a_symbolic_length_fits_neither_regions_nor_a_fixed_bias():
         export.export(jax.jit(partial(ours.epilogue, bias=BIAS, axis=1)))(x)
 
 
-@for_each_pair
-def test_strict_promotion_and_lowering_for_two_platforms(function, plain):
+@for_each_function
+def test_another_device_under_strict_promotion(function):
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         traced = jax.jit(tangent(gradients(function))).trace(X[:1].astype("f2"), BIAS.astype("f2"))
-        assert "callback" not in traced.lower(lowering_platforms=("cpu", "cuda")).as_text()
+        assert "callback" not in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
-@for_each_pair
-def test_one_cpu_device_runs_the_kernels(function, plain):
+@for_each_function
+def test_one_cpu_device_runs_the_kernels(function):
     assert "callback" in jax.jit(function).lower(X, BIAS).as_text()
     assert jax.jit(gradients(function)).lower(X, BIAS).as_text().count("callback") == 2

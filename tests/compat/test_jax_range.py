@@ -105,3 +105,10 @@ def test_an_average_does_not_overflow():
 def test_a_wide_gradient_is_not_rounded_to_a_narrow_input_first():
     _, backward = jax.vjp(partial(ours.lrn, size=1, axis=0, alpha=0, beta=1, bias=1000, dtype="f4"), np.float16([1]))
     assert backward(np.float32([1e6]))[0].item() == 1000
+
+
+def test_the_shares_of_a_half_precision_gradient_are_rounded_once():
+    x, regions = np.zeros((3, 3), "f2"), fastnn.Regions([[0, 1, 3]] * 2, axis=(0, 1), overlapping=True)
+    x[1, 1] = 1
+    _, dx = value_and_gradient(partial(ours.fractional_max_pool, regions=regions))(x, np.float16([[2048, 1], [1, 0]]))
+    assert dx[1, 1] == 2050

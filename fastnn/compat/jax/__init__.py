@@ -1,4 +1,4 @@
-"""LRN, pooling and the epilogue for JAX's arrays, under `jit`, `vmap` and differentiation of any order and mode."""
+"""LRN, pooling and the epilogue for JAX's arrays, under `jit`, `vmap`, sharding and any differentiation."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -94,6 +94,7 @@ def epilogue(
     >>> jax.grad(lambda bias: nn.epilogue(x, bias, axis=0).sum())(np.float32([0, 0])).tolist()
     [1.0, 2.0]
     """
-    x, *biases = converted("x", x), *([] if bias is None else [converted("bias", bias)])
+    x = converted("x", x)
+    biases = [] if bias is None else [converted("bias", bias, is_second=True)]
     operation = _operations.Epilogue.checked(x, biases, axis, negative_slope, lrn, regions)
     return apply(operation, x, *(one.astype(x.dtype) for one in biases))

@@ -116,7 +116,9 @@ class MaxPool(Pool, DifferentiatedByJax):
         def first_maximum(cells: jax.Array, _: Array) -> jax.Array:
             return jnp.take_along_axis(cells, cells.argmax(-1, keepdims=True), -1)[..., 0]
 
-        return self.along_each_axis(x, first_maximum)
+        if jnp.issubdtype(x.dtype, np.floating):  # so that the shares of a gradient are rounded once
+            x = x.astype(_working_dtype(x.dtype))
+        return self.along_each_axis(x, first_maximum).astype(self.dtype)
 
 
 @dataclass(frozen=True)
