@@ -44,7 +44,7 @@ class LRNLayer:
 
     def forward(self, inputs: Sequence[Array]) -> list[Array]:
         """One result for each input."""
-        arrays = [as_array("each input", x) for x in _listed("inputs", inputs)]
+        arrays = [as_array(f"inputs[{number}]", x) for number, x in enumerate(_listed("inputs", inputs))]
         for x in arrays:
             _nchw(x.shape)
         return [self._normalise(x) for x in arrays]

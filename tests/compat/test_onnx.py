@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from arrays import assert_same_bits, random
-from interpreters import needs_linux
+from interpreters import needs_linux, output
 
 import fastnn
 from fastnn import _reference
@@ -55,6 +55,8 @@ def test_reductions(operator, opset, axes, noop, element):
     for keepdims, shape in [(0, (2, 3, 2)), (1, (2, 3, 2)), (1, (2, 0, 2))]:
         if 0 in shape and (element != "float" or operator == "Mean"):
             continue  # which the standard leaves open
+        if onnxruntime.__version__.startswith("1.17.") and (0 in shape or (operator == "L2" and noop and not axes)):
+            pytest.skip("this ONNX Runtime departs from the standard here")
         attributes = f"keepdims={keepdims}" + (
             f", noop_with_empty_axes={noop}" if is_input else f", axes={axes}" * bool(axes)
         )
@@ -211,6 +213,88 @@ def test_an_optimised_model_serves_with_and_without_fastnn(tmp_path, suffix):
     ]
 
 
+SCALER = "ai.onnx.ml.Scaler<offset = [1.0], scale = [2.0]>"
+WITHOUT_THE_DEFAULT_DOMAIN = {
+    "no LRN": f"g ({X} x) => ({X} y) {{ y = {SCALER}(x) }}",
+    "LRN as a word": f"""g ({X} x) => ({X} y, string[] word) {{ y = {SCALER}(x)
+        word = ai.onnx.ml.LabelEncoder<keys_floats = [1.0], values_strings = ["one"], default_string = "LRN">(x) }}""",
+    "LRN": f"g ({X} x) => ({X} y) {{ a = {SCALER}(x)  y = LRN<size=3>(a) }}",
+    "LRN in a function": f"""g ({X} x) => ({X} y) {{ y = local.norm(x) }}
+        <domain: "local", opset_import: ["" : 13]> norm (x) => (y) {{ y = LRN<size=3>(x) }}""",
+}
+
+
+@pytest.mark.parametrize("suffix", ["onnx", "ort"])
+@pytest.mark.parametrize("name", WITHOUT_THE_DEFAULT_DOMAIN)
+@pytest.mark.parametrize("kind", [InferenceSession, onnxruntime.InferenceSession], ids=["ours", "plain"])
+def test_what_is_saved_loads_in_a_plain_session_whatever_the_options_served_before(tmp_path, kind, name, suffix):
+    header = '<ir_version: 9, opset_import: ["ai.onnx.ml" : 2, "local" : 1]>'
+    model, used = onnx.parser.parse_model(header + WITHOUT_THE_DEFAULT_DOMAIN[name]), options()
+    feed = {"x": random((1, 4, 6, 6))}
+    assert is_fastnns(through_run(InferenceSession(ONLY_LRN, used)))
+    used.optimized_model_filepath = str(tmp_path / f"model.{suffix}")
+    session = kind(model.SerializeToString(), used)
+    for one in (session, onnxruntime.InferenceSession(used.optimized_model_filepath)):
+        assert_agree(one.run(["y"], feed), runtime(model).run(["y"], feed))
+
+
+@pytest.mark.parametrize("contents", [b"", b"\x22\x03LRN\xff", ONLY_LRN[:-9], ONLY_LRN + b"\x0d"], ids=range(4))
+def test_a_damaged_model_gives_the_peers_error(tmp_path, contents):
+    (path := tmp_path / "model.onnx").write_bytes(contents)
+    for source in (path, tmp_path / "missing.onnx"):
+        with pytest.raises(Exception) as theirs:
+            onnxruntime.InferenceSession(source)
+        with pytest.raises(theirs.type):
+            InferenceSession(source)
+
+
+def test_the_options_hold_for_a_session_with_our_kernel(tmp_path):
+    given = options(enable_profiling=True, profile_file_prefix=str(tmp_path / "profile"), intra_op_num_threads=3)
+    given.add_free_dimension_override_by_name("N", 1)
+    session = InferenceSession(ONLY_LRN, given)
+    assert is_fastnns(through_run(session))
+    assert (session.get_inputs()[0].shape[0], session.get_session_options().intra_op_num_threads) == (1, 3)
+    assert [Path(session.end_profiling())] == list(tmp_path.iterdir()) and given.enable_profiling
+
+
+def test_options_that_insist_on_a_format(tmp_path):
+    onnxruntime.InferenceSession(ONLY_LRN, options(optimized_model_filepath=str(path := tmp_path / "model.ort")))
+    (given := options()).add_session_config_entry("session.load_model_format", "ORT")
+    assert is_fastnns(through_run(InferenceSession(path.read_bytes(), given)))
+
+
+CUSTOM_OPERATOR = """
+    #include "ort_api.h"
+    extern "C" ort::Status RegisterCustomOps(OrtSessionOptions* options, const ort::ApiBase* base) {
+        static ort::CustomOp op{ort::VERSION};
+        op.GetName = [](const ort::CustomOp*) { return "Nothing"; };
+        op.GetExecutionProviderType = [](const ort::CustomOp*) { return "CPUExecutionProvider"; };
+        op.GetInputTypeCount = op.GetOutputTypeCount = [](const ort::CustomOp*) { return size_t(0); };
+        op.CreateKernelV2 = [](auto, auto, auto, auto) { return ort::Status(); };
+        op.KernelComputeV2 = [](auto, auto) { return ort::Status(); };
+        op.KernelDestroy = [](void*) {};
+        OrtCustomOpDomain* domain;
+        const ort::Api* api = base->GetApi(ort::VERSION);
+        api->CreateCustomOpDomain("mine", &domain), api->CustomOpDomain_Add(domain, &op);
+        return api->AddCustomOpDomain(options, domain);
+    }
+"""
+
+
+@needs_linux
+def test_our_kernel_runs_beside_the_callers_own_operators(tmp_path):
+    headers, library = Path(fastnn.__file__).parent / "compat/onnx", str(tmp_path / "mine.so")
+    if not (headers / "ort_api.h").exists():
+        pytest.skip("a built package has no headers")
+    command = [os.environ.get("CXX", "c++"), "-std=c++17", "-shared", "-fPIC", f"-I{headers}", "-o", library]
+    subprocess.run([*command, "-xc++", "-"], input=CUSTOM_OPERATOR, text=True, check=True)
+    model = parse(GRAPHS["only LRN"])
+    model.graph.node.add(op_type="Nothing", domain="mine")
+    model.opset_import.add(domain="mine", version=1)
+    (given := options()).register_custom_ops_library(library)
+    assert is_fastnns(through_run(InferenceSession(model, given)))
+
+
 def test_a_node_in_a_body_takes_our_kernel():
     text = f"""({X} x) => ({X} y) {{ s = Size(x)  yes = Equal(s, s)
         y = If(yes)<then_branch = t () => (float[] o) {{ o = LRN<size=3>(x) }},
@@ -274,6 +358,55 @@ def test_nodes_do_not_wait_for_the_gil():
     assert time.perf_counter() - start < 5
 
 
+@pytest.mark.parametrize("mode", ["ORT_SEQUENTIAL", "ORT_PARALLEL"])
+def test_python_exits_while_a_daemon_thread_meets_new_shapes(mode):
+    """In one endless run, since ONNX Runtime itself aborts if a run returns to a Python that is exiting."""
+    graph = """(float[1, 3, 1, 1000] x, int64 turns) => (int64 last) {
+        last = Loop(turns, , turns)<body = b (int64 i, bool go, int64 before) => (bool on, int64 size) {
+            most = Constant<value_ints = [999]>()  start = Mod(i, most)  end = Constant<value_ints = [1000]>()
+            axis = Constant<value_ints = [3]>()  part = Slice(x, start, end, axis)
+            y = LRN<size=3>(part)  size = Size(y)  on = Identity(go) }> }"""
+    code = f"""
+        import os, threading, time, numpy as np, onnxruntime
+        from fastnn.compat.onnx import InferenceSession
+
+        class SlowToEnd:
+            def __del__(self, sleep=time.sleep, leave=os._exit):
+                sleep(0.2)
+                leave(0)  # before ONNX Runtime frees its types under its own run
+
+        options = onnxruntime.SessionOptions()
+        options.execution_mode = onnxruntime.ExecutionMode.{mode}
+        session = InferenceSession({parse(graph).SerializeToString()}, options)
+        feed = dict(x=np.ones((1, 3, 1, 1000), "f4"), turns=np.array(2))
+        print(*session.run(None, feed), flush=True)
+        threading.Thread(target=session.run, args=(None, feed | dict(turns=np.array(2**60))), daemon=True).start()
+        time.sleep(0.2)
+        last = SlowToEnd()
+    """
+    assert output(code) == "2997"
+
+
+def test_a_session_serves_any_thread_in_an_exit_handler():
+    code = f"""
+        import atexit, queue, threading, numpy as np
+        batches, results = queue.Queue(), queue.Queue()
+
+        def run(batch):
+            return session.run(None, dict(x=np.full((batch, 4, 6, 6), 100, "f4")))[0][0, 1, 0, 0]
+
+        @atexit.register  # before fastnn's, so it runs later
+        def finish():
+            batches.put(2)
+            print(run(1), results.get(timeout=30))
+
+        from fastnn.compat.onnx import InferenceSession
+        session = InferenceSession({ONLY_LRN})
+        threading.Thread(target=lambda: results.put(run(batches.get())), daemon=True).start()
+    """
+    np.testing.assert_allclose(np.array(output(code).split(), float), [100 * 2**-0.75] * 2, rtol=1e-6)
+
+
 def test_an_error_is_the_peers_and_a_built_in_one():
     invalid = onnxruntime.capi.onnxruntime_pybind11_state.InvalidArgument
     with pytest.raises(invalid) as caught:
@@ -294,7 +427,7 @@ def test_our_declarations_match_the_real_header():
         for name, body in re.findall(r"struct (\w+) \{(.*?)\};", ours.read_text("utf-8"), re.DOTALL)
         for member in re.findall(r"(?m)^    \S[^(;]*\(\*(\w+)\)", body)
     ]
-    assert len(checks) == 26
+    assert len(checks) == 33
     program = f'#include "{real}"\n#include "{ours}"\n#include "same_layout.hpp"\n' + "\n".join(checks)
     command = [os.environ.get("CXX", "c++"), "-std=c++17", "-fsyntax-only", f"-I{Path(__file__).parent}", "-xc++", "-"]
     done = subprocess.run(command, input=program, capture_output=True, text=True)

@@ -47,3 +47,11 @@ def test_bad_inputs():
         LRNLayer().forward(np.ones((1, 1, 1, 1, 1)))
     with pytest.raises(ValueError, match="NCHW"):
         LRNLayer().forward([np.ones(3)])
+
+
+def test_a_mask_or_a_unit_is_refused():
+    x = np.ones((1, 2, 1, 1), "f4")
+    with pytest.raises(TypeError, match=r"inputs\[1\]\.filled"):
+        LRNLayer().forward([x, np.ma.array(x, mask=True)])
+    with pytest.raises(TypeError, match=r"inputs\[0\]\.m_as"):
+        LRNLayer().forward([pytest.importorskip("pint").Quantity(x, "m")])

@@ -11,6 +11,8 @@ from libcpp cimport bool as cpp_bool
 from fastnn._cpu.runtime.threads cimport HostPool, Job
 from fastnn._cpu.tiles.operand cimport Operand
 
+import atexit
+import time
 import types
 
 import numpy as np
@@ -31,6 +33,7 @@ cdef extern from "lrn_operator.hpp" nogil:
     void (*release_job)(void* job) noexcept nogil
     cpp_bool (*run_job)(void* job, void* x, void* y, const HostPool*) noexcept nogil
     cpp_bool is_wanted, has_refused
+    cpp_bool close_gate()
 
 
 @cython.final
@@ -74,6 +77,14 @@ cdef cpp_bool run(void* job, void* x, void* y, const HostPool* pool) noexcept no
 
 
 prepare_job, release_job, run_job = prepare, release, run
+
+
+@atexit.register
+def _wait_for_planning():
+    for _ in range(2000):  # not for ever: a forked child may count a thread that it does not have
+        if close_gate():
+            return
+        time.sleep(0.001)
 
 
 def set_wanted(bint wanted):

@@ -8,6 +8,8 @@ from onnx.reference.op_run import OpRun
 import fastnn
 from fastnn._core.arguments import as_tuple, integer, integers, truth
 from fastnn._core.backend import Array
+from fastnn._core.meaning import plain
+from fastnn._dispatch import as_array
 from fastnn.compat import _same_dtype
 
 
@@ -22,6 +24,7 @@ def _reduction(name: str) -> Any:
     def run(
         self: OpRun, data: Array, axes: Any = None, keepdims: int = 1, noop_with_empty_axes: int = 0
     ) -> tuple[Array]:
+        data, axes = as_array("data", data, may_be_masked=True), plain("axes", axes)
         axes = axes.ravel() if isinstance(axes, np.ndarray) else axes
         axes = () if axes is None else as_tuple(integers("axes", axes))
         named = axes or truth("noop_with_empty_axes", noop_with_empty_axes)

@@ -10,10 +10,16 @@
 
 #include "host_pool.h"
 #include "ort_api.h"
+#include "python_gate.hpp"
 
 struct Attributes {
     int64_t size = 0;
     float alpha = 1e-4f, beta = 0.75f, bias = 1;
+};
+
+struct Kernel {
+    Attributes attributes;
+    OrtKernelInfo* node;
 };
 
 struct Work {
@@ -26,7 +32,7 @@ struct Work {
     }
 };
 
-// From _operator.pyx. Only the first two take the GIL.
+// From _operator.pyx. The first two take the GIL, so they are called through the gate.
 static void* (*prepare_job)(const Work&);
 static void (*release_job)(void* job);
 static bool (*run_job)(void* job, void* x, void* y, const HostPool*);
@@ -37,6 +43,7 @@ static thread_local bool has_refused;  // a node's attributes
 
 static const ort::Api* api;
 constexpr int FAILURE = 1, INVALID_ARGUMENT = 2;
+constexpr int INT_ATTRIBUTE = 1, FLOAT_ATTRIBUTE = 3;
 
 #define TRY(call) \
     if (const ort::Status status = (call)) return status
@@ -78,8 +85,33 @@ static ort::Status create_kernel(const ort::CustomOp*, const ort::Api*, const Or
         has_refused = true;
         return api->CreateStatus(INVALID_ARGUMENT, "fastnn leaves this model's LRN to ONNX Runtime");
     }
-    *kernel = new Attributes(a);
+    OrtKernelInfo* copy;
+    TRY(api->CopyKernelInfo(node, &copy));
+    *kernel = new Kernel{a, copy};
     return nullptr;
+}
+
+static void destroy_kernel(void* kernel) {
+    api->ReleaseKernelInfo(((Kernel*)kernel)->node);
+    delete (Kernel*)kernel;
+}
+
+// ONNX Runtime's own LRN, for a shape that Python can no longer plan.
+static ort::Status run_built_in(const Kernel& kernel, OrtKernelContext* context, int type, const OrtValue* input,
+                                OrtValue* output) {
+    const Attributes& a = kernel.attributes;
+    const char* type_name = "T";
+    OrtOpAttr* attributes[4] = {};
+    OrtOp* op = nullptr;
+    ort::Status status = api->CreateOpAttr("size", &a.size, 1, INT_ATTRIBUTE, &attributes[0]);
+    if (!status) status = api->CreateOpAttr("alpha", &a.alpha, 1, FLOAT_ATTRIBUTE, &attributes[1]);
+    if (!status) status = api->CreateOpAttr("beta", &a.beta, 1, FLOAT_ATTRIBUTE, &attributes[2]);
+    if (!status) status = api->CreateOpAttr("bias", &a.bias, 1, FLOAT_ATTRIBUTE, &attributes[3]);
+    if (!status) status = api->CreateOp(kernel.node, "LRN", "", 13, &type_name, &type, 1, attributes, 4, 1, 1, &op);
+    if (!status) status = api->InvokeOp(context, op, &input, 1, &output, 1);
+    api->ReleaseOp(op);
+    for (OrtOpAttr* attribute : attributes) api->ReleaseOpAttr(attribute);
+    return status;
 }
 
 static ort::Status describe(const OrtValue* tensor, int* type, std::vector<int64_t>* lengths) {
@@ -96,7 +128,7 @@ static ort::Status describe(const OrtValue* tensor, int* type, std::vector<int64
 
 static ort::Status compute(void* kernel, OrtKernelContext* context) {
     static IdleJobs& idle = *new IdleJobs;  // a session may outlive static objects
-    Work work{*(const Attributes*)kernel};
+    Work work{((Kernel*)kernel)->attributes};
     std::vector<int64_t> lengths;
     const OrtValue* input;
     OrtValue* output;
@@ -116,9 +148,10 @@ static ort::Status compute(void* kernel, OrtKernelContext* context) {
             api->ReleaseStatus(api->KernelContext_ParallelFor((OrtKernelContext*)context, task, tasks, 0, argument));
         }};
     void* job = idle.take(work);
-    if (!job && !(job = prepare_job(work))) return api->CreateStatus(FAILURE, "fastnn cannot prepare this LRN");
+    if (!job) unless_python_exits([&] { job = prepare_job(work); });
+    if (!job) return run_built_in(*(Kernel*)kernel, context, work.type, input, output);
     const bool has_run = run_job(job, x, y, &pool);
-    if (void* const surplus = idle.put(work, job)) release_job(surplus);
+    if (void* const surplus = idle.put(work, job)) unless_python_exits([&] { release_job(surplus); });
     return has_run ? nullptr : api->CreateStatus(FAILURE, "fastnn has no memory for this LRN");
 }
 
@@ -130,8 +163,7 @@ template <int FIRST_OPSET, int LAST_OPSET> static ort::CustomOp operator_for() {
     op.GetInputTypeCount = op.GetOutputTypeCount = [](const ort::CustomOp*) { return size_t(0); };
     op.GetStartVersion = [](const ort::CustomOp*) { return FIRST_OPSET; };
     op.GetEndVersion = [](const ort::CustomOp*) { return LAST_OPSET; };
-    op.CreateKernelV2 = create_kernel, op.KernelComputeV2 = compute;
-    op.KernelDestroy = [](void* kernel) { delete (Attributes*)kernel; };
+    op.CreateKernelV2 = create_kernel, op.KernelComputeV2 = compute, op.KernelDestroy = destroy_kernel;
     return op;
 }
 
