@@ -55,7 +55,7 @@ def test_reductions(operator, opset, axes, noop, element):
     for keepdims, shape in [(0, (2, 3, 2)), (1, (2, 3, 2)), (1, (2, 0, 2))]:
         if 0 in shape and (element != "float" or operator == "Mean"):
             continue  # which the standard leaves open
-        if onnxruntime.__version__.startswith("1.17.") and (0 in shape or (operator == "L2" and noop and not axes)):
+        if onnxruntime.__version__.startswith("1.17.") and (0 in shape or (is_input and noop and not axes)):
             pytest.skip("this ONNX Runtime departs from the standard here")
         attributes = f"keepdims={keepdims}" + (
             f", noop_with_empty_axes={noop}" if is_input else f", axes={axes}" * bool(axes)

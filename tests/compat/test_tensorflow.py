@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import types
 
 import numpy as np
 import pytest
@@ -10,6 +11,9 @@ from hypothesis import strategies as st
 from fastnn.compat import tensorflow as ours
 
 tf = pytest.importorskip("tensorflow")
+THEIRS = types.SimpleNamespace(
+    **{name: getattr(tf.nn, name, None) or getattr(tf.math, name, tf.raw_ops) for name in ours.__all__}
+)
 REDUCTIONS = ["sum", "mean", "prod", "min", "max", "euclidean_norm"]
 
 
@@ -21,6 +25,13 @@ def assert_agree(actual, expected):
             np.testing.assert_array_equal(result, reference)
         else:
             np.testing.assert_allclose(result, reference, rtol=2e-5, atol=2e-5)
+
+
+def gradient(function, x):
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        y = function(x)
+    return tape.gradient(y, x, unconnected_gradients="zero")
 
 
 def small(shape, dtype, seed=0):

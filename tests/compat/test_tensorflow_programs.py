@@ -1,6 +1,6 @@
 """Programs that work with TensorFlow work with the drop-in."""
 
-import types
+import gc
 
 import numpy as np
 import pytest
@@ -11,22 +11,12 @@ import fastnn
 from fastnn.compat import tensorflow as ours
 
 tf = pytest.importorskip("tensorflow")
-from test_tensorflow import assert_agree  # noqa: E402
+from test_tensorflow import THEIRS, assert_agree, gradient  # noqa: E402
 
-THEIRS = types.SimpleNamespace(
-    **{name: getattr(tf.nn, name, None) or getattr(tf.math, name, tf.raw_ops) for name in ours.__all__}
-)
 X, BIAS = tf.constant(random((2, 6, 7, 4))), tf.constant(random(4))
 MODES = {"eager": lambda f: f, "graph": tf.function, "xla": tf.function(jit_compile=True)}
 in_every_mode = pytest.mark.parametrize("mode", MODES)
 eager_and_in_graphs = pytest.mark.parametrize("mode", ["eager", "graph"])
-
-
-def gradient(function, x):
-    with tf.GradientTape() as tape:
-        tape.watch(x)
-        y = function(x)
-    return tape.gradient(y, x, unconnected_gradients="zero")
 
 
 def network(nn, x):
@@ -41,6 +31,7 @@ PROGRAMS = {
     "a float64 bias": lambda nn: [nn.bias_add(X, np.ones(4)), nn.bias_add(X.numpy(), np.ones(4))],
     "integers for LRN": lambda nn: nn.lrn([[[[1, 2, 3]]]]),
     "a negative alpha": lambda nn: gradient(lambda x: nn.lrn(x, 1, 50, -1), X),
+    "a bfloat16 scalar": lambda nn: tf.cast(nn.reduce_mean(tf.constant(3, tf.bfloat16)), tf.float32),
     "a variable": lambda nn: nn.reduce_prod(tf.Variable(X[0, 0]), tf.constant(1), True),
     "a ragged tensor": lambda nn: nn.reduce_mean(tf.ragged.constant([[1.0, 2], [4]]), 1),
     "slices": lambda nn: nn.reduce_sum(tf.IndexedSlices(X, tf.constant([0, 2]), tf.constant([3, 6, 7, 4]))),
@@ -153,6 +144,74 @@ def test_tensors_get_our_kernels_values(mode, shape, dtype):
     np.testing.assert_equal(*([np.asarray(one).astype("f4") for one in results] for results in (run(x), expected)))
 
 
+@eager_and_in_graphs
+@pytest.mark.parametrize(
+    ("values", "dtype"),
+    [([1e200] * 2 + [1e-200] * 2, "f8"), ([2.0**100] * 16 + [2.0**-100] * 16, "f4")],
+)
+def test_a_partial_product_may_leave_the_range(mode, values, dtype):
+    np.testing.assert_allclose(MODES[mode](ours.reduce_prod)(tf.constant(np.array(values, dtype))), 1, rtol=1e-14)
+
+
+@eager_and_in_graphs
+def test_a_square_may_leave_the_range_in_a_second_derivative(mode):
+    """With no bias, LRN is x / |x|, whose gradient's derivative in `grad` is (1 - y * sum(y)) / |x|."""
+
+    def derivative(x):
+        options = {"input_image": x, "output_image": x, "bias": 0}
+        return gradient(lambda grad: ours.raw_ops.LRNGrad(input_grads=grad, **options), tf.ones_like(x))
+
+    for scale in (1e20, 1e-25):
+        result = MODES[mode](derivative)(tf.constant([[[[3 * scale, 4 * scale]]]]))
+        np.testing.assert_allclose(np.ravel(result), np.array([0.16, -0.12]) / (5 * scale), rtol=1e-5)
+
+
+@pytest.mark.parametrize(("dtype", "large"), [("float32", 1e20), ("bfloat16", 1e20), ("float16", 300)])
+@pytest.mark.parametrize("name", ["lrn", "reduce_euclidean_norm"])
+def test_xla_is_right_wherever_tensorflow_is_and_in_float16(name, dtype, large):
+    x = tf.cast(np.reshape([3, 4, large, 4, 1 / large, 2 / large], (1, 1, 3, 2)), dtype)
+
+    def result(nn, mode):
+        return np.asarray(MODES[mode](lambda x: getattr(nn, name)(x, 3))(x)).astype("f8")
+
+    exact, mine, theirs = result(ours, "eager"), result(ours, "xla"), result(THEIRS, "xla")
+    is_due = np.isclose(theirs, exact, rtol=0.01, atol=0) | (dtype == "float16")
+    assert is_due.any()
+    np.testing.assert_allclose(mine[is_due], exact[is_due], rtol=2e-6)
+
+
+def test_our_kernel_lives_as_long_as_any_graph_that_calls_it():
+    x = tf.fill((1, 40, 40, 3), 1e20)
+
+    @tf.function(autograph=False)
+    def inner(x):
+        return tf.cond(x[0, 0, 0, 0] > 0, lambda: ours.lrn(x), lambda: x)
+
+    for _ in range(2):
+        outer = tf.function(lambda x: inner(x), autograph=False).get_concrete_function(x)
+        gc.collect()
+        np.testing.assert_allclose(outer(x), 3**-0.5, rtol=2e-6)
+
+
+def test_python_exits_while_daemon_threads_call():
+    code = """
+        import threading, tensorflow as tf
+        from fastnn.compat import tensorflow as nn
+
+        def loop(function):
+            while True:
+                function(x)
+                calls.release()
+
+        x, calls = tf.ones((4, 40, 40, 16)), threading.Semaphore(0)
+        graph = tf.function(lambda x: nn.lrn(x) + nn.lrn(2 * x), autograph=False).get_concrete_function(x)
+        for function in (nn.lrn, graph, graph):
+            threading.Thread(target=loop, args=[function], daemon=True).start()
+        print(all(calls.acquire(timeout=60) for _ in range(100)))
+    """
+    assert output(code) == "True"
+
+
 @pytest.mark.parametrize(
     "call",
     [
@@ -183,7 +242,7 @@ def test_an_export_serves_without_fastnn(tmp_path):
         tf.function(layers),
     )
     expected = function(X)
-    model.export(tmp_path / "keras", verbose=False)
+    model.export(tmp_path / "keras")
     tf.saved_model.save(tf.Module(), tmp_path / "traced", function.get_concrete_function(X))
     np.save(tmp_path / "x", X)
     code = f"""

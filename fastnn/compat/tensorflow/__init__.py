@@ -26,7 +26,7 @@ from typing import Any
 
 from fastnn._core.arguments import integer, is_sequence, shown, truth
 from fastnn._core.backend import Array
-from fastnn.compat.tensorflow._bridge import tensorflow_for
+from fastnn.compat.tensorflow._operands import tensorflow_for
 from fastnn.compat.tensorflow._pooling import Pooled
 from fastnn.compat.tensorflow._raw_ops import raw_ops
 

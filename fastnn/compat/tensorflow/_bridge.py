@@ -1,4 +1,4 @@
-"""Runs functions of arrays on TensorFlow's tensors, if the caller has imported TensorFlow and passes one."""
+"""Runs functions of arrays on TensorFlow's tensors, eagerly and in graphs."""
 
 import math
 import sys
@@ -10,9 +10,9 @@ import numpy as np
 
 import fastnn
 from fastnn._core.backend import Array
-from fastnn._dispatch import as_array
 from fastnn.compat._aligned import ALIGNMENT, aligned_empty
 from fastnn.compat._errors import also
+from fastnn.compat.tensorflow._placement import is_in_cluster, is_marked, mark_our_cpu, runs_on_our_cpu
 
 Name = str | None
 Function = Callable[..., Any]
@@ -33,64 +33,9 @@ class Operation(NamedTuple):
     """Each function gives one array with the dtype of the first operand, or a tuple of that and int64 arrays."""
 
     kernel: Function | None  # on arrays; None where TensorFlow's own is as good
-    own: Function  # the same in TensorFlow's operations: for other devices, XLA and exported graphs
+    own: Function  # the same in TensorFlow's operations: for other devices and tasks, XLA and exported graphs
     gradient: Callable[..., Sequence[Any]] | None  # of (grad, *tensors, *results), for each operand
     shortcut: Shortcut | None = None
-
-
-def tensorflow_for(*values: Any) -> Any:
-    """The module, if any value is or holds one of its tensors or variables; else None."""
-    tf = sys.modules.get("tensorflow")
-    if tf is None:
-        return None
-    kinds = (tf.Tensor, tf.Variable, tf.__internal__.CompositeTensor, tf.__internal__.types.Tensor)
-    for value in values:
-        if isinstance(value, kinds) or (
-            isinstance(value, list | tuple) and any(issubclass(kind, kinds) for kind in _kinds_in(value))
-        ):
-            return tf
-    return None
-
-
-def _kinds_in(values: Sequence[Any], depth: int = 64) -> set[type]:
-    kinds = set(map(type, values))
-    if depth and any(issubclass(kind, list | tuple) for kind in kinds):
-        kinds.update(
-            *(_kinds_in(one, depth - 1) for one in values if isinstance(one, list | tuple) and one is not values)
-        )
-    return kinds
-
-
-def converted(named: dict[str, Any], hint: str | None = None) -> tuple[Any, list[Array]]:
-    """TensorFlow and tensors if any value holds one, or else None and arrays. Python's numbers take the dtype of a
-    tensor among them, or else the hint's, or else TensorFlow's default."""
-    tf = tensorflow_for(*named.values())
-    if tf is None:
-        return None, [_array(name, value, hint) for name, value in named.items()]
-    tensors = {name: tf.convert_to_tensor(value) for name, value in named.items() if tensorflow_for(value)}
-    dtype = next(iter(tensors.values())).dtype
-    return tf, [tensors[name] if name in tensors else tf.convert_to_tensor(one, dtype) for name, one in named.items()]
-
-
-def _array(name: str, value: Any, hint: str | None) -> Array:
-    array = as_array(name, value)
-    if not isinstance(value, list | tuple | int | float) or isinstance(value, np.generic):
-        return array
-    if hint and (not array.size or (hint != "bool" and array.dtype.kind in "iuf")):
-        return array.astype(hint)
-    if array.dtype.kind == "f":
-        return array.astype(np.float32)
-    fits = array.dtype.kind == "i" and (array == array.astype(np.int32)).all()
-    return array.astype(np.int32) if fits else array
-
-
-def check_rank(name: str, x: Array, least: int, most: int = 64) -> None:
-    if not least <= x.ndim <= most:
-        raise ValueError(f"{name} has shape {x.shape}, but must have rank {least}{'' if least == most else ' or more'}")
-
-
-def on_host(values: Any) -> Any:
-    return values.tolist() if hasattr(type(values), "tolist") else values
 
 
 def is_below(tensor: Any, size: int) -> bool:
@@ -112,12 +57,8 @@ def _listed(results: Any) -> list[Any]:
     return list(results) if isinstance(results, tuple | list) else [results]
 
 
-def _record() -> Any:
-    return sys.modules["tensorflow.python.eager.record"]
-
-
 def _eagerly(tf: Any, operation: Operation, tensors: Sequence[Any]) -> list[Any]:
-    record = _record()  # `tf.custom_gradient` takes longer than a small call
+    record = sys.modules["tensorflow.python.eager.record"]  # `tf.custom_gradient` takes longer than a small call
     gradient = operation.gradient
     try:
         if gradient is None or not record.could_possibly_record():
@@ -137,9 +78,9 @@ def _eagerly(tf: Any, operation: Operation, tensors: Sequence[Any]) -> list[Any]
 
 
 def _computed(tf: Any, operation: Operation, tensors: Sequence[Any]) -> list[Any]:
-    if operation.kernel is None or not tensors[0].device.endswith("CPU:0"):
+    if operation.kernel is None or not runs_on_our_cpu(tf, tensors):
         return _listed(operation.own(*tensors))
-    arrays, shortcut = [np.asarray(tensor) for tensor in tensors], operation.shortcut
+    arrays, shortcut = list(map(_array, tensors)), operation.shortcut
     if shortcut and not shortcut.in_graphs_only and 0 < arrays[0].size < shortcut.size:
         values = None if shortcut.moderate is None else arrays[shortcut.moderate]
         if values is None or fastnn.reduce_euclidean_norm(values) < _MODERATE:
@@ -150,6 +91,10 @@ def _computed(tf: Any, operation: Operation, tensors: Sequence[Any]) -> list[Any
 def result_like(tf: Any, x: Array, shape: tuple[int, ...]) -> Array:
     """An `out` that TensorFlow can take over without a copy; or None, where that would not pay."""
     return None if tf is None or math.prod(shape) * x.itemsize < _WORTH_SHARING else aligned_empty(shape, x.dtype)
+
+
+def _array(tensor: Any) -> Array:
+    return np.asarray(tensor if tensor.ndim else tensor.numpy())  # a bfloat16 scalar's `__array__` fails
 
 
 def _tensor(tf: Any, array: Array) -> Any:
@@ -190,24 +135,26 @@ def _either(tf: Any, operation: Operation, tensors: Sequence[Any]) -> list[Any]:
         results = tf.numpy_function(operation.kernel, given, [one.dtype for one in known])
         return [tf.ensure_shape(result, one.shape) for result, one in zip(_listed(results), known, strict=True)]
 
+    def kernel_if_here(*given: Any) -> Any:
+        return tf.cond(is_marked(tf), lambda: call_kernel(*given), lambda: _listed(operation.own(*given)))
+
     def on_cpu(*given: Any) -> Any:
         if shortcut is None or (given[0].shape.is_fully_defined() and not is_below(given[0], shortcut.size)):
-            return call_kernel(*given)
+            return kernel_if_here(*given)
         if shortcut.moderate is None and is_below(given[0], shortcut.size):
             return shortcut.compute(*given)
         size = tf.size(given[0], tf.int64)
         suits = (size > 0) & (size < shortcut.size)
         if (number := shortcut.moderate) is not None:
             suits = tf.cond(suits, lambda: tf.reduce_max(tf.abs(given[number])) < _MODERATE, lambda: suits)
-        return tf.cond(suits, lambda: _listed(shortcut.compute(*given)), lambda: call_kernel(*given))
+        return tf.cond(suits, lambda: _listed(shortcut.compute(*given)), lambda: kernel_if_here(*given))
 
-    graph = tf.compat.v1.get_default_graph()
+    runs_own_graphs = isinstance(tf.distribute.get_strategy(), tf.distribute.MultiWorkerMirroredStrategy)
     with tf.init_scope():
-        ours = implementation(on_cpu, "CPU")
-        if tf.executing_eagerly():  # a Session's graph could be saved with it
+        # A Session's graph could be saved with ours, and a worker that has no Python could not even load it.
+        if tf.executing_eagerly() and (runs_own_graphs or not is_in_cluster(tf)):
+            mark_our_cpu(tf)
+            ours = implementation(on_cpu, "CPU")
             ours.add_to_graph()
-    while getattr(graph, "outer_graph", None) is not None and graph.outer_graph.building_function:
-        graph = graph.outer_graph
-    graph._fastnn_functions = (ours, getattr(graph, "_fastnn_functions", None))  # so it lives as long as the graph
-    with _record().stop_recording():  # or a tape would ask for the function's own gradient
-        return _listed(own(*tensors))
+            own.graph.add_to_collection(interface, (own, ours))  # so they live as long as any graph that calls own
+    return _listed(own(*map(tf.stop_gradient, tensors)))  # or a tape would ask for the function's own gradient

@@ -12,17 +12,8 @@ from fastnn._core.backend import Array
 from fastnn._dispatch import as_array, beside
 from fastnn.compat import _same_dtype
 from fastnn.compat.tensorflow import _own
-from fastnn.compat.tensorflow._bridge import (
-    Name,
-    Operation,
-    Shortcut,
-    apply,
-    check_rank,
-    converted,
-    on_host,
-    result_like,
-    tensorflow_for,
-)
+from fastnn.compat.tensorflow._bridge import Name, Operation, Shortcut, apply, result_like
+from fastnn.compat.tensorflow._operands import check_rank, converted, on_host, tensor, tensorflow_for
 from fastnn.compat.tensorflow._regions import cell_count, draw
 
 _SMALL = 1 << 18  # elements, which TensorFlow pools in the time that it takes to draw regions
@@ -156,8 +147,7 @@ def _operands(values: dict[str, Any], integers: dict[str, Any]) -> tuple[Any, li
     tf = tensorflow_for(*values.values(), *integers.values())
     if tf is None:
         return None, converted(values)[1], [as_array(*item) for item in integers.items()]
-    tensors = [tf.convert_to_tensor(one) for one in converted(values)[1]]
-    return tf, tensors, [tf.convert_to_tensor(one, dtype_hint=tf.int64) for one in integers.values()]
+    return tf, converted(values, tf=tf)[1], [tensor(*item, dtype_hint=tf.int64) for item in integers.items()]
 
 
 def _in_own_dtypes(tf: Any, grad: Array, rows: Array, columns: Array, overlapping: bool) -> dict[str, Any]:

@@ -15,18 +15,8 @@ from fastnn._core.dtypes import Kind, element_of
 from fastnn.compat import _same_dtype
 from fastnn.compat._errors import also
 from fastnn.compat.tensorflow import _own, _pooling
-from fastnn.compat.tensorflow._bridge import (
-    Name,
-    Operation,
-    Shortcut,
-    apply,
-    check_rank,
-    converted,
-    is_below,
-    on_host,
-    result_like,
-    tensorflow_for,
-)
+from fastnn.compat.tensorflow._bridge import Name, Operation, Shortcut, apply, is_below, result_like
+from fastnn.compat.tensorflow._operands import array, check_rank, converted, on_host, tensor, tensorflow_for
 
 _SMALL = 1 << 16  # elements, which TensorFlow reduces in the time that it takes to reach a kernel of ours
 _SMALL_LRN = 1 << 12
@@ -109,11 +99,11 @@ def _lrn_grad(tf: Any, operands: list[Array], norm: Norm, name: Name = None) -> 
     def own(*tensors: Array) -> Array:
         return _own.lrn_grad(tf, *tensors, *norm)  # type: ignore[call-arg]
 
+    def in_float64(x: Array, grad: Array) -> Array:
+        return tf.cast(_own.differentiable_lrn_grad(tf, tf.cast(x, tf.float64), grad, *norm), x.dtype)
+
     def gradient(v: Array, x: Array, grad: Array, *_: Array) -> list[Array]:
-        return [
-            *_own.gradient_of(tf, lambda x, grad: _own.differentiable_lrn_grad(tf, x, grad, *norm), v, [x, grad]),
-            None,
-        ]
+        return [*_own.gradient_of(tf, in_float64, v, [x, grad]), None]
 
     if tf is None:
         return kernel(*operands)
@@ -187,10 +177,13 @@ def _reduction(operator: str) -> Callable[..., Array]:
         tf = tensorflow_for(input, axis)
         if tf is not None and isinstance(input, tf.RaggedTensor | tf.experimental.ExtensionType):
             return getattr(tf.math, f"reduce_{operator}")(input, axis, keep_dims, name)
-        (x,) = converted({"input": input}, "bool" if operator in ("all", "any") else None)[1]
+        hint = "bool" if operator in ("all", "any") else None
         if tf is None:
-            return _same_dtype.reduce(operator, x, on_host(axis), keep_dims)
-        return _reduce_tensor(tf, operator, tf.convert_to_tensor(x), axis, flag("keep_dims", keep_dims), name)
+            return _same_dtype.reduce(
+                operator, array("input", input, hint, may_be_masked=True), on_host(axis), keep_dims
+            )
+        (x,) = converted({"input": input}, hint, tf)[1]
+        return _reduce_tensor(tf, operator, x, axis, flag("keep_dims", keep_dims), name)
 
     return reduce
 
@@ -208,10 +201,10 @@ def _reduce_tensor(tf: Any, operator: str, x: Array, axis: Any, keepdims: bool, 
         return apply(tf, Operation(None, own, None), [x], name)  # which a graph can also fold into a constant
 
     if tensorflow_for(axis):
-        given = tf.convert_to_tensor(axis)
+        given = tensor("axis", axis)
         axis = given if (known := tf.get_static_value(given)) is None else np.ravel(known)
     if tf.is_tensor(axis) or x.shape.rank is None:  # what is reduced shows only when the graph runs
-        axes = tf.range(tf.rank(x)) if axis is None else tf.convert_to_tensor(axis, dtype_hint=tf.int32)
+        axes = tf.range(tf.rank(x)) if axis is None else tensor("axis", axis, dtype_hint=tf.int32)
 
         def own_along(x: Array, axes: Array) -> Array:
             return _own.reduce(tf, operator, x, axes, keepdims)
@@ -227,7 +220,8 @@ def _reduce_tensor(tf: Any, operator: str, x: Array, axis: Any, keepdims: bool, 
     def gradient(grad: Array, x: Array, y: Array) -> list[Array]:
         return [_own.reduce_grad(tf, operator, grad, x, y, None if axis is None else axes_of(axis, x.shape.rank))]
 
-    overflows = operator == "euclidean_norm" and x.dtype in (tf.float64, tf.complex128)
+    # Even in float64, a partial product or the square of a float64 may leave the range.
+    overflows = operator == "prod" or (operator == "euclidean_norm" and x.dtype in (tf.float64, tf.complex128))
     shortcut = Shortcut(_SMALL, partial(own, in_float64=True), True) if is_inexact and not overflows else None
     return apply(tf, Operation(partial(kernel, axes=axis), own, gradient, shortcut), [x], name)
 
