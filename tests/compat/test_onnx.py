@@ -257,6 +257,14 @@ def test_the_options_hold_for_a_session_with_our_kernel(tmp_path):
     assert [Path(session.end_profiling())] == list(tmp_path.iterdir()) and given.enable_profiling
 
 
+def test_options_that_hold_a_provider():
+    if not hasattr(onnxruntime, "get_ep_devices"):
+        pytest.skip("this ONNX Runtime's options hold no providers")
+    cpus = [one for one in onnxruntime.get_ep_devices() if one.ep_name == "CPUExecutionProvider"]
+    (given := options()).add_provider_for_devices(cpus, {})
+    assert is_fastnns(through_run(InferenceSession(ONLY_LRN, given)))
+
+
 def test_options_that_insist_on_a_format(tmp_path):
     onnxruntime.InferenceSession(ONLY_LRN, options(optimized_model_filepath=str(path := tmp_path / "model.ort")))
     (given := options()).add_session_config_entry("session.load_model_format", "ORT")

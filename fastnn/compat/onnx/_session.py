@@ -60,6 +60,7 @@ class InferenceSession(onnxruntime.InferenceSession):
             raise TypeError(f"sess_options is a {type(sess_options).__name__}, but must be SessionOptions or None")
         source, init = _source(model), super().__init__
         load_model(lambda options: init(source, options, providers, provider_options, **kwargs), source, sess_options)
+        self._given_options = sess_options  # a copy points to what they keep alive
         self._feeds = Feeds(self.get_inputs())
 
     def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
