@@ -116,3 +116,51 @@ def test_either_order_of_imports(expected, other, imports):
             print(operations.digest())
     """
     assert output(code, **THREADS).split() == [expected] * 2
+
+
+# Workers meet tiles of several forms, and with some arguments a long window, or values that need a wider type.
+BUSY = """
+    import sys, threading, time
+    import numpy as np, fastnn
+    x = np.random.default_rng(0).standard_normal((2, 24, 200, 200), "f4")
+    wild, bias = x * 1e30, np.ones(24, "f4")
+
+    def gradient(x, size, out=None):
+        regions = fastnn.fractional_regions(x.shape, 1.44, axis=(2, 3), overlapping=True)
+        grad = np.ones(regions.output_shape(x.shape), "f4")
+        return lambda: fastnn.epilogue_grad(grad, x, bias, axis=1, lrn={"size": size}, regions=regions, out=out)
+"""
+
+
+def test_daemon_threads_let_the_interpreter_exit():
+    code = """
+    def loop(*arguments):
+        while True:
+            gradient(*arguments)()
+
+    for arguments in (x, 5), (x, 21), (wild, 5):
+        threading.Thread(target=loop, args=arguments, daemon=True).start()
+    time.sleep(0.3)
+    print("done")
+    """
+    assert [output(BUSY + code, **THREADS) for _ in range(6)] == ["done"] * 6
+
+
+@pytest.mark.parametrize("arguments", ["x, 5", "x, 21", "wild, 5"])
+def test_the_work_goes_on_while_another_thread_holds_the_gil(arguments):
+    code = f"""
+    out = np.empty_like(x), np.empty_like(bias)
+    call, corners = gradient({arguments}, out), memoryview(out[0][:, :, ::199, ::199])
+    call()
+    finished = corners.tobytes()
+    out[0][:] = np.nan
+    sys.setswitchinterval(1000)  # so a thread keeps the GIL until it gives it up
+    thread = threading.Thread(target=call)
+    thread.start()  # which gets it back once the kernel has let go of it
+    deadline = time.monotonic() + 60
+    while corners.tobytes() != finished and time.monotonic() < deadline:
+        pass
+    print(corners.tobytes() == finished)
+    thread.join()
+    """
+    assert output(BUSY + code, **THREADS) == "True"

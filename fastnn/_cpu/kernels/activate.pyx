@@ -65,6 +65,18 @@ cdef class Activated(Operand):
             self.pattern_buffers = self.memory
         return self
 
+    cdef bint has_infinite_bias(self) noexcept nogil:
+        cdef double biases[BUFFER_WORDS]
+        cdef int64_t first = 0, count, i
+        while self.bias is not None and first < self.bias.size:
+            count = min(<int64_t>BUFFER_WORDS, self.bias.size - first)
+            self.bias.read_via(self.per_channel.via, first, count, biases, FLOAT64)
+            for i in range(count):
+                if biases[i] == INFINITY:
+                    return True
+            first += count
+        return False
+
     cdef void begin(self) noexcept nogil:
         cdef PerChannel longer = self.per_channel
         longer.buffer_bytes *= 2
@@ -128,13 +140,9 @@ cdef class WithActivation(Job):
     def __cinit__(self, Activated source, Job job):
         self.source, self.job, self.scratch_bytes = source, job, job.scratch_bytes
 
-    cdef int compute(self) except -1:
+    cdef bint compute(self) noexcept nogil:
         self.source.begin()
         return self.job.compute()
-
-    cdef int compute_unlocked(self) except -1 nogil:
-        self.source.begin()
-        return self.job.compute_unlocked()
 
 
 @cython.final
@@ -146,18 +154,8 @@ cdef class PoolingFirst(Job):
     def __cinit__(self, WithActivation pooling_first, WithActivation in_order):
         self.pooling_first, self.in_order = pooling_first, in_order
 
-    cdef int compute(self) except -1:
-        cdef Activated source = self.in_order.source
-        cdef double biases[BUFFER_WORDS]
-        cdef int64_t first = 0, count, i
-        while source.bias is not None and first < source.bias.size:
-            count = min(<int64_t>BUFFER_WORDS, source.bias.size - first)
-            source.bias.read_via(source.per_channel.via, first, count, biases, FLOAT64)
-            for i in range(count):
-                if biases[i] == INFINITY:
-                    return self.in_order.compute()
-            first += count
-        return self.pooling_first.compute()
+    cdef bint compute(self) noexcept nogil:
+        return self.in_order.compute() if self.in_order.source.has_infinite_bias() else self.pooling_first.compute()
 
 
 @cython.final
@@ -168,13 +166,9 @@ cdef class Activation(Job):
     def __cinit__(self, Activated source, Operand grad, Operand out):
         self.source, self.grad, self.out = source, grad, out
 
-    cdef int compute(self) except -1:
+    cdef bint compute(self) noexcept nogil:
         cdef int64_t size = self.source.size * self.source.itemsize
         return self.run(ceil_div(size, RUN_BYTES), 2 * size, 0, size)
-
-    cdef int compute_unlocked(self) except -1 nogil:
-        cdef int64_t size = self.source.size * self.source.itemsize
-        return self.run_unlocked(ceil_div(size, RUN_BYTES), 2 * size, 0, size)
 
     cdef void work(self, int64_t first, int64_t last, uint8_t* scratch) noexcept nogil:
         cdef double results[BUFFER_WORDS]

@@ -55,7 +55,7 @@ cdef class BiasAdd(Job):
         self.chunk, self.period = min(self.chunk, plan.size, max(period, plan.size // 8 // period * period)), period
         self.buffer_bytes = padded_bytes((self.chunk + 1) * size_of(self.type))
 
-    cdef int compute(self) except -1:
+    cdef bint compute(self) noexcept nogil:
         cdef int64_t size = self.x.size
         self.reads_rows, self.writes_rows = self.is_cut(self.x), self.is_cut(self.out) and self.scale is None
         self.long_runs = self.repeats * size_of(self.type) >= LONG_RUN_BYTES
@@ -70,7 +70,7 @@ cdef class BiasAdd(Job):
         cdef int buffers = 3 if self.scale is None else 5
         return self.run(tasks, 2 * size * size_of(self.type), buffers * self.buffer_bytes, size * self.x.itemsize)
 
-    cdef inline bint is_cut(self, Operand array) noexcept:
+    cdef inline bint is_cut(self, Operand array) noexcept nogil:
         """Whether it is a view whose rows are worth using where they lie."""
         cdef int64_t row_bytes = array.strides.length[0] * array.itemsize
         return array.has_rows and not array.dense and array.type == self.type and SHORT_ROW_BYTES <= row_bytes

@@ -6,6 +6,7 @@ it has marked, in the next wider one.
 """
 
 cimport cython
+from cpython.mem cimport PyMem_RawCalloc, PyMem_RawFree
 from libc.stdint cimport int64_t, uint8_t
 from libc.string cimport memcpy, memset
 
@@ -37,6 +38,7 @@ cdef class Attempt(Job):
     cdef Steps steps
     cdef int64_t work_size, stored_size  # of an element in a buffer, and in an array as the steps see it
     cdef bint has_marked  # any thread may set it
+    cdef Attempt wider  # which repairs what this one has marked
 
     cdef int begin(self, plan, Lrn call, ElementType precision, ElementType held) except -1:
         self.x, self.grad, self.out = call.x, call.grad, call.out
@@ -44,6 +46,10 @@ cdef class Attempt(Job):
         self.steps = find_steps(precision, held)
         self.work_size, self.stored_size = size_of(precision), size_of(self.steps.stored)
         return 0
+
+    cdef bint compute_and_repair(self) noexcept nogil:
+        self.has_marked = False
+        return self.compute() and (not self.has_marked or self.wider.compute_and_repair())
 
 
 include "../tiles/lrn_strips.pxi"
@@ -53,35 +59,19 @@ include "../tiles/lrn_boxes.pxi"
 @cython.final
 cdef class Lrn(Job):
     cdef Operand x, grad, out
-    cdef object plan
     cdef Attempt first
 
     def __cinit__(self, plan, Operand x, Operand grad, Operand out):
-        self.plan, self.x, self.grad, self.out = plan, x, grad, out
+        self.x, self.grad, self.out = x, grad, out
         layout = strip_layout(plan.axes) if plan.precisions[0] != EXTENDED else None
         cdef Strips strips = Strips(plan, self, layout) if layout else None
         cdef bint fits = strips is not None and strips.scratch_bytes <= ARENA_BYTES
         self.first = strips if fits else Boxes(plan, self, plan.precisions[0], False)
         self.scratch_bytes = self.first.scratch_bytes
-
-    cdef int compute(self) except -1:
-        self.first.has_marked = False
-        self.first.compute()
-        return self.repair()
-
-    cdef int compute_unlocked(self) except -1 nogil:
-        self.first.has_marked = False
-        self.first.compute_unlocked()
-        if self.first.has_marked:
-            with gil:
-                self.repair()
-        return 0
-
-    cdef int repair(self) except -1:
         cdef Attempt attempt = self.first
-        cdef int tried = 1
-        while attempt.has_marked:
-            attempt = Boxes(self.plan, self, self.plan.precisions[tried], True)
-            attempt.compute()
-            tried += 1
-        return 0
+        for precision in plan.precisions[1:]:
+            attempt.wider = Boxes(plan, self, precision, True)
+            attempt = attempt.wider
+
+    cdef bint compute(self) noexcept nogil:
+        return self.first.compute_and_repair()

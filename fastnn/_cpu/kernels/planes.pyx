@@ -60,10 +60,10 @@ cdef class Planes(Job):
         self.positions = self.lengths[0] * self.lengths[1] * self.lengths[2]
         self.outputs = self.counts[0] * self.counts[1] * self.counts[2]
 
-    cdef int compute(self) except -1:
+    cdef bint compute(self) noexcept nogil:
         return self.gradient() if self.is_gradient else self.pool()
 
-    cdef int pool(self) except -1:
+    cdef bint pool(self) noexcept nogil:
         """A task is one row of output."""
         cdef int64_t taps = self.window[0] * self.window[1] * self.window[2]
         cdef int64_t row = self.counts[2] * self.lanes
@@ -74,7 +74,7 @@ cdef class Planes(Job):
         cdef int64_t scratch = padded_bytes(4 * (row + MOST_LANES)) + 16 * self.places * self.picking
         return self.run(self.out.size // row, 16 * taps * self.out.size, scratch, 0)
 
-    cdef int gradient(self) except -1:
+    cdef bint gradient(self) noexcept nogil:
         """A task is one sample."""
         cdef int64_t sample = self.positions * self.lanes
         cdef int64_t totals = 0 if self.out.itemsize > 2 else sample * sizeof(float)

@@ -169,12 +169,8 @@ cdef class Pooling(Job):
             total += padded_bytes(size)
         self.scratch_bytes, self.tiles = total, count_tiles(tiled(&self.grid, self.kind), &self.shape)
 
-    cdef int compute(self) except -1:
+    cdef bint compute(self) noexcept nogil:
         return self.run(self.tiles, 8 * self.full.size, self.scratch_bytes, self.source.size * self.source.itemsize)
-
-    cdef int compute_unlocked(self) except -1 nogil:
-        cdef int64_t input_bytes = self.source.size * self.source.itemsize
-        return self.run_unlocked(self.tiles, 8 * self.full.size, self.scratch_bytes, input_bytes)
 
     cdef void work(self, int64_t first, int64_t last, uint8_t* scratch) noexcept nogil:
         cdef Box tile

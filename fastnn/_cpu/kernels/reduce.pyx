@@ -184,30 +184,20 @@ cdef class Reduction(Job):
         cdef int64_t band = min(<int64_t>BAND, self.rows) * self.interleaved * self.tile_width
         self.buffer_bytes = padded_bytes(max(max(runs, band) * self.itemsize, min(BATCH_BYTES, input_bytes)))
 
-    cdef int compute(self) except -1:
-        if self.slices == 1 and not self.moved:
-            return self.run(self.tiles, self.cost(), self.scratch_bytes, self.x.size * self.x.itemsize)
-        with nogil:
-            return self.compute_unlocked()
-
-    cdef int compute_unlocked(self) except -1 nogil:
+    cdef bint compute(self) noexcept nogil:
         cdef int64_t input_bytes = self.x.size * self.x.itemsize, tasks = self.tiles * self.slices
         if self.moved:
             self.move_axes(self.x)
             if self.mask is not None:
                 self.move_axes(self.mask)
         if self.slices == 1:
-            return self.run_unlocked(tasks, self.cost(), self.scratch_bytes, input_bytes)
+            return self.run(tasks, self.cost(), self.scratch_bytes, input_bytes)
         self.partials, self.merging = <uint8_t*>PyMem_RawCalloc(tasks * self.states_bytes + self.tiles, 1), False
-        if self.partials == NULL:
-            with gil:
-                raise MemoryError(f"cannot allocate {tasks * self.states_bytes} bytes of scratch")
-        try:
-            self.run_unlocked(tasks, self.cost(), self.scratch_bytes, input_bytes)
-            self.merging = True
-            return self.run_unlocked(self.tiles, tasks * self.states_bytes, self.scratch_bytes, input_bytes)
-        finally:
-            PyMem_RawFree(self.partials)
+        cdef bint has_run = self.partials != NULL and self.run(tasks, self.cost(), self.scratch_bytes, input_bytes)
+        self.merging = True
+        has_run = has_run and self.run(self.tiles, tasks * self.states_bytes, self.scratch_bytes, input_bytes)
+        PyMem_RawFree(self.partials)
+        return has_run
 
     cdef inline int64_t cost(self) noexcept nogil:
         return self.x.size * self.itemsize + self.out.size * 16

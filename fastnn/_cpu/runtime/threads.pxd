@@ -14,13 +14,11 @@ cpdef int set_team(int threads) noexcept nogil
 
 cdef class Job:
     cdef int64_t scratch_bytes  # for each thread, if the job can be a stage of another
-    cdef int compute(self) except -1
+    cdef bint compute(self) noexcept nogil
     cdef bint compute_on(self, const HostPool* pool) noexcept nogil
-    cdef int compute_unlocked(self) except -1 nogil
     cdef void work(self, int64_t first, int64_t last, uint8_t* scratch) noexcept nogil
-    cdef int run(self, int64_t tasks, int64_t cost, int64_t scratch_bytes, int64_t input_bytes) except -1
-    cdef int run_unlocked(self, int64_t tasks, int64_t cost, int64_t scratch_bytes, int64_t input_bytes) except -1 nogil
-    cdef int run_on(self, int64_t most_threads, int64_t tasks, int64_t cost, int64_t scratch_bytes) except -1 nogil
+    cdef bint run(self, int64_t tasks, int64_t cost, int64_t scratch_bytes, int64_t input_bytes) noexcept nogil
+    cdef bint run_on(self, int64_t most_threads, int64_t tasks, int64_t cost, int64_t scratch_bytes) noexcept nogil
 
 
 cdef inline int64_t ceil_div(int64_t a, int64_t b) noexcept nogil:

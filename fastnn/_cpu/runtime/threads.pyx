@@ -43,7 +43,6 @@ cdef extern from "openmp.h" nogil:
 
 # A cost is roughly the bytes that a call moves, or their worth in arithmetic.
 cdef enum:
-    COST_TO_RELEASE_GIL = 1 << 16
     COST_PER_THREAD = 1 << 18
     SHARDS_PER_THREAD = 8  # enough to even out a core that is busy with something else
     SCRATCH_BUDGET = 12 << 20  # plus 5% of the input
@@ -129,42 +128,34 @@ on_fork(before_fork, after_fork_in_child)
 
 
 cdef class Job:
-    """A kernel's work on one plan. A subclass cuts it into tasks in `compute`, and does a range of them in `work`."""
+    """A kernel's work on one plan. A subclass cuts it into tasks in `compute`, and does a range of them in `work`.
 
-    cdef int compute(self) except -1:
-        raise NotImplementedError
+    Once it is made, it never takes the GIL: at exit, Python ends a thread that asks for it, and OpenMP then aborts.
+    """
+
+    cdef bint compute(self) noexcept nogil:
+        """Returns whether there was memory for it, as the other methods do."""
+        return False
 
     cdef bint compute_on(self, const HostPool* pool) noexcept nogil:
-        """On another library's threads, for a caller without the GIL. Returns whether it could."""
+        """On another library's threads."""
         this_thread().host = pool
-        cdef bint has_run = succeeds(self)
+        cdef bint has_run = self.compute()
         this_thread().host = NULL
         return has_run
-
-    cdef int compute_unlocked(self) except -1 nogil:
-        """A job that can do without the GIL overrides this."""
-        with gil:
-            return self.compute()
 
     cdef void work(self, int64_t first, int64_t last, uint8_t* scratch) noexcept nogil:
         pass
 
-    cdef int run(self, int64_t tasks, int64_t cost, int64_t scratch_bytes, int64_t input_bytes) except -1:
+    cdef bint run(self, int64_t tasks, int64_t cost, int64_t scratch_bytes, int64_t input_bytes) noexcept nogil:
         """Does all tasks, giving each thread `scratch_bytes` of its own."""
-        cdef int64_t pitch = padded_bytes(scratch_bytes)
         cdef uint8_t small[SMALL_SCRATCH + 64]
-        if cost < COST_TO_RELEASE_GIL and pitch <= SMALL_SCRATCH:
+        if cost < COST_PER_THREAD and padded_bytes(scratch_bytes) <= SMALL_SCRATCH:
             self.work(0, tasks, on_a_line(small))
-            return 0
-        with nogil:
-            return self.run_unlocked(tasks, cost, scratch_bytes, input_bytes)
-
-    cdef int run_unlocked(
-        self, int64_t tasks, int64_t cost, int64_t scratch_bytes, int64_t input_bytes
-    ) except -1 nogil:
+            return True
         return self.run_on(affordable_threads(scratch_bytes, input_bytes), tasks, cost, scratch_bytes)
 
-    cdef int run_on(self, int64_t most_threads, int64_t tasks, int64_t cost, int64_t scratch_bytes) except -1 nogil:
+    cdef bint run_on(self, int64_t most_threads, int64_t tasks, int64_t cost, int64_t scratch_bytes) noexcept nogil:
         cdef const HostPool* host = this_thread().host
         cdef int64_t pitch = padded_bytes(scratch_bytes), threads = min(tasks, cost // COST_PER_THREAD, most_threads)
         cdef int team = 1
@@ -176,8 +167,7 @@ cdef class Job:
 
         cdef void* memory = PyMem_RawMalloc(threads * (pitch + SHARDS_PER_THREAD + sizeof(int64_t)) + 64)
         if memory == NULL:
-            with gil:
-                raise MemoryError(f"cannot allocate {threads * pitch} bytes of scratch")
+            return False
         cdef Region region
         region.job, region.tasks, region.pitch, region.threads = <void*>self, tasks, pitch, threads
         region.scratch, region.mode = on_a_line(memory), get_float_mode()
@@ -191,12 +181,7 @@ cdef class Job:
         else:
             note_saving(run_on_team(&region, team), cost)
         PyMem_RawFree(memory)
-        return 0
-
-
-cdef bint succeeds(Job job) noexcept nogil:
-    """An error is printed, and gives false."""
-    return job.compute_unlocked() == 0
+        return True
 
 
 cdef inline uint8_t* on_a_line(void* memory) noexcept nogil:

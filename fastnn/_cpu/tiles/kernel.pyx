@@ -9,6 +9,9 @@ from fastnn._cpu.tiles.operand cimport MAX_RANK, Operand
 
 cnp.import_array()
 
+cdef enum:
+    WORTH_RELEASING_GIL = 1 << 13  # elements of an operand
+
 cdef extern from "numpy/arrayobject.h":
     object PyArray_NewFromDescr(
         type subtype, cnp.dtype descr, int rank, cnp.npy_intp* shape, cnp.npy_intp* strides, void*, int, void*)
@@ -31,10 +34,19 @@ cdef class Kernel:
         if taken is None:
             taken = self.make_job()
         operands = taken[1]
+        cdef Job job = <Job>taken[0]
+        cdef bint is_large = False, has_run
         cdef Py_ssize_t i
         for i in range(len(operands)):
             (<Operand>operands[i]).view(<object>arrays[i])
-        (<Job>taken[0]).compute()
+            is_large |= (<Operand>operands[i]).size >= WORTH_RELEASING_GIL
+        if is_large:
+            with nogil:
+                has_run = job.compute()
+        else:
+            has_run = job.compute()
+        if not has_run:
+            raise MemoryError("cannot allocate a kernel's scratch")
         self.idle = taken
 
 

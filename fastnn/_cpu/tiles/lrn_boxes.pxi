@@ -131,22 +131,29 @@ cdef class Boxes(Attempt):
         cdef double table_room = TABLE_BYTES + volume(&self.whole) * self.x.itemsize / 50.0
         return e.time * max(size / ARENA_BYTES, e.table_bytes / table_room, 1.0) ** 8
 
-    cdef int compute(self) except -1:
+    cdef bint compute(self) noexcept nogil:
+        self.norm.marking = False
+        return self.compute_from(1)
+
+    cdef bint compute_from(self, int number) noexcept nogil:
+        """Fills the tables of this stage and the later ones, and then computes the results."""
         cdef int64_t cost = 8 * self.last * self.x.size
         cdef int64_t input_bytes = self.x.size * self.x.itemsize * 3 // 5  # the tables have the rest of its allowance
+        while number <= self.last and not self.stages[number].chunk:
+            number += 1
+        if number > self.last:
+            self.tabulated = 0
+            return self.run(count_tiles(&self.whole, &self.shape), cost, self.scratch_bytes, input_bytes)
         cdef Box table, part
-        cdef int number
-        tables = []
-        self.norm.marking = False
-        for number in range(1, self.last + 1):
-            if self.stages[number].chunk:
-                self.shape_of_table(number, &table, &part)
-                tables.append(bytearray(volume(&table) * self.work_size))
-                self.stages[number].table, self.tabulated = <bytearray>tables[len(tables) - 1], number
-                self.run(count_tiles(&table, &part), cost, self.scratch_bytes, input_bytes)
-                self.norm.marking = self.has_marked  # a total may have overflowed
-        self.tabulated = 0
-        return self.run(count_tiles(&self.whole, &self.shape), cost, self.scratch_bytes, input_bytes)
+        self.shape_of_table(number, &table, &part)
+        cdef void* memory = PyMem_RawCalloc(volume(&table), self.work_size)
+        self.stages[number].table, self.tabulated = <uint8_t*>memory, number
+        cdef bint has_run = memory != NULL and self.run(
+            count_tiles(&table, &part), cost, self.scratch_bytes, input_bytes)
+        self.norm.marking = self.has_marked  # a total may have overflowed
+        has_run = has_run and self.compute_from(number + 1)
+        PyMem_RawFree(memory)
+        return has_run
 
     cdef void shape_of_table(self, int number, Box* table, Box* part) noexcept nogil:
         cdef int axis = self.stages[number].axis

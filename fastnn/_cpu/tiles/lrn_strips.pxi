@@ -118,11 +118,8 @@ cdef class Strips(Attempt):
             self.buffer_start[buffer + 1] = self.buffer_start[buffer] + padded_bytes(sizes[buffer])
         self.scratch_bytes = self.buffer_start[STRIP_BUFFERS]
 
-    cdef int compute(self) except -1:
+    cdef bint compute(self) noexcept nogil:
         return self.run(self.tiles, self.cost, self.scratch_bytes, self.input_bytes)
-
-    cdef int compute_unlocked(self) except -1 nogil:
-        return self.run_unlocked(self.tiles, self.cost, self.scratch_bytes, self.input_bytes)
 
     cdef void work(self, int64_t first, int64_t last, uint8_t* scratch) noexcept nogil:
         cdef Norm norm = self.norm

@@ -19,7 +19,7 @@ cdef enum:
     MOST_ARRAYS = 5  # of a plan
     MOST_OPERANDS = 4  # of a stage
     THREADS_FOR_ONE_TILE = 9  # about the most that its kernels can use, if at a lower pace
-    FORMS = 8  # of tiles, that a thread keeps jobs for
+    CHAINS_PER_THREAD = 8  # of stages, that are kept ready at a time
 
 
 @cython.final
@@ -59,73 +59,104 @@ cdef class Stage:
                 (<Operand>self.own[i]).view_memory(&self.buffers[i], scratch + <size_t>self.buffers[i].data)
             else:
                 (<Operand>self.own[i]).view_memory(&tiles[self.arrays[i]], tiles[self.arrays[i]].data)
-        return self.job.compute_on(NULL) and (self.next is None or self.next.run(tiles, scratch))
+        return self.job.compute() and (self.next is None or self.next.run(tiles, scratch))
 
 
 @cython.final
 cdef class Tiles(Job):
-    cdef object plan, job_for, error
-    cdef dict stages  # by place in `first_stages`
+    """Tiles of one form have the same stages. Those are made before any thread starts, and take room. So if there are
+    many forms, the tiles go in rounds, each with a few forms.
+    """
+
+    cdef object plan, job_for
     cdef int arrays, rank
-    cdef int64_t tiles, stage_bytes
-    cdef bint is_shared_out  # or else the tiles go one by one, and their kernels have the threads
+    cdef int64_t tiles, stage_bytes, threads
+    cdef bint has_failed  # any thread may set it
     cdef Memory memory[MOST_ARRAYS]
     cdef const int64_t[::1] counts
     cdef const int64_t[:, ::1] forms
     cdef const int64_t[:, :, :, ::1] spans
-    cdef uint8_t[::1] taken  # for each row of the next two
-    cdef int64_t[:, ::1] held_forms
-    cdef size_t[:, ::1] first_stages
+    cdef list rounds  # each has its tiles' numbers by form
+    cdef dict ready_round, chains  # the second has, by form, a first stage for each thread that could need one
+    cdef const int64_t[:, ::1] tasks  # a tile's number, and the start and stop of its form's part of the next two
+    cdef const size_t[::1] first_stages
+    cdef uint8_t[::1] taken
 
     def __cinit__(self, plan, job_for):
         self.plan, self.job_for, self.spans, self.forms = plan, job_for, plan.spans, plan.forms
         self.counts, self.tiles = np.array(plan.counts, np.int64), np.prod(plan.counts)
         self.arrays, self.rank = self.spans.shape[0], len(plan.counts)
         self.scratch_bytes = plan.buffers * plan.buffer_bytes
-        self.make_room(1)
-        self.make_stages(0, 0)
-        if self.error is not None:
-            raise self.error
-        self.stage_bytes = (<Stage>self.stages[0, 0]).scratch_bytes
-
-    cdef make_room(self, int threads):
-        self.stages, self.taken = {}, np.zeros(threads, np.uint8)
-        self.held_forms = np.full((threads, FORMS), -1, np.int64)
-        self.first_stages = np.zeros((threads, FORMS), np.uintp)
+        cdef Stage first = self.new_chain(0)
+        self.chains, self.stage_bytes = {0: [first]}, first.scratch_bytes
 
     def compute_with(self, tuple arrays):
         cdef int64_t size = arrays[0].nbytes, wanted = available_threads() if self.tiles > 1 else 1
         cdef int64_t threads = min(wanted, self.tiles, affordable_threads(self.scratch_bytes + self.stage_bytes, size))
+        if threads < 1 or 2 * threads < min(wanted, THREADS_FOR_ONE_TILE):
+            threads = 1  # so the tiles go one by one, and their kernels have the threads
         cdef int i
-        self.is_shared_out = threads > 1 and 2 * threads >= min(wanted, THREADS_FOR_ONE_TILE)
         for i in range(self.arrays):
             memory_of(&self.memory[i], arrays[i])
-        if threads > self.taken.shape[0]:
-            self.make_room(threads)
-        with nogil:
-            self.run_on(threads if self.is_shared_out else 1, self.tiles, 8 * size, self.scratch_bytes)
-        if self.error is not None:
-            raise self.error
+        if threads != self.threads:
+            self.cut_into_rounds(threads)
+        cdef int64_t tasks
+        cdef bint has_run
+        for tiles_by_form in self.rounds:
+            if tiles_by_form is not self.ready_round:
+                self.make_ready(tiles_by_form)
+            tasks = self.tasks.shape[0]
+            with nogil:
+                has_run = self.run_on(threads, tasks, 8 * size // self.tiles * tasks, self.scratch_bytes)
+            if self.has_failed or not has_run:
+                raise MemoryError("cannot allocate a kernel's scratch")
+
+    cdef cut_into_rounds(self, int64_t threads):
+        cdef Memory unused[MOST_ARRAYS]
+        cdef int64_t number, chains = 0
+        tiles_by_form = {}
+        for number in range(self.tiles):
+            tiles_by_form.setdefault(self.find_tile(unused, number), []).append(number)
+        self.threads, self.rounds = threads, []
+        for form, numbers in tiles_by_form.items():
+            chains += min(len(numbers), threads)
+            if not self.rounds or chains > CHAINS_PER_THREAD * threads:
+                self.rounds.append(latest := {})
+                chains = min(len(numbers), threads)
+            latest[form] = numbers
+
+    cdef make_ready(self, dict tiles_by_form):
+        self.chains = {form: self.chains.get(form, []) for form in tiles_by_form}
+        tasks, addresses = [], []
+        for form, numbers in tiles_by_form.items():
+            own = self.chains[form]
+            while len(own) < min(len(numbers), self.threads):
+                own.append(self.new_chain(form))
+            tasks += [(number, len(addresses), len(addresses) + len(own)) for number in numbers]
+            addresses += [<size_t><void*>first for first in own]
+        self.tasks, self.first_stages = np.array(sorted(tasks), np.int64), np.array(addresses, np.uintp)
+        self.taken, self.ready_round = np.zeros(len(addresses), np.uint8), tiles_by_form
+
+    cdef Stage new_chain(self, int64_t form):
+        cdef Stage first = None
+        for stage in reversed(self.plan.stages(form)):
+            first = Stage(self.job_for, stage, first, self.plan.buffer_bytes)
+        return first
 
     cdef void work(self, int64_t first, int64_t last, uint8_t* scratch) noexcept nogil:
         cdef Memory tiles[MOST_ARRAYS]
-        cdef int64_t number, form, row = 0
-        while not claim(&self.taken[row]):
-            row = (row + 1) % self.taken.shape[0]
-        cdef int team = set_team(1) if self.is_shared_out else 0
-        for number in range(first, last):
-            form = self.find_tile(tiles, number)
-            if self.held_forms[row, form % FORMS] != form:
-                with gil:
-                    self.make_stages(row, form)
-            if self.error is not None:
-                break
-            if not (<Stage><void*>self.first_stages[row, form % FORMS]).run(tiles, scratch):
-                with gil:
-                    self.error = MemoryError("cannot allocate a kernel's scratch")
-        if self.is_shared_out:
+        cdef int64_t task, chain
+        cdef int team = set_team(1) if self.threads > 1 else 0
+        for task in range(first, last):
+            self.find_tile(tiles, self.tasks[task, 0])
+            chain = self.tasks[task, 1]
+            while not claim(&self.taken[chain]):
+                chain = chain + 1 if chain + 1 < self.tasks[task, 2] else self.tasks[task, 1]
+            if not (<Stage><void*>self.first_stages[chain]).run(tiles, scratch):
+                self.has_failed = True
+            release(&self.taken[chain])
+        if self.threads > 1:
             set_team(team)
-        release(&self.taken[row])
 
     cdef int64_t find_tile(self, Memory* tiles, int64_t number) noexcept nogil:
         """Returns its form."""
@@ -140,16 +171,6 @@ cdef class Tiles(Job):
                 tiles[i].data += self.spans[i, axis, part, 0] * tiles[i].steps[axis]
                 tiles[i].lengths[axis] = self.spans[i, axis, part, 1] - self.spans[i, axis, part, 0]
         return form
-
-    cdef void make_stages(self, int64_t row, int64_t form) noexcept:
-        cdef Stage first = None
-        try:
-            for stage in reversed(self.plan.stages(form)):
-                first = Stage(self.job_for, stage, first, self.plan.buffer_bytes)
-            self.stages[row, form % FORMS] = first
-            self.held_forms[row, form % FORMS], self.first_stages[row, form % FORMS] = form, <size_t><void*>first
-        except BaseException as error:
-            self.error = error
 
 
 @cython.final
