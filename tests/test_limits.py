@@ -32,6 +32,9 @@ def assert_refused_quickly(call, message):
         (lambda: tensorflow.fractional_max_pool(vast(1, LONGEST, LONGEST + 1, 1), 1.5), r"2\*\*28"),
         (lambda: fastnn.fractional_regions((LONGEST,) * 4, 1.5, axis=(0, 1, 2, 3)), "one to three"),
         (lambda: fastnn.reduce_sum(vast(2**40), range(10**18)), "more entries than an array can have axes"),
+        (lambda: fastnn.reduce_sum(vast(3), (0,) * 10**7), "more entries than an array can have axes"),
+        (lambda: fastnn.lrn(vast(3), (1,) * 10**7, axis=0), "more entries than an array can have axes"),
+        (lambda: fastnn.epilogue_grad(*[vast(2**38, 8)] * 2, axis=1, out=[np.ones(8, "f4")] * 2), "out has shape"),
     ],
 )
 def test_a_limit(call, message):

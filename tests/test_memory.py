@@ -138,6 +138,32 @@ NO_SPARE_HEAP = {"MALLOC_MMAP_THRESHOLD_": "65536", "MALLOC_ARENA_MAX": "1"}
 
 @needs_linux
 @needs_plain_malloc
+def test_a_result_that_cannot_exist_is_refused_before_any_planning():
+    code = """
+    import time
+    from fastnn._ops.call import Call
+    from fastnn._ops.epilogue import Epilogue
+
+    Call.prepare = Epilogue.prepare = None
+    x = np.broadcast_to(np.float32(1), (2**38, 8))
+    steps = {"axis": 1, "lrn": {}, "regions": fastnn.regular_regions((2**34, 8, 4, 4), 2, axis=(2, 3))}
+    images, start = x.reshape(2**34, 8, 4, 4), time.process_time()
+    for call in [
+        lambda: fastnn.epilogue_grad(x, x, axis=1),
+        lambda: fastnn.epilogue(images, **steps),
+        lambda: fastnn.epilogue_grad(images[..., :2, :2], images, **steps),
+        lambda: fastnn.lrn_grad(x, x, (999, 3), axis=(0, 1)),
+        lambda: fastnn.reduce_moments(x, 1),
+        lambda: fastnn.bias_add(np.broadcast_to(np.int8(1), x.shape), np.broadcast_to(1, 2**38), axis=0),
+    ]:
+        assert capped(call, 16 << 20) is None
+    print(time.process_time() - start < 1)
+    """
+    assert output(CAPPED + code) == "True"
+
+
+@needs_linux
+@needs_plain_malloc
 def test_a_result_or_scratch_that_cannot_be_allocated_is_a_memory_error():
     code = """
     x = np.ones((40, 500, 2, 100), "f4")

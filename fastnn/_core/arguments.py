@@ -44,7 +44,7 @@ def integers(name: str, value: Any) -> int | tuple[int, ...]:
     """An integer, or a tuple from a sequence of them."""
     if type(value) is int:
         return value
-    if type(value) is tuple:
+    if type(value) is tuple and len(value) <= MOST_AXES:
         for item in value:
             if type(item) is not int:
                 break

@@ -10,7 +10,7 @@ from fastnn._core import dtypes
 from fastnn._core.arguments import axes_of, integers
 from fastnn._core.backend import Array
 from fastnn._core.dtypes import NUMBERS, DType, Element, Kind, element_of
-from fastnn._core.layout import Order
+from fastnn._core.layout import Order, compact
 from fastnn._core.plans import BiasPlan, Operator
 from fastnn._ops.call import Call, Options
 from fastnn._ops.reduce import Reduce
@@ -28,6 +28,7 @@ def one_axis(axis: int | tuple[int, ...], rank: int) -> int:
 
 
 def _check_range(dtype: DType, bias: Array) -> None:
+    bias = compact(bias)
     limits, lowest, highest = np.iinfo(dtype), int(bias.min()), int(bias.max())
     if lowest < limits.min or highest > limits.max:
         raise ValueError(f"bias runs from {lowest} to {highest}, but must fit the result's dtype, {dtype}")

@@ -52,8 +52,7 @@ cdef class Prepared:
             for shape, dtype, _ in self.results
         ]
         self.new_result = partial(call_both, *allocators) if self.is_pair else allocators[0]
-        is_empty = 0 in layouts[0].shape
-        self.kernel = partial(fill, self.results) if is_empty else self.call.prepare(backend, self.order)
+        self.kernel = partial(fill, self.results) if 0 in layouts[0].shape else None
 
     cdef run(self, tuple inputs, out):
         if self.check_values is not None:
@@ -79,6 +78,8 @@ cdef class Prepared:
             for to, values in zip(out, result) if self.is_pair else [(out, result)]:
                 self.backend.copy(to, values)
             return out
+        if self.kernel is None:  # only now, since planning for a result that cannot exist could take all memory
+            self.kernel = self.call.prepare(self.backend, self.order)
         if self.broadcasts:
             inputs = inputs[0], np.broadcast_to(inputs[1], inputs[0].shape)  # which CuPy takes over for its arrays
         target = out
