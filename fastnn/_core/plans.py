@@ -121,7 +121,7 @@ class Operator(StrEnum):
     STD = "std"
     MOMENTS = "moments"
     # What a chunk hands on, as two complex128 results: the mean, and what it lacks by rounding;
-    # the sum of squared deviations, and the count.
+    # the sum of squared deviations, and the count times their unit, which is 2**-700, 1 or 2**700.
     PARTIAL_MOMENTS = "partial_moments"
 
 

@@ -6,6 +6,8 @@ for each index of the outer reduced axes. If there are too few tiles to share ou
 too, and the slices are merged in order.
 
 All that follows from the shape. The strides only decide whether a row is used where it lies, or from a buffer.
+
+If squares leave the range of float64 and a result is in doubt, all is done again, in the same order, with wider totals.
 """
 
 cimport cython
@@ -78,7 +80,7 @@ def reduce(plan, Operand x, *others):
 cdef class Reduction(Job):
     cdef Operand x, mask, out, second
     cdef Operand source  # x, or what a mask and `skipna` leave of it
-    cdef Reducer reducer
+    cdef Reducer reducer, other  # the second is the wide one, except while that is at work
     cdef Selection selection
     cdef Ending ending
     cdef Axes kept, reduced
@@ -94,6 +96,7 @@ cdef class Reduction(Job):
     cdef int64_t order[MAX_RANK][2]  # each one's stride and length, innermost first
     cdef uint8_t* partials  # the totals of every slice, then a byte for each tile: is it decided?
     cdef bint merging
+    cdef bint has_left_range, is_in_doubt  # any thread may set them
 
     def __cinit__(self, plan, Operand x, Operand mask, Operand out, Operand second=None):
         self.x, self.mask, self.out, self.second, self.source = x, mask, out, second, x
@@ -113,7 +116,9 @@ cdef class Reduction(Job):
         if plan.has_mask and self.reducer.gaps == FLAGS:
             self.selection.flags = (<Selected>self.source).flags = self.buffer_bytes
             self.buffer_bytes *= 2
-        self.scratch_bytes = self.states_bytes + self.spare_bytes + self.buffer_bytes
+        self.lay_out_scratch()
+        if self.reducer.doubts != NULL:
+            self.other = wide_reducer(plan.operator.encode())
 
     cdef int find_block(self, plan, bint may_move) except -1:
         """The axes are kept and reduced in turn. While the block is tiny, its rows change places with its slabs."""
@@ -177,19 +182,37 @@ cdef class Reduction(Job):
         self.interleaved = row // self.width
 
         self.pitch = tile_outputs + lanes
-        self.states_bytes = padded_bytes(self.pitch * state_bytes)
-        cdef int64_t result_bytes = self.pitch * size_of(self.reducer.finishers[0].result)
-        self.spare_bytes = padded_bytes(max((row + lanes) * state_bytes * (self.interleaved > 1), result_bytes))
         cdef int64_t runs = min(lanes, self.tile_slabs) * (self.rows if row == 1 else row) * (self.width == 1)
         cdef int64_t band = min(<int64_t>BAND, self.rows) * self.interleaved * self.tile_width
         self.buffer_bytes = padded_bytes(max(max(runs, band) * self.itemsize, min(BATCH_BYTES, input_bytes)))
 
+    cdef void lay_out_scratch(self) noexcept nogil:
+        cdef int64_t state_bytes = self.reducer.fields * self.reducer.lane_bytes
+        cdef int64_t long_row = self.interleaved * self.width + self.reducer.lanes if self.interleaved > 1 else 0
+        cdef int64_t result_bytes = self.pitch * size_of(self.reducer.finishers[0].result)
+        self.states_bytes = padded_bytes(self.pitch * state_bytes)
+        self.spare_bytes = padded_bytes(max(long_row * state_bytes, result_bytes))
+        self.scratch_bytes = self.states_bytes + self.spare_bytes + self.buffer_bytes
+
     cdef bint compute(self) noexcept nogil:
-        cdef int64_t input_bytes = self.x.size * self.x.itemsize, tasks = self.tiles * self.slices
         if self.moved:
             self.move_axes(self.x)
             if self.mask is not None:
                 self.move_axes(self.mask)
+        self.has_left_range = self.is_in_doubt = False
+        cdef bint has_run = self.fold_all()
+        if has_run and self.is_in_doubt:
+            self.swap_reducers()
+            has_run = self.fold_all()
+            self.swap_reducers()
+        return has_run
+
+    cdef void swap_reducers(self) noexcept nogil:
+        self.reducer, self.other = self.other, self.reducer
+        self.lay_out_scratch()
+
+    cdef bint fold_all(self) noexcept nogil:
+        cdef int64_t input_bytes = self.x.size * self.x.itemsize, tasks = self.tiles * self.slices
         if self.slices == 1:
             return self.run(tasks, self.cost(), self.scratch_bytes, input_bytes)
         self.partials, self.merging = <uint8_t*>PyMem_RawCalloc(tasks * self.states_bytes + self.tiles, 1), False
@@ -222,6 +245,8 @@ cdef class Reduction(Job):
         cdef uint8_t* spare = scratch + self.states_bytes
         cdef int64_t task, number, slice
         cdef Tile tile
+        if self.reducer.doubts != NULL:
+            has_left_range()  # which forgets what came before
         for task in range(first, last):
             number = task % self.tiles
             tile = self.find_tile(number)
@@ -232,10 +257,21 @@ cdef class Reduction(Job):
                 self.fold_slice(states, &tile, number, task // self.tiles, spare)
                 if self.slices > 1:
                     memcpy(self.partial(number, task // self.tiles).data, scratch, self.states_bytes)
+                    self.watch_range()
                     continue
             self.finish(self.out, 0, states, &tile, spare)
             if self.second is not None:
                 self.finish(self.second, 1, states, &tile, spare)
+            if self.watch_range() and self.reducer.doubts(states, tile.slabs * tile.width, &self.ending):
+                self.is_in_doubt = True
+
+    cdef inline bint watch_range(self) noexcept nogil:
+        """Whether any task has left it so far, if that can matter."""
+        if self.reducer.doubts == NULL:
+            return False
+        if has_left_range():
+            self.has_left_range = True
+        return self.has_left_range
 
     cdef void finish(self, Operand out, int number, States states, const Tile* tile, uint8_t* spare) noexcept nogil:
         cdef Finisher* finisher = &self.reducer.finishers[number]

@@ -5,11 +5,11 @@
 // again in a wider precision.
 #pragma once
 
-#include <cfenv>
 #include <iterator>
 
 #include "long_window_rows.hpp"
 #include "power.hpp"
+#include "range_flags.hpp"
 
 namespace fastnn {
 
@@ -31,12 +31,7 @@ struct Norm {
     int flags() const { return FE_OVERFLOW | (bias < lowest ? FE_UNDERFLOW : 0); }
 };
 
-// Whether a step has left the range since the last look.
-inline bool has_left_range(const Norm& n) {
-    const bool left = std::fetestexcept(n.flags());
-    if (left) std::feclearexcept(FE_OVERFLOW | FE_UNDERFLOW);
-    return left;
-}
+inline bool has_left_range(const Norm& n) { return has_left_range(n.flags()); }
 
 // norm ** -beta from the sums. A lane's result never depends on its neighbours.
 template <class T> struct Powers {

@@ -177,7 +177,8 @@ template <class Terms> struct Folds {
                     prefetch(from[r] + i, s.ahead);  // a line that is left out stalls the whole stream
                     sums[r] = Chain::combine(sums[r], Chain::moved(lift(from[r] + i), i));
                 });
-            each([&](int r) INLINED { runs[side + r] = Chain::moved(Chain::settle(sums[r]), lane_numbers<T>()); });
+            if (4 * L > Chain::UNSETTLED) each([&](int r) INLINED { sums[r] = Chain::settle(sums[r]); });
+            each([&](int r) INLINED { runs[side + r] = Chain::moved(sums[r], lane_numbers<T>()); });
         }
         add_chain(states, 0, fold_lanes<L>(runs), places, fresh);
     }

@@ -4,8 +4,10 @@
 
 #include <string_view>
 
+#include "range_flags.hpp"
 #include "reduce_rows.hpp"
 #include "statistics.hpp"
+#include "wide_variance.hpp"
 
 namespace fastnn {
 
@@ -29,6 +31,7 @@ struct Reducer {
     void (*merge)(States, States others, int64_t first, int64_t count, int64_t later, bool fresh);
     Finisher finishers[2];
     bool (*decided)(States, int64_t count);  // null unless further values can leave the results as they are
+    bool (*doubts)(States, int64_t count, const Ending*);  // null unless some values need `wide_reducer`
     Gaps gaps;
     uint64_t neutral;  // its bits; of a complex number, those of the real part
 };
@@ -161,10 +164,20 @@ template <class Terms> Reducer spread(std::string_view name, ElementType source,
     return with_gaps(gaps, found);
 }
 
+template <class Terms> Reducer float64_spread(std::string_view name, bool is_wide) {
+    if (is_wide) return spread<InEveryUnit<Terms>>(name, FLOAT64, MARKS);
+    Reducer found = spread<Terms>(name, FLOAT64, MARKS);
+    found.doubts = has_doubtful_variance<Terms>;
+    return found;
+}
+
+inline Reducer float64_variance(std::string_view name, bool is_wide) {
+    return name == "var" || name == "std" ? float64_spread<Deviations>(name, is_wide)
+                                          : float64_spread<DeviationsAndMean>(name, is_wide);
+}
+
 template <class S> Reducer variance(std::string_view name, bool has_gaps, double count) {
-    if (same<Real<S>, double>)
-        return name == "var" || name == "std" ? spread<Deviations>(name, FLOAT64, MARKS)
-                                              : spread<DeviationsAndMean>(name, FLOAT64, MARKS);
+    if (same<Real<S>, double>) return float64_variance(name, false);
     if (has_gaps) return spread<CountedPowers>(name, FLOAT32, MARKS);
     if (same<S, uint8_t> && count < BytePowers::MOST) return spread<BytePowers>(name, UINT8, NEUTRAL);
     return spread<Powers>(name, FLOAT32, NEUTRAL);
@@ -193,13 +206,11 @@ Reducer reducer_of(std::string_view name, ElementType source, ElementType result
             return skipping_sum_or_mean<Real<S>>(name == "mean", result);
         if (name == "sum" || name == "mean") return sum_or_mean<S>(name == "mean", source, result);
         constexpr bool FITS_FLOAT32 = same<Real<S>, float>;
-        using Eager = Multiply<1, false>;
         if (name == "prod" && is_integer(result))
             return with_neutral(1, reducer<Values<uint64_t, WrappingMultiply>>(UINT64, UINT64));
         if (name == "prod" && FITS_FLOAT32)
-            return with_neutral(1.f,
-                                real_reducer<Values<float, Multiply<1, true>, Eager>, Product<1>>(FLOAT32, result));
-        if (name == "prod") return with_neutral(1.0, real_reducer<Values<double, Eager>, Product<1>>(FLOAT64, result));
+            return with_neutral(1.f, real_reducer<Factors, Product<1>>(FLOAT32, result));
+        if (name == "prod") return with_neutral(1.0, real_reducer<WideFactors, Product<1>>(FLOAT64, result));
         if (name == "euclidean_norm")
             return FITS_FLOAT32 ? real_reducer<Squares, Root>(FLOAT32, result)
                                 : real_reducer<ScaledSquares, ScaledRoot>(FLOAT64, result);
@@ -213,5 +224,8 @@ inline Reducer find_reducer(const char* name, ElementType source, ElementType re
               [&](auto element) { found = reducer_of<decltype(element)>(name, source, result, has_gaps, count); });
     return found;
 }
+
+// For the whole range of values, in the place of one that has `doubts`. Only its totals are different.
+inline Reducer wide_reducer(const char* name) { return float64_variance(name, true); }
 
 }  // namespace fastnn

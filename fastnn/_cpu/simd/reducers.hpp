@@ -3,7 +3,7 @@
 //   Lane, State          the type of its lanes, and a few vectors that stand for the values seen so far
 //   identity()           the state of no values
 //   combine(a, b)        joins two states
-//   settle(s)            must follow after every four terms
+//   settle(s)            follows after every four terms of a lane
 //   moved(s, n)          the state of the same values, had they come n places later
 #pragma once
 
@@ -27,6 +27,7 @@ template <class T, int N = 1> struct Accumulator {
     using Lane = T;
     using State = Fields<T, N>;
     static constexpr int LONGEST = 128;  // chain along a run, in vectors, which are combined in fours
+    static constexpr int UNSETTLED = 4;  // terms that a state may take in before it has to settle
     static INLINE State identity() { return {}; }
     static INLINE State settle(State state) { return state; }
     template <class Places> static INLINE State moved(State state, Places) { return state; }
@@ -72,9 +73,9 @@ template <class T, bool LARGEST> struct Extreme : Accumulator<T> {
 };
 
 // Each lane multiplies a different subset of the values, and could overflow where their product does not. So the state
-// is a real or complex mantissa and, in its last field, an int64 exponent. Four float32 values cannot leave the range
-// of float64, so for them it is enough to take the exponent out when the state settles.
-template <int PARTS, bool OF_FLOAT32> struct Multiply : Accumulator<double, PARTS + 1> {
+// is a real or complex mantissa and, in its last field, an int64 exponent. A few factors between 2**-149 and 2**128
+// cannot leave the range of float64, so it is enough to take the exponent out when the state settles.
+template <int PARTS> struct Multiply : Accumulator<double, PARTS + 1> {
     using State = Fields<double, PARTS + 1>;
     using Ints = Bits<double>;
     static INLINE State identity() { return {splat(1.0)}; }
@@ -82,10 +83,10 @@ template <int PARTS, bool OF_FLOAT32> struct Multiply : Accumulator<double, PART
         State product{a[0] * b[0]};
         if constexpr (PARTS == 2) product = {a[0] * b[0] - a[1] * b[1], a[0] * b[1] + a[1] * b[0]};
         product[PARTS] = (Vec<double>)((Ints)a[PARTS] + (Ints)b[PARTS]);
-        return OF_FLOAT32 ? product : rescaled(product);
+        return product;
     }
-    static INLINE State settle(State state) { return OF_FLOAT32 ? rescaled(state) : state; }
-    static INLINE State rescaled(State state) {
+    // The larger part ends up between 2**-52 and 8, and from 1/2 to 1 unless it was subnormal or nearly the largest.
+    static INLINE State settle(State state) {
         const auto unit_of = [](Vec<double> v) INLINED { return (Vec<double>)((Ints)v & uint64_t(0x7ff) << 52); };
         const Vec<double> larger = bound<true>(unit_of(state[0]), unit_of(state[PARTS - 1]));
         const auto unit = (Ints)bound<false>(PARTS == 2 ? larger : unit_of(state[0]), splat(0x1p1021));
@@ -93,6 +94,16 @@ template <int PARTS, bool OF_FLOAT32> struct Multiply : Accumulator<double, PART
         state[PARTS] = (Vec<double>)((Ints)state[PARTS] + (unit >> 52) - 1022);
         return state;
     }
+};
+
+template <int PARTS> struct MultiplyMantissas : Multiply<PARTS> {
+    static constexpr int UNSETTLED = 16;
+};
+
+// For totals, which never settle. The mantissa stays near that of the latest chain.
+template <int PARTS> struct MultiplyTotals : Multiply<PARTS> {
+    using State = Fields<double, PARTS + 1>;
+    static INLINE State combine(State a, State b) { return Multiply<PARTS>::combine(Multiply<PARTS>::settle(a), b); }
 };
 
 // What terms need to know of a call.
@@ -150,10 +161,17 @@ struct ScaledSquares : Sums<double, 3> {
     }
 };
 
-struct ComplexFactors : Values<Complex<double>, Multiply<2, false>> {
+using Factors = Values<float, Multiply<1>, MultiplyTotals<1>>;
+
+// Even two float64 factors can leave the range, so each gives up its exponent first.
+struct WideFactors : Values<double, MultiplyMantissas<1>, MultiplyTotals<1>> {
+    static INLINE Chain::State lift(const double* from, Selection) { return Chain::settle({load(from)}); }
+};
+
+struct ComplexFactors : Values<Complex<double>, MultiplyMantissas<2>, MultiplyTotals<2>> {
     static INLINE Chain::State lift(const Source* from, Selection) {
-        return {build<double>([&](int i) INLINED { return from[i].real; }),
-                build<double>([&](int i) INLINED { return from[i].imag; })};
+        return Chain::settle({build<double>([&](int i) INLINED { return from[i].real; }),
+                              build<double>([&](int i) INLINED { return from[i].imag; })});
     }
 };
 
@@ -223,7 +241,7 @@ struct ScaledRoot : Itself<CompensatedAdd<3>> {
     }
 };
 
-template <int PARTS> struct Product : Itself<Multiply<PARTS, false>> {
+template <int PARTS> struct Product : Itself<MultiplyTotals<PARTS>> {
     static INLINE auto read(Fields<double, PARTS + 1> state, const Ending&) {
         using Ints = Vec<int64_t>;
         const Ints exponent = extreme<true>(extreme<false>((Ints)state[PARTS], Ints{} + 2040), Ints{} - 2040);

@@ -142,6 +142,7 @@ struct Place : Itself<FirstHighest<int64_t>> {
 struct Moments {
     Vec<double> count, mean, squares;  // the last is the sum of squared deviations
     Vec<double> rest;                  // what the mean lacks by rounding
+    Vec<double> unit = splat(1.0);     // of the deviations in `squares`
 };
 
 INLINE Vec<double> upper_half(Vec<double> v) { return (Vec<double>)((Bits<double>)v & ~uint64_t(0) << 26); }
@@ -216,8 +217,10 @@ struct MergeMoments : Accumulator<double, 5> {
 // An inf or a NaN makes the count NaN, which tells it from an overflow.
 struct Deviations : Values<double, AddDifferences, MergeMoments> {
     static INLINE Chain::State lift(const double* from, Selection s) {
-        const Mask<double> missing = is_missing<double>(from, s);
-        const Vec<double> v = without(missing, load(from));
+        return of(load(from), is_missing<double>(from, s));
+    }
+    static INLINE Chain::State of(Vec<double> values, Mask<double> missing) {
+        const Vec<double> v = without(missing, values);
         return {without(missing, v - v + 1), v, splat(-0.0), splat(-0.0)};
     }
     static INLINE Total::State total(Chain::State s, Places) {
@@ -244,8 +247,14 @@ template <class Terms> struct Variance : Itself<typename Terms::Total> {
     static INLINE auto read(typename Terms::Total::State state, const Ending& e) {
         const Moments m = Terms::moments(state, e);
         Vec<double> variance = nan_where(m.count <= e.ddof, m.squares / (m.count - e.ddof));
-        if (e.adds_pairs) variance += permute(variance, lane_numbers<int64_t>() ^ 1);
-        return e.takes_root ? square_root(variance) : variance;
+        Vec<double> unit = m.unit;
+        if (e.adds_pairs) {
+            const auto other = [](Vec<double> v) INLINED { return permute(v, lane_numbers<int64_t>() ^ 1); };
+            unit = other(unit) > unit ? other(unit) : unit;
+            variance = variance * (m.unit / unit) * (m.unit / unit);
+            variance += other(variance);
+        }
+        return e.takes_root ? square_root(variance) * unit : variance * unit * unit;
     }
 };
 
@@ -265,7 +274,7 @@ template <class Terms> struct Centre : Itself<typename Terms::Total> {
 template <class Terms> struct Scatter : Itself<typename Terms::Total> {
     static INLINE Fields<double, 2> read(typename Terms::Total::State state, const Ending& e) {
         const Moments m = Terms::moments(state, e);
-        return {m.squares, m.count};
+        return {m.squares, m.count * m.unit};
     }
 };
 

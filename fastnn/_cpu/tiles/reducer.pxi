@@ -30,6 +30,9 @@ cdef extern from "reducer_table.hpp" namespace "fastnn" nogil:
         void (*merge)(States, States others, int64_t first, int64_t count, int64_t later, bint fresh) noexcept nogil
         Finisher finishers[2]
         bint (*decided)(States, int64_t count) noexcept nogil
+        bint (*doubts)(States, int64_t count, const Ending*) noexcept nogil
         Gaps gaps
         uint64_t neutral
     Reducer find_reducer(const char* name, ElementType source, ElementType result, bint has_gaps, double count)
+    Reducer wide_reducer(const char* name)
+    bint has_left_range()
