@@ -31,10 +31,11 @@ class Reducer(NamedTuple):
 
 def reducer_for(operator: Operator, source: Element, result: Element) -> Reducer:
     ordered, is_float64 = WORK_TYPES[ordering_type(source)], source == Element.FLOAT64
+    product = Reducer("Float64Product" if is_float64 else "RealProduct", 16)
     reducers = {
         Operator.SUM: Reducer("WrappingSum", 8) if result.kind == Kind.INTEGER else Reducer("Sum", 16),
         Operator.MEAN: Reducer("Float64Mean", 32) if is_float64 else Reducer("Sum", 16),
-        Operator.PROD: Reducer("WrappingProduct", 8) if result.kind == Kind.INTEGER else Reducer("RealProduct", 16),
+        Operator.PROD: Reducer("WrappingProduct", 8) if result.kind == Kind.INTEGER else product,
         Operator.NORM: Reducer("Float64Norm", 48) if is_float64 else Reducer("Norm", 16),
         Operator.MIN: Reducer(f"Minimum<{ordered}>", 8),
         Operator.MAX: Reducer(f"Maximum<{ordered}>", 8),
@@ -44,11 +45,11 @@ def reducer_for(operator: Operator, source: Element, result: Element) -> Reducer
         Operator.ALL: Reducer("SearchAll", 4),
         Operator.ANY: Reducer("SearchAny", 4),
     }
-    spread = Reducer("Spread<Powers>", 32, 1) if source.fits_float32 else Reducer("Spread<Deviations>", 72, 1)
+    spread = Reducer("Spread<Powers>", 32, 1) if source.fits_float32 else Reducer("Spread<Deviations>", 80, 1)
     if source.kind == Kind.COMPLEX:
         reducers |= dict.fromkeys([Operator.SUM, Operator.MEAN], Reducer("ComplexSum", 64))
         reducers |= {Operator.PROD: Reducer("ComplexProduct", 32), Operator.NORM: Reducer("ComplexNorm", 96)}
-        spread = Reducer("Spread<ComplexDeviations>", 144)
+        spread = Reducer("Spread<ComplexDeviations>", 160)
     return (reducers | dict.fromkeys(VARIANCES, spread))[operator]
 
 

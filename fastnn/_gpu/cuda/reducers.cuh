@@ -105,25 +105,37 @@ template <bool SQUARES, int CLASSES> struct Sums {
 };
 
 // Each thread multiplies a different subset of the values, and could overflow where their product does not.
-// So the exponent is kept apart.
-template <class T> struct Product {
+// So the exponent is kept apart. With IS_WIDE, the values may need the whole range of float64.
+template <class T, bool IS_WIDE> struct Product {
     using Input = T;
     T mantissa;
     i64 exponent[sizeof(T) / 8];  // the first; a second fills what would be padding, whose bytes are arbitrary
     static INLINE Product identity() { return {convert<T>(1.0), {}}; }
     static INLINE Product of(T v) { return {v, {}}; }
+    // This one's exponent has been taken out. The other's only has to be if it is near an end of the range.
     INLINE void add(Product other) {
-        const T a = mantissa, b = other.mantissa;
-        double size;
-        if constexpr (is_complex<T>) {
-            mantissa = {a.real * b.real - a.imag * b.imag, a.real * b.imag + a.imag * b.real};
-            size = fabs(mantissa.real) + fabs(mantissa.imag);
-        } else {
-            size = mantissa = a * b;
+        T product = times(other.mantissa);
+        if (IS_WIDE && unsigned(exponent_of(product) + 900) > 1800) {
+            other.take_exponent_out(other.mantissa);
+            product = times(other.mantissa);
         }
-        const i64 shift = lesser<i64>((__double_as_longlong(size) >> 52 & 0x7ff) - 1022, 1022);
-        mantissa = scaled(mantissa, -shift);
-        exponent[0] += other.exponent[0] + shift;
+        exponent[0] += other.exponent[0];
+        take_exponent_out(product);
+    }
+    INLINE T times(T b) const {
+        const T a = mantissa;
+        if constexpr (is_complex<T>) return {a.real * b.real - a.imag * b.imag, a.real * b.imag + a.imag * b.real};
+        else return a * b;
+    }
+    INLINE void take_exponent_out(T value) {
+        const int shift = lesser(exponent_of(value), 1022);
+        mantissa = scaled(value, -shift), exponent[0] += shift;
+    }
+    static INLINE int exponent_of(T v) {
+        double size;
+        if constexpr (is_complex<T>) size = fabs(v.real) + fabs(v.imag);
+        else size = v;
+        return int(__double_as_longlong(size) >> 52 & 0x7ff) - 1022;
     }
     INLINE void merge(Product other) { add(other); }
     INLINE T result(Ending) const {
@@ -144,8 +156,9 @@ using Sum = Sums<false, 1>;
 using Float64Mean = Sums<false, 2>;
 using Norm = Sums<true, 1>;
 using Float64Norm = Sums<true, 3>;
-using RealProduct = Product<double>;
-using ComplexProduct = Product<Complex128>;
+using RealProduct = Product<double, false>;
+using Float64Product = Product<double, true>;
+using ComplexProduct = Product<Complex128, true>;
 using SearchAll = Search<false>;
 using SearchAny = Search<true>;
 template <class T> using Minimum = Extreme<T, false>;

@@ -78,9 +78,28 @@ template <class T, bool LARGEST> INLINE auto placed(FirstExtreme<T, LARGEST> sta
 
 // Variances. Their states have moments(count) instead of a result.
 
+constexpr double HUGE_UNIT = 0x1p700, TINY_UNIT = 0x1p-700;
+
+// A sum of squared deviations, which are measured in a unit that keeps it within range: 1, or one of those two.
+struct Squares {
+    Compensated sum;
+    double unit;
+    INLINE void add(Squares other) { share_unit(other), sum.add(other.sum); }
+    INLINE void merge(Squares other) { share_unit(other), sum.merge(other.sum); }
+    INLINE void share_unit(Squares& other) {
+        const double common = sum.sum == 0 ? other.unit : other.sum.sum == 0 ? unit : greater(unit, other.unit);
+        convert_to(common), other.convert_to(common);
+    }
+    INLINE void convert_to(double larger) {
+        const double ratio = unit >= larger ? 1 : unit == 1 || larger == 1 ? TINY_UNIT : 0;
+        sum = {sum.sum * ratio * ratio, sum.error * ratio * ratio}, unit = larger;
+    }
+};
+
 struct Moments {
     Complex128 mean;
-    double rest, squares;  // what a real mean lacks by rounding; the sum of squared deviations
+    double rest;  // what a real mean lacks by rounding
+    Squares squares;
 };
 
 // Values of at most 24 bits need no mean to start from. In float64 their squares are exact, and so are sums of the
@@ -100,41 +119,57 @@ struct Powers {
         const double mean = sum.total() / count, centre = float(mean);
         const double excess = fma(-centre, count, sum.sum) + sum.error, rest = excess / count;
         const double about_centre = fma(-centre, sum.sum, squares.sum) + squares.error - centre * (excess + sum.error);
-        return {{mean, 0}, centre - mean + rest, greater(about_centre - excess * rest, 0.0)};
+        return {{mean, 0}, centre - mean + rest, {{greater(about_centre - excess * rest, 0.0), 0}, 1}};
     }
 };
 
 // float64 has no digits to spare, so each value moves the mean (Chan's formula).
 struct RunningMean {
     double count, mean, rest;
-    Compensated squares;
-    static INLINE RunningMean identity() { return {}; }
-    static INLINE RunningMean of(double v) { return {1, v, 0, {}}; }
+    Squares squares;
+    static INLINE RunningMean identity() { return {0, 0, 0, {{}, 1}}; }
+    static INLINE RunningMean of(double v) { return {1, v, 0, {{}, 1}}; }
     INLINE void add(const RunningMean& other) {
         if (count == 0) *this = other;
         else if (other.count != 0) {
-            const double gap = (other.mean - mean) + (other.rest - rest);
-            const double step = gap * (other.count / (count + other.count)), moved = mean + (rest + step);
-            squares.merge({other.squares.sum + step * gap * count, other.squares.error});
+            const double gap = (other.mean - mean) + (other.rest - rest), share = other.count / (count + other.count);
+            const double step = gap * share, moved = mean + (rest + step);
+            const bool is_huge = fabs(gap) > 0x1p400, is_tiny = fabs(gap) < 0x1p-400 && gap != 0;
+            if (is_huge | is_tiny | (squares.unit != 1) | (other.squares.unit != 1)) {
+                add_squares(other, gap, share, is_huge ? HUGE_UNIT : is_tiny ? TINY_UNIT : 1);
+                if (gap - gap != 0) {  // the means are too far apart to subtract
+                    count += other.count, rest = 0, mean = mean * (1 - share) + other.mean * share;
+                    return;
+                }
+            } else {
+                squares.sum.merge({other.squares.sum.sum + step * gap * count, other.squares.sum.error});
+            }
             count += other.count, rest = (rest + step) - (moved - mean), mean = moved;
         }
+    }
+    INLINE void add_squares(const RunningMean& other, double gap, double share, double unit) {
+        gap = gap - gap == 0 ? gap / unit : other.mean / unit - mean / unit;
+        Squares added = other.squares;
+        added.add({{gap * share * gap * count, 0}, unit});
+        squares.merge(added);
     }
     INLINE void merge(const RunningMean& other) { add(other); }
 };
 
-// That mean is good enough for a variance, but only a sum tells an overflow from an inf or a NaN among the values.
+// That mean is good enough for a variance, but not where values cancel or are infinite.
 struct Deviations : Like<Both<Float64Mean, RunningMean>, Deviations> {
     INLINE Moments moments(double count) const {
-        const double mean = first.result({count}), squares = second.squares.total();
-        const double overflowed = Minimum<double>::identity().value;
-        return {{mean, 0}, second.mean - mean + second.rest, mean - mean + (squares == squares ? squares : overflowed)};
+        const double mean = first.result({count}), squares = second.squares.sum.total();
+        return {{mean, 0}, second.mean - mean + second.rest, {{mean - mean + squares, 0}, second.squares.unit}};
     }
 };
 
 struct ComplexDeviations : Parts<Deviations, ComplexDeviations> {
     INLINE Moments moments(double count) const {
         const Moments real = first.moments(count), imag = second.moments(count);
-        return {{real.mean.real, imag.mean.real}, 0, real.squares + imag.squares};
+        Squares both = real.squares;
+        both.merge(imag.squares);
+        return {{real.mean.real, imag.mean.real}, 0, both};
     }
 };
 
@@ -142,11 +177,12 @@ struct ComplexDeviations : Parts<Deviations, ComplexDeviations> {
 template <class S> struct Spread : Like<S, Spread<S>> {
     INLINE Complex128 result(Ending e) const {
         const Moments m = this->moments(e.count);
+        const double squares = m.squares.sum.sum, unit = m.squares.unit;
         if (e.form == PARTIAL_MOMENTS)
-            return e.is_second ? Complex128{m.squares, e.count} : Complex128{m.mean.real, m.rest};
+            return e.is_second ? Complex128{squares, e.count * unit} : Complex128{m.mean.real, m.rest};
         if (e.form == MOMENTS && !e.is_second) return m.mean;
-        const double variance = e.count > e.ddof ? m.squares / (e.count - e.ddof) : __uint_as_float(0x7fc00000);
-        return {e.form == STD ? sqrt(variance) : variance, 0};
+        const double variance = e.count > e.ddof ? squares / (e.count - e.ddof) : __uint_as_float(0x7fc00000);
+        return {e.form == STD ? sqrt(variance) * unit : variance * unit * unit, 0};
     }
 };
 
