@@ -11,6 +11,7 @@ from fastnn._core.backend import Array
 from fastnn._core.dtypes import DType, Kind, element_of
 from fastnn._core.plans import VARIANCES, Operator
 from fastnn._dask.graph import run
+from fastnn._dask.moments import Moments, Squares
 from fastnn._ops.reduce import Reduce, ReduceWhere
 
 _MANTISSAS = 512  # whose product is well inside float64's range
@@ -163,39 +164,31 @@ class PlaceTree(Tree):
 
 
 class MomentsTree(Tree):
-    """The mean, what it lacks by rounding, the sum of squared deviations and the count, for each part of the values."""
+    """The moments of each part of the values."""
 
-    def leaf(self, chunk: Chunk) -> Array:
+    def leaf(self, chunk: Chunk) -> list[Moments]:
         values, parts = chunk.values, []
         is_complex = values.dtype.kind == "c"
         if is_complex and self.skipna:  # a NaN in one part takes the other out too
             chunk = chunk._replace(mask=(values == values) & (True if chunk.mask is None else chunk.mask))
         for part in [values.real, values.imag] if is_complex else [values]:
-            centre, scatter = self.fold(Operator.PARTIAL_MOMENTS, chunk._replace(values=part))
-            rest = np.where(np.isfinite(centre.imag), centre.imag, 0)
-            parts.append(np.stack([centre.real, rest, scatter.real, scatter.imag]))
-        return np.stack(parts, 1)
+            parts.append(Moments.of(*self.fold(Operator.PARTIAL_MOMENTS, chunk._replace(values=part))))
+        return parts
 
-    def branch(self, *partials: Array) -> Array:
-        return functools.reduce(_merged_moments, partials)
+    def branch(self, *partials: list[Moments]) -> list[Moments]:
+        return [functools.reduce(Moments.merged, parts) for parts in zip(*partials, strict=True)]
 
-    def finish(self, partial: Array) -> list[Array]:
-        means, _, squares, (count, *_) = partial
-        mean = means[0] if len(means) == 1 else np.stack(list(means), 1).view(np.complex128)[:, 0]
-        variance = np.where(count > self.ddof, squares.sum(0) / (count - self.ddof), np.nan)
-        results = {Operator.MEAN: [mean], Operator.VAR: [variance], Operator.MOMENTS: [mean, variance]}
-        return [np.sqrt(variance)] if self.operator == Operator.STD else results[self.operator]
-
-
-def _merged_moments(a: Array, b: Array) -> Array:
-    """Chan's formula. Means that are infinite, or too far apart to subtract, are only weighted."""
-    (mean_a, rest_a, squares_a, count_a), (mean_b, rest_b, squares_b, count_b) = a, b
-    gap, share = (mean_b - mean_a) + (rest_b - rest_a), count_b / (count_a + count_b)
-    step, is_near = rest_a + gap * share, np.isfinite(gap)
-    mean = np.where(is_near, mean_a + step, mean_a * (1 - share) + mean_b * share)
-    rest = np.where(is_near, step - (mean - mean_a), 0)
-    merged = np.stack([mean, rest, squares_a + squares_b + gap * share * gap * count_a, count_a + count_b])
-    return np.where(count_a == 0, b, np.where(count_b == 0, a, merged))
+    def finish(self, partial: list[Moments]) -> list[Array]:
+        mean, count = partial[0].mean, partial[0].terms
+        if len(partial) == 2:
+            mean = np.stack([part.mean for part in partial], 1).view(np.complex128)[:, 0]
+        if self.operator == Operator.MEAN:
+            return [mean]
+        squares, unit = functools.reduce(Squares.plus, [part.squares for part in partial])
+        variance = np.where(count > self.ddof, squares / (count - self.ddof), np.nan)
+        if self.operator == Operator.STD:
+            return [np.sqrt(variance) * unit]
+        return [mean, variance * unit * unit] if self.operator == Operator.MOMENTS else [variance * unit * unit]
 
 
 _TREES = {Operator.MEAN: MeanTree, Operator.PROD: ProductTree}
