@@ -33,10 +33,11 @@ class Moments(NamedTuple):
     @classmethod
     def of(cls, centre: Array, scatter: Array) -> "Moments":
         """From the results of `Operator.PARTIAL_MOMENTS`. A sum that only just fitted gets another unit."""
-        total, unit = np.where(scatter.imag == 0, 0, scatter.real), _unit_for(scatter.imag)
-        further = _unit_for(np.sqrt(total))
+        total, terms = np.where(scatter.imag == 0, 0, scatter.real), scatter.imag.copy()
+        unit, further = _unit_for(terms), _unit_for(total, power=2)
         rest = np.where(np.isfinite(centre.imag), centre.imag, 0)
-        return cls(scatter.imag / unit, centre.real, rest, Squares(total / further / further, unit * further))
+        squares = Squares(_over(_over(total, further), further), unit * further)
+        return cls(_over(terms, unit), centre.real.copy(), rest, squares)
 
     def merged(self, other: "Moments") -> "Moments":
         """Chan's formula. Means that are infinite, or too far apart to subtract, are only weighted."""
@@ -44,12 +45,13 @@ class Moments(NamedTuple):
         gap, share = (b.mean - a.mean) + (b.rest - a.rest), b.terms / (a.terms + b.terms)
         step, unit = a.rest + gap * share, _unit_for(gap)
         mean = a.mean + step
-        rest, scaled_gap = step - (mean - a.mean), gap / unit
+        rest, scaled_gap = step - (mean - a.mean), _over(gap, unit)
         if not (is_near := np.isfinite(gap)).all():
             weighted = np.where(a.mean == b.mean, a.mean, a.mean * (1 - share) + b.mean * share)
             mean, rest = np.where(is_near, mean, weighted), np.where(is_near, rest, 0)
             scaled_gap = np.where(is_near, scaled_gap, b.mean / unit - a.mean / unit)
-        between = np.where(a.terms == 0, 0, scaled_gap * share * scaled_gap * a.terms)
+        between = scaled_gap * share * scaled_gap * a.terms
+        between[a.terms == 0] = 0
         return Moments(a.terms + b.terms, mean, rest, a.squares.plus(b.squares).plus(Squares(between, unit)))
 
     def centred_like(self, other: "Moments") -> "Moments":
@@ -60,10 +62,14 @@ class Moments(NamedTuple):
         return self._replace(mean=mean, rest=rest)
 
 
-def _unit_for(values: Array) -> Array | float:
-    """One in which their squares are well within range."""
-    sizes = abs(values)
-    is_huge, is_tiny = sizes > 2.0**400, (sizes < 2.0**-400) & (sizes > 0)
+def _unit_for(values: Array, power: int = 1) -> Array | float:
+    """One in which deviations have squares well within range, given their first or second power."""
+    sizes, limit = abs(values), 2.0 ** (400 * power)
+    is_huge, is_tiny = sizes > limit, (sizes < 1 / limit) & (sizes > 0)
     if not (is_huge.any() or is_tiny.any()):
         return 1.0
     return np.where(is_huge, _HUGE_UNIT, np.where(is_tiny, _TINY_UNIT, 1.0))
+
+
+def _over(values: Array, unit: Array | float) -> Array:
+    return values if isinstance(unit, float) else values / unit

@@ -65,22 +65,23 @@ class Tree:
 
 
 class MeanTree(Tree):
-    """The sum, which gives the exact mean of whole numbers; a scaled one, for when that overflows; and the count."""
+    """The count; the sum, which gives the exact mean of whole numbers; and a scaled one, for when that overflows."""
 
-    def leaf(self, chunk: Chunk) -> Array:
+    def leaf(self, chunk: Chunk) -> list[Any]:
         (total,) = self.fold(Operator.SUM, chunk, self.work)
-        count = np.full_like(total, chunk.values.size // total.size)
+        count = chunk.values.size // total.size
         if chunk.mask is not None:
-            (count,) = self.fold(Operator.SUM, Chunk(chunk.origin, chunk.mask), self.work)
+            (count,) = self.fold(Operator.SUM, Chunk(chunk.origin, chunk.mask))
         if np.isfinite(total).all():
-            return np.stack([total, total * _SUM_SCALE, count])
-        return np.stack([total, np.where(count == 0, 0, super().leaf(chunk) * (count.real * _SUM_SCALE)), count])
+            return [count, total, total * _SUM_SCALE]
+        return [count, total, np.where(total == 0, 0, super().leaf(chunk) * (count * _SUM_SCALE))]
 
-    def branch(self, *partials: Array) -> Array:
-        return self.apply(Operator.SUM, np.stack(partials), 0)
+    def branch(self, *partials: list[Any]) -> list[Any]:
+        counts, *sums = zip(*partials, strict=True)
+        return [sum(counts), *(self.apply(Operator.SUM, np.stack(terms), 0) for terms in sums)]
 
-    def finish(self, partial: Array) -> list[Array]:
-        total, scaled, count = partial[0], partial[1], partial[2].real
+    def finish(self, partial: list[Any]) -> list[Array]:
+        count, total, scaled = partial
         return [np.where(np.isfinite(total), total / count, scaled / (count * _SUM_SCALE))]
 
 
