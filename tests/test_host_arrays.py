@@ -1,10 +1,13 @@
 """What counts as an array on the host."""
 
 import array
+import mmap
 
 import numpy as np
 import pytest
 from arrays import assert_same, random
+from interpreters import needs_linux, needs_plain_malloc
+from test_views import peak_bytes
 
 import fastnn
 
@@ -49,14 +52,35 @@ def test_out_must_be_writable_and_unmasked():
         fastnn.lrn(X, axis=1, out=np.ma.array(X.copy()))
 
 
+def by_memmap(path):
+    return np.memmap(path, "f4", "r+")
+
+
+def by_mmap(path):
+    with open(path, "r+b") as file:
+        return np.frombuffer(mmap.mmap(file.fileno(), 0), "f4")
+
+
 @pytest.mark.parametrize("shift", [0, 3, 4000])
-def test_out_may_be_another_map_of_the_inputs_file(tmp_path, shift):
+@pytest.mark.parametrize("mapped", [by_memmap, by_mmap])
+def test_out_may_be_another_map_of_the_inputs_file(tmp_path, shift, mapped):
     values = random(60_000 + shift)
     values.tofile(tmp_path / "x")
     (tmp_path / "link").hardlink_to(tmp_path / "x")
-    x = np.memmap(tmp_path / "x", "f4", "r")[:60_000].reshape(20, -1)
+    x = mapped(tmp_path / "x")[:60_000].reshape(20, -1)
     out = np.memmap(tmp_path / "link", "f4", "r+", 4 * shift, x.shape)
     assert_same(np.array(fastnn.lrn(x, axis=0, out=out)), fastnn.lrn(values[:60_000].reshape(20, -1), axis=0))
+
+
+@needs_plain_malloc
+@pytest.mark.parametrize("mapped", [by_memmap, pytest.param(by_mmap, marks=needs_linux)])
+def test_maps_of_other_bytes_cost_no_copy(tmp_path, mapped):
+    for name in "ab":
+        np.ones((2, 1000, 1000), "f4").tofile(tmp_path / name)
+    (x, _), (_, same_file), (other_file, _) = (mapped(tmp_path / name).reshape(2, 1000, 1000) for name in "aab")
+    for out in same_file, other_file:
+        assert peak_bytes(lambda out=out: fastnn.bias_add(x, x[0], axis=0, out=out)) < x.nbytes / 4
+        assert (out == 2).all()
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])

@@ -1,6 +1,5 @@
 """The back end for NumPy arrays: compiled kernels, for the best instruction set that the CPU runs."""
 
-import mmap
 import os
 from collections.abc import Callable
 from functools import partial
@@ -14,8 +13,9 @@ import numpy as np
 from fastnn._core.arguments import Shape
 from fastnn._core.backend import Array, Backend
 from fastnn._core.dtypes import DType
-from fastnn._core.layout import Order, byte_bounds
+from fastnn._core.layout import Order
 from fastnn._core.plans import Plan, ReducePlan, StagedPlan
+from fastnn._cpu.maps import may_share_file
 from fastnn._cpu.runtime import threads
 from fastnn._cpu.runtime.instruction_sets import INSTRUCTION_SETS
 from fastnn._cpu.tiles.kernel import Allocator, Kernel
@@ -73,23 +73,4 @@ class CpuBackend(Backend):
     def may_overlap(self, a: Array, b: Array) -> bool:
         if a.flags.owndata and b.flags.owndata:
             return a is b
-        if np.may_share_memory(a, b):
-            return True
-        if not ((one := _in_file(a)) and (other := _in_file(b))):
-            return False
-        return bool(one[0] == other[0] and one[1] < other[2] and other[1] < one[2])
-
-
-def _in_file(array: Array) -> tuple[Any, int, int] | None:
-    """For a view of a `numpy.memmap`, the file and its bytes there: two maps of one file share no address."""
-    root = array
-    while isinstance(root.base, np.ndarray):
-        root = root.base
-    if not (isinstance(root, np.memmap) and isinstance(root.base, mmap.mmap)):
-        return None
-    try:
-        file: Any = attrgetter("st_dev", "st_ino")(os.stat(root.filename or ""))
-    except OSError:  # it has no name, or no longer
-        file = None
-    start = array.ctypes.data - root.ctypes.data + root.offset
-    return file, *byte_bounds(start, array.shape, array.strides, array.itemsize)
+        return np.may_share_memory(a, b) or may_share_file(a, b)

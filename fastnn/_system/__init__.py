@@ -3,9 +3,9 @@
 import os
 from pathlib import Path
 
-from fastnn._system.linux import cpu_quota, forked_with, keeping_affinity
+from fastnn._system.linux import cpu_quota, forked_with, keeping_affinity, mapped_file
 
-__all__ = ["cache_folder", "cpu_quota", "forked_with", "keeping_affinity"]
+__all__ = ["cache_folder", "cpu_quota", "forked_with", "keeping_affinity", "mapped_file"]
 
 
 def cache_folder() -> Path:

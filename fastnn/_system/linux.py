@@ -46,6 +46,16 @@ def forked_with() -> str:
     return _read("/proc/self/maps") if flags and int(flags[0]) & _FORKED_WITHOUT_EXEC else ""
 
 
+def mapped_file(address: int) -> tuple[tuple[str, str], int] | None:
+    """The device and inode of the file that an address shows, and the offset in it."""
+    for line in _read("/proc/self/maps").split("\n")[:-1]:
+        span, _, offset, device, inode = line.split()[:5]
+        start, end = (int(bound, 16) for bound in span.split("-"))
+        if start <= address < end:
+            return (device, inode), int(offset, 16) + address - start
+    return None
+
+
 @contextmanager
 def keeping_affinity() -> Iterator[None]:
     cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
