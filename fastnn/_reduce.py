@@ -37,6 +37,7 @@ def reduce_sum(
     Parameters
     ----------
     x : array of bool, integers, floats or complex numbers
+        Masked values are left out, and the result is then masked where nothing is left.
     axis : int, or a tuple or list of them, optional
         By default all axes; ``()`` reduces none.
     keepdims : bool
