@@ -61,23 +61,31 @@ def by_mmap(path):
         return np.frombuffer(mmap.mmap(file.fileno(), 0), "f4")
 
 
-@pytest.mark.parametrize("shift", [0, 3, 4000])
-@pytest.mark.parametrize("mapped", [by_memmap, by_mmap])
-def test_out_may_be_another_map_of_the_inputs_file(tmp_path, shift, mapped):
-    values = random(60_000 + shift)
+def by_strides(path):
+    return np.lib.stride_tricks.as_strided(by_memmap(path))
+
+
+def by_dlpack(path):
+    return np.from_dlpack(by_memmap(path))
+
+
+@pytest.mark.parametrize(("shift", "size"), [(0, 60_000), (3, 60_000), (4000, 60_000), (4000, 1_200_000)])
+@pytest.mark.parametrize("mapped", [by_memmap, by_mmap, by_strides, pytest.param(by_dlpack, marks=needs_linux)])
+def test_out_may_be_another_map_of_the_inputs_file(tmp_path, shift, size, mapped):
+    values = random(size + shift)
     values.tofile(tmp_path / "x")
     (tmp_path / "link").hardlink_to(tmp_path / "x")
-    x = mapped(tmp_path / "x")[:60_000].reshape(20, -1)
+    x = mapped(tmp_path / "x")[:size].reshape(20, -1)
     out = np.memmap(tmp_path / "link", "f4", "r+", 4 * shift, x.shape)
-    assert_same(np.array(fastnn.lrn(x, axis=0, out=out)), fastnn.lrn(values[:60_000].reshape(20, -1), axis=0))
+    assert_same(np.array(fastnn.lrn(x, axis=0, out=out)), fastnn.lrn(values[:size].reshape(20, -1), axis=0))
 
 
 @needs_plain_malloc
 @pytest.mark.parametrize("mapped", [by_memmap, pytest.param(by_mmap, marks=needs_linux)])
 def test_maps_of_other_bytes_cost_no_copy(tmp_path, mapped):
     for name in "ab":
-        np.ones((2, 1000, 1000), "f4").tofile(tmp_path / name)
-    (x, _), (_, same_file), (other_file, _) = (mapped(tmp_path / name).reshape(2, 1000, 1000) for name in "aab")
+        np.ones((2, 3000, 3000), "f4").tofile(tmp_path / name)
+    (x, _), (_, same_file), (other_file, _) = (mapped(tmp_path / name).reshape(2, 3000, 3000) for name in "aab")
     for out in same_file, other_file:
         assert peak_bytes(lambda out=out: fastnn.bias_add(x, x[0], axis=0, out=out)) < x.nbytes / 4
         assert (out == 2).all()

@@ -10,39 +10,45 @@ from fastnn._core.backend import Array
 from fastnn._core.layout import byte_bounds
 from fastnn._system import mapped_file
 
+_QUICKER_TO_COPY = 4 << 20  # bytes of `out`, than to read the system's list of maps
+
 
 def may_share_file(a: Array, b: Array) -> bool:
-    """Also true for two maps whose files cannot be told apart."""
-    first, second = _mapped(a), _mapped(b)
-    if first is None or second is None or first.memory is second.memory:
+    """Of an input and an `out`. Also true for two maps whose files cannot be told apart."""
+    first, second = _origin(a), _origin(b)
+    maps = [isinstance(one.owner, mmap.mmap) for one in (first, second)]
+    if not any(maps) or first.owner is None or second.owner is None or first.owner is second.owner:
         return False
     places = [_by_name(first), _by_name(second)]
     if None in places:
+        if b.nbytes <= _QUICKER_TO_COPY:
+            return True
         places = [mapped_file(array.ctypes.data) for array in (a, b)]
     if places[0] is None or places[1] is None:
-        return True
+        return all(maps)
     (file, offset), (other_file, other_offset) = places[0], places[1]
     low, high = byte_bounds(offset, a.shape, a.strides, a.itemsize)
     other_low, other_high = byte_bounds(other_offset, b.shape, b.strides, b.itemsize)
     return file == other_file and low < other_high and other_low < high
 
 
-class _Mapped(NamedTuple):
+class _Origin(NamedTuple):
     array: Array
     root: Array  # the array that was made on the memory
-    memory: mmap.mmap
+    owner: Any  # None if that is NumPy's own; another library's may be a map too
 
 
-def _mapped(array: Array) -> _Mapped | None:
+def _origin(array: Array) -> _Origin:
     root, owner = array, array.base
-    while isinstance(owner, np.ndarray | memoryview):
-        root, owner = (owner, owner.base) if isinstance(owner, np.ndarray) else (root, owner.obj)
-    return _Mapped(array, root, owner) if isinstance(owner, mmap.mmap) else None
+    while isinstance(owner, memoryview) or hasattr(owner, "base"):
+        root = owner if isinstance(owner, np.ndarray) else root
+        owner = owner.obj if isinstance(owner, memoryview) else owner.base
+    return _Origin(array, root, owner)
 
 
-def _by_name(mapped: _Mapped) -> tuple[Any, int] | None:
+def _by_name(mapped: _Origin) -> tuple[Any, int] | None:
     """The file and the offset of the first element, which a `numpy.memmap` knows on any system."""
-    if not isinstance(mapped.root, np.memmap):
+    if not (isinstance(mapped.root, np.memmap) and isinstance(mapped.owner, mmap.mmap)):
         return None
     try:
         status = os.stat(mapped.root.filename or "")
