@@ -147,7 +147,7 @@ def test_tensors_get_our_kernels_values(mode, shape, dtype):
 @eager_and_in_graphs
 @pytest.mark.parametrize(
     ("values", "dtype"),
-    [([1e200] * 2 + [1e-200] * 2, "f8"), ([2.0**100] * 16 + [2.0**-100] * 16, "f4")],
+    [([1e200] * 2 + [1e-200] * 2, "f8"), ([1e200, 1e-200] * 2, "f8"), ([2.0**100] * 16 + [2.0**-100] * 16, "f4")],
 )
 def test_a_partial_product_may_leave_the_range(mode, values, dtype):
     np.testing.assert_allclose(MODES[mode](ours.reduce_prod)(tf.constant(np.array(values, dtype))), 1, rtol=1e-14)
