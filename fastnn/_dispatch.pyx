@@ -3,6 +3,7 @@
 from fastnn._ops.execution cimport Cache
 
 from fastnn._core.meaning import is_chunked, is_masked, plain
+from fastnn._core.pairs import refuse_mismatch
 from fastnn._devices import BACKENDS, adopt, adopt_all
 from fastnn._masked import reduce_masked
 from fastnn._ops.execution import CACHE
@@ -16,10 +17,7 @@ def dispatch(operation, tuple values, tuple arguments, out, Cache cache=CACHE):
         if type(value) is not type(values[0]):
             backend = None
     if backend is None:
-        values = tuple([
-            checked(name, values[number], number > 0, number == 0 and operation.honours_masks)
-            for number, name in enumerate(operation.names)
-        ])
+        values = checked_operands(operation, values)
         if any(map(is_chunked, values)):
             from fastnn._dask import build
 
@@ -38,6 +36,16 @@ def as_array(name, value, is_second=False, may_be_masked=False):
 def beside(array, values):
     """NumPy values, where they can be combined with the array."""
     return values if is_chunked(array) else adopt("x", array)[0].beside(array, values)
+
+
+cdef tuple checked_operands(operation, tuple values):
+    names, first = operation.names, values[0]
+    operands = [checked(names[0], first, False, operation.honours_masks)]
+    for name, value in zip(names[1:], values[1:]):
+        operands.append(checked(name, value, True, False))
+        if type(first) not in backends and type(value) not in backends:
+            refuse_mismatch(names[0], first, name, value)
+    return tuple(operands)
 
 
 cdef checked(name, value, bint is_second, bint may_be_masked):

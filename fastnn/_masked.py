@@ -24,17 +24,16 @@ def reduce_masked(operation: Operation, values: tuple[Any, ...], arguments: tupl
     outs = list(out) if is_pair else [out]
     targets = [one.data if is_masked(one) else one for one in outs]
     keep = masks.kept(values[0], where, call.skipna)
-
-    # First, since `out` may overlap the mask.
-    everywhere = np.broadcast_to(keep, x.shape)
-    is_left = CACHE.run(backend, Reduce, (everywhere,), (Operator.ANY, call.axes, options[2], None), None)
     if keep.size == 1 and keep.all():  # so the kernels need not look at it
         results = CACHE.run(backend, Reduce, (x,), options, targets if is_pair else targets[0], True)
     else:
         results = CACHE.run(backend, ReduceWhere, (x, keep), options, targets if is_pair else targets[0], True)
+    everywhere = np.broadcast_to(keep, x.shape)
+    is_left = CACHE.run(backend, Reduce, (everywhere,), (Operator.ANY, call.axes, options[2], None), None)
 
     if out is None:
         return tuple(masks.masked(one, is_left) for one in results) if call.second else masks.masked(results, is_left)
     for one in filter(is_masked, outs):
-        one.mask = ~is_left
+        one.mask = True  # which gives it an array of flags, to be written also if the mask is hard
+        np.logical_not(is_left, out=np.ma.getmask(one))
     return tuple(outs) if is_pair else out

@@ -93,7 +93,7 @@ def test_nothing_left_is_masked(place):
 
 
 def test_out_gets_the_mask_if_it_can_hold_one():
-    x, out, plain = with_gaps(), (np.ma.zeros((6, 7)), np.ma.masked_all((6, 7))), np.zeros((6, 7))
+    x, out, plain = with_gaps(), (np.ma.zeros((6, 7)), np.ma.masked_all((6, 7)).harden_mask()), np.zeros((6, 7))
     assert fastnn.reduce_moments(x, 0, out=out)[1] is out[1]
     for result, expected in zip(out, (x.mean(0), x.var(0)), strict=True):
         assert_same_masked(result, expected.data, ~expected.mask)
@@ -161,13 +161,15 @@ def test_a_mask_that_dask_does_not_declare():
 def test_masks_in_a_list(sequence):
     row = np.ma.array([2, 900], mask=[0, 1])
     assert fastnn.reduce_mean(sequence([2, 4, np.ma.masked, 6])) == 4
+    assert int(fastnn.reduce_max(sequence([2**53 + 1, np.ma.masked]))) == 2**53 + 1
     assert fastnn.reduce_sum([sequence([row, [5, 7]])], 1).tolist() == [[7, 7]]
     with pytest.raises(TypeError, match=re.escape("bias[1].filled(np.nan)")):
         fastnn.bias_add([1.0, 2], sequence([1, np.ma.masked]), axis=0)
 
 
-def test_a_list_that_holds_itself():
-    values = [1.0]
+@pytest.mark.parametrize("start", [[], [[]], [1.0]])
+def test_a_list_that_holds_itself(start):
+    values = list(start)
     values += [values, values]
     with pytest.raises(ValueError, match="nested"):
         fastnn.reduce_sum(values)
@@ -236,7 +238,7 @@ def test_any_type_that_takes_numpys_functions_over():
 def test_labels_say_how_to_line_them_up():
     xarray = pytest.importorskip("xarray")
     a = xarray.DataArray([[1.0, 2], [30, 40]], {"t": [0, 1], "x": [5, 6]})
-    where = xarray.DataArray([False, True], {"t": [1, 0]})
+    where = xarray.DataArray([False, True], {"t": [7, 0]})
     where = advice_of(lambda: a.reduce(fastnn.reduce_mean, "t", where=where), where=where, a=a)
     assert a.reduce(fastnn.reduce_mean, "t", where=where).data.tolist() == [1, 2]
     bias = xarray.DataArray([200.0, 100], {"x": [6, 5]})
@@ -277,7 +279,65 @@ def test_nor_is_one_of_an_arrow_table():
     assert int(fastnn.reduce_max(advice_of(lambda: fastnn.reduce_max(x, skipna=True), x=x))) == 2**53 + 1
     with pytest.raises(TypeError, match="round"):
         fastnn.reduce_max(arrow.table({"a": [0.5] * 3, "b": x}), skipna=True)
-    assert fastnn.reduce_max(arrow.table({"a": [1e300, None], "b": [1, 2]}), 0, skipna=True).tolist() == [1e300, 2]
+    exact = arrow.table({"a": [1e300, None], "b": [1, 2**60]})
+    assert fastnn.reduce_max(exact, 0, skipna=True).tolist() == [1e300, 2**60]
+
+
+def test_an_arrow_null_is_never_a_value():
+    arrow = pytest.importorskip("pyarrow")
+    x = arrow.chunked_array([arrow.array([2, None, 4]).dictionary_encode()])
+    if not np.isnan(np.asarray(x)).any():  # as Arrow has it
+        x = advice_of(lambda: fastnn.reduce_mean(x, skipna=True), x=x)
+    assert fastnn.reduce_mean(x, skipna=True) == 3
+
+
+def test_the_labels_of_tables_say_how_to_line_them_up():
+    x = pytest.importorskip("pandas").DataFrame({"a": [1.0, 3], "b": [100.0, 300]})
+    assert fastnn.bias_add(x, -x.mean(), axis=1).tolist() == [[-1, -100], [1, 100]]
+    bias = -x.mean()[["b", "a"]]
+    bias = advice_of(lambda: fastnn.bias_add(x, bias, axis=1), x=x, bias=bias)
+    assert fastnn.bias_add(x, bias, axis=1).tolist() == [[-1, -100], [1, 100]]
+    for where in x["a"] > 2, x.isin([3, 300])[::-1]:
+        aligned = advice_of(lambda where=where: fastnn.reduce_mean(x, 0, where=where), x=x, where=where)
+        assert fastnn.reduce_mean(x, 0, where=aligned).tolist() == [3, 300]
+
+
+def test_a_unit_that_is_only_noted():
+    frame = pytest.importorskip("astropy.nddata").CCDData
+    x, bias = frame(np.array([1.0, 2]), unit="km"), frame(np.array([500.0, 500]), unit="m")
+    assert fastnn.bias_add(x, x, axis=0).tolist() == [2, 4]
+    bias = advice_of(lambda: fastnn.bias_add(x, bias, axis=0), x=x, bias=bias)
+    assert fastnn.bias_add(x, bias, axis=0).tolist() == [1.5, 2.5]
+
+
+def test_units_in_a_wrapper_say_how_to_take_them_off():
+    units = pytest.importorskip("pint").get_application_registry()
+    metres, da = np.array([500, 1000]) * units.m, pytest.importorskip("dask.array")
+    for x in pytest.importorskip("xarray").DataArray(metres), da.from_array(metres, 1, asarray=False):
+        numbers = advice_of(lambda x=x: fastnn.reduce_sum(x), x=x, unit=units.km)
+        assert computed(fastnn.reduce_sum(numbers)) == [1.5]
+
+
+def test_a_chunk_is_read_like_any_operand(variable):
+    dask, da = pytest.importorskip("dask"), pytest.importorskip("dask.array")
+    for chunk in variable(), [2, 4, 0, 6], pytest.importorskip("pandas").Series([2, 4, None, 6], dtype="Int64"):
+        lazy = da.from_delayed(dask.delayed(lambda chunk=chunk: chunk, pure=False)(), (4,), "f4")
+        assert computed(fastnn.reduce_sum(lazy, skipna=True)) == [12]
+
+
+def test_a_packed_netcdf_variable_on_dask(variable):
+    packed = variable("i2")
+    packed.scale_factor = 0.25
+    x = pytest.importorskip("dask.array").from_array(packed, 2, lock=True)
+    assert computed(fastnn.reduce_mean(x)) == [1]
+    assert computed(fastnn.reduce_max(advice_of(lambda: computed(fastnn.reduce_max(x)), x=x))) == [1.5]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("name", "dtype"), [("reduce_argmax", "f8"), ("reduce_var", "c16")])
+def test_a_masked_reduction_warns_of_nothing(place, name, dtype):
+    with np.errstate(all="warn"):
+        assert computed(getattr(fastnn, name)(place(with_gaps(dtype=dtype)), 0))[0].mask[2].all()
 
 
 def test_a_table_of_text_or_dates_is_refused():

@@ -154,6 +154,7 @@ def test_a_result_that_cannot_exist_is_refused_before_any_planning():
         lambda: fastnn.epilogue_grad(images[..., :2, :2], images, **steps),
         lambda: fastnn.lrn_grad(x, x, (999, 3), axis=(0, 1)),
         lambda: fastnn.reduce_moments(x, 1),
+        lambda: fastnn.lrn([[1.0] * 10**5] * 10**5, axis=0),
         lambda: fastnn.bias_add(np.broadcast_to(np.int8(1), x.shape), np.broadcast_to(1, 2**38), axis=0),
     ]:
         assert capped(call, 16 << 20) is None

@@ -10,15 +10,15 @@ from fastnn._core.layout import compact
 
 def kept(x: Array, where: Array | None, skipna: bool) -> Array:
     """What counts of x, as an array that broadcasts to it. It takes the room of one mask at most."""
-    mask = compact(np.asarray(np.ma.getmask(x)))
-    if skipna:
-        keep = np.asarray(x.data == x.data)
-        np.greater(keep, mask, out=keep)
-    elif where is None:
-        return np.asarray(~mask)
-    else:
-        return np.asarray(np.greater(where, mask))
-    return keep if where is None else np.logical_and(keep, where, out=keep)
+    mask, values = compact(np.asarray(np.ma.getmask(x))), compact(np.asarray(x))
+    where = np.True_ if where is None else compact(where)
+    shape = np.broadcast_shapes(mask.shape, where.shape, values.shape if skipna else ())
+    keep = np.empty_like(values, bool, shape=shape)  # in the order of x, if it has as many axes
+    if not skipna:
+        return np.greater(where, mask, out=keep)
+    np.equal(values, values, out=keep)
+    np.greater(keep, mask, out=keep)
+    return np.logical_and(keep, where, out=keep)
 
 
 def masked(values: Array, is_left: Array) -> Any:

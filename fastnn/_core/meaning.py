@@ -5,8 +5,9 @@ import itertools
 import sys
 import traceback
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -21,13 +22,18 @@ def plain(name: str, value: Any, *, is_second: bool = False, may_be_masked: bool
     """An operand, or what it holds, once that can be read as an array without losing anything. Else a TypeError."""
     if getattr(value, "requires_grad", False) is True:
         raise TypeError(f"{name} requires a gradient, which would be lost; use fastnn.compat.torch, or {name}.detach()")
+    kind: Any = type(value)
+    if _is_bare_tensor(kind) or (kind in (list, tuple) and _holds_only_numbers(value)):
+        return value
     refuse_own_arithmetic(name, value)
     if is_second and _has_labels(value):
         raise TypeError(_about_labels(name, value))
     held = _held_by(name, value, is_second, may_be_masked)
     if is_masked(held) and not may_be_masked:
         raise TypeError(_about_mask(name, value, held))
-    return value if held is value else plain(name, held, may_be_masked=may_be_masked)
+    if held is value:
+        return value
+    return plain(f"{name}.data" if _has_labels(value) else name, held, may_be_masked=may_be_masked)
 
 
 def is_masked(value: Any) -> bool:
@@ -61,6 +67,13 @@ def converting(name: str, value: Any) -> Iterator[None]:
         raise ValueError(f"{name} cannot be made an array: {error}") from error
 
 
+@lru_cache(256)
+def _is_bare_tensor(kind: Any) -> bool:
+    """Known by its type, since the other questions would double the time of a small call."""
+    further = ("__array_function__", "__arrow_c_array__", "__dask_graph__", "dims", "isna", "todense")
+    return hasattr(kind, "__dlpack__") and not any(hasattr(kind, protocol) for protocol in further)
+
+
 def _numbers_of(value: Any) -> str | None:
     """How to get them, unless they are all there is to the value."""
     kind, cupy = type(value), sys.modules.get("cupy")
@@ -86,12 +99,13 @@ def _held_by(name: str, value: Any, is_second: bool, may_be_masked: bool) -> Any
         return value
     if _is_list(value):
         return _items(name, value, is_second, may_be_masked)
-    if hasattr(kind, "__dask_graph__") and value.__dask_graph__() is not None:
-        if not is_chunked(value):
-            _warn_of_computing(name, value)
-        return value.compute()
+    is_lazy = hasattr(kind, "__dask_graph__") and value.__dask_graph__() is not None
+    if is_lazy and not is_chunked(value):
+        _warn_of_computing(name, value)
     if _has_labels(value):
         return value.data
+    if is_lazy:
+        return value.compute()
     if tables.is_table(value):
         for column in tables.foreign_columns(value):
             refuse_own_arithmetic("column", column, f"in {name}, replace each such column by {{}}")
@@ -101,7 +115,8 @@ def _held_by(name: str, value: Any, is_second: bool, may_be_masked: bool) -> Any
     if hasattr(value, "__array__"):
         with converting(name, value):
             numbers = np.asanyarray(value)
-        tables.refuse_rounded(name, value, numbers)
+        if tables.is_arrow(value):
+            tables.check_arrow(name, value, numbers)
         return numbers
     return value
 
@@ -110,9 +125,30 @@ def _is_list(value: Any) -> bool:
     return isinstance(value, Sequence) and not (isinstance(value, _ONLY_NUMBERS) or hasattr(value, "__array__"))
 
 
+def _are_numbers(kinds: set[type]) -> bool:
+    return all(kind is np.ndarray or issubclass(kind, _ONLY_NUMBERS) for kind in kinds)
+
+
+def _holds_only_numbers(values: Sequence[Any]) -> bool:
+    """A quick look at the usual nested list, a level at a time. Its first items say how many levels there are."""
+    first, depth, size = values, 0, 1
+    while type(first) in (list, tuple) and first and depth <= MOST_AXES:
+        first, depth, size = first[0], depth + 1, size * len(first)
+    if depth > MOST_AXES:
+        return False
+    np.empty(size, np.uint8)  # a list that repeats its rows may stand for more values than memory could hold
+    for level in range(depth):
+        items: Iterable[Any] = values
+        for _ in range(level):
+            items = itertools.chain.from_iterable(items)
+        if not (kinds := set(map(type, items))) <= {list, tuple}:
+            return _are_numbers(kinds)
+    return False
+
+
 def _items(name: str, values: Sequence[Any], is_second: bool, may_be_masked: bool, depth: int = 1) -> Any:
     """NumPy would drop the masks and the units of a list's items."""
-    if all(kind is np.ndarray or issubclass(kind, _ONLY_NUMBERS) for kind in set(map(type, values))):
+    if _are_numbers(set(map(type, values))):
         return values
     if depth > MOST_AXES:
         raise ValueError(f"{name.partition('[')[0]} is nested deeper than an array can have axes")
@@ -124,7 +160,8 @@ def _items(name: str, values: Sequence[Any], is_second: bool, may_be_masked: boo
     ]
     if any(map(is_masked, items)):
         with converting(name, values):
-            return np.ma.stack(items)
+            gap: Any = np.ma.array(False, mask=True)  # `numpy.ma.masked` is a float, and would round the integers
+            return np.ma.stack([gap if item is np.ma.masked else item for item in items])
     return values if all(item is given for item, given in zip(items, values, strict=True)) else items
 
 
@@ -133,10 +170,12 @@ def _has_labels(value: Any) -> bool:
 
 
 def _about_labels(name: str, value: Any) -> str:
-    arrange = "broadcast_like(a)" if name == "where" else 'transpose(*a.dims, missing_dims="ignore")'
+    arrange = 'reindex_like(a).transpose(*a.dims, missing_dims="ignore")'
+    if name == "where":
+        arrange = "reindex_like(a, fill_value=False).broadcast_like(a)"
     return (
         f"{name} is a {type(value).__name__} on {value.dims}, whose labels would be ignored. Let xarray line it up "
-        f"with the DataArray `a` that is worked on: pass {name}.reindex_like(a).{arrange}.data"
+        f"with the DataArray `a` that is worked on: pass {name}.{arrange}.data"
     )
 
 

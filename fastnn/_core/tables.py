@@ -1,5 +1,6 @@
-"""Tables and columns, such as pandas', whose dtypes are mixed or have a value for "missing"."""
+"""Tables and columns, such as pandas' and Arrow's, whose dtypes are mixed or have a value for "missing"."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -14,50 +15,61 @@ def is_table(value: Any) -> bool:
     return all(hasattr(type(value), method) for method in ("isna", "to_numpy", "__array__"))
 
 
+def is_arrow(value: Any) -> bool:
+    return hasattr(type(value), "__arrow_c_array__") or hasattr(type(value), "__arrow_c_stream__")
+
+
 def foreign_columns(table: Any) -> list[Any]:
     """Those that are not NumPy arrays."""
-    if _has_one_numpy_dtype(table):
+    if all(isinstance(dtype, np.dtype) for dtype in _dtypes(table)):
         return []
     return [column for column in _columns(table) if not isinstance(_own_dtype(column), np.dtype)]
 
 
 def as_numbers(name: str, table: Any) -> NDArray[Any]:
     """In one dtype, with NaN for what is missing. Columns that are not numbers are left for the dtype's check."""
-    if _has_one_numpy_dtype(table):
-        return np.asarray(table)
+    dtypes = _dtypes(table)
+    if all(isinstance(dtype, np.dtype) for dtype in dtypes):
+        return np.asarray(table) if len(dtypes) <= 1 else _of_numpy_columns(name, table, dtypes)
     gaps_and_values = [_split(column) for column in _columns(table)]
-    dtypes = [values.dtype for _, values in gaps_and_values]
-    if any(dtype.kind not in "biufc" for dtype in dtypes):
+    dtype = _common(values.dtype for _, values in gaps_and_values)
+    if dtype.kind == "O":
         return np.asarray(table, object)
-    dtype = np.result_type(*dtypes)
     if dtype.kind in "biu" and any(gaps.any() for gaps, _ in gaps_and_values):
         dtype = np.dtype(np.float64)
     columns = [_joined(name, gaps, values, dtype) for gaps, values in gaps_and_values]
     return np.stack(columns).T if table.ndim == 2 else columns[0]
 
 
-def refuse_rounded(name: str, table: Any, array: NDArray[Any]) -> None:
-    """For a table or column of Arrow's kind that has made its own array, with floats for integers so as to hold NaN."""
-    if not (is_arrow(table) and array.dtype.kind == "f"):
-        return
-    for dtype, column in zip(_declared_dtypes(table), np.atleast_2d(array.T), strict=False):
-        if "int64" in str(dtype).lower() and (abs(column) >= _EXACT).any():
-            raise TypeError(_about_rounding(name, "drop_null" if hasattr(table, "drop_null") else "drop_nulls"))
+def check_arrow(name: str, table: Any, array: NDArray[Any]) -> None:
+    """Against the array that it has made of itself."""
+    columns = [table] if array.ndim == 1 else getattr(table, "iter_columns", lambda: getattr(table, "columns", []))()
+    for column, values in zip(columns, np.atleast_2d(array.T), strict=False):
+        drop = "drop_null" if hasattr(column, "drop_null") else "drop_nulls"
+        nulls = getattr(column, "null_count", 0)
+        if values.dtype.kind in "biuf" and (nulls() if callable(nulls) else nulls) and not np.isnan(values).any():
+            raise TypeError(f"{name} has nulls that it would hand over as values; pass {name}.{drop}()")
+        if values.dtype.kind == "f" and (abs(values) >= _EXACT).any() and hasattr(column, drop):
+            _refuse_rounding(name, np.asarray(getattr(column, drop)()), values.dtype, drop)
 
 
-def is_arrow(value: Any) -> bool:
-    return hasattr(type(value), "__arrow_c_array__") or hasattr(type(value), "__arrow_c_stream__")
+def _dtypes(table: Any) -> set[Any]:
+    return set(table.dtypes.unique()) if table.ndim == 2 else {table.dtype}
 
 
-def _declared_dtypes(table: Any) -> Any:
-    if hasattr(table, "schema"):
-        return getattr(table, "dtypes", None) or getattr(table.schema, "types", [])
-    return [getattr(table, "dtype", None) or getattr(table, "type", None)]
+def _common(dtypes: Iterable[DType]) -> DType:
+    distinct = set(dtypes)
+    return np.result_type(*distinct) if all(dtype.kind in "biufc" for dtype in distinct) else np.dtype(object)
 
 
-def _has_one_numpy_dtype(table: Any) -> bool:
-    dtypes = set(table.dtypes) if table.ndim == 2 else {table.dtype}
-    return len(dtypes) <= 1 and all(isinstance(dtype, np.dtype) for dtype in dtypes)
+def _of_numpy_columns(name: str, table: Any, dtypes: set[DType]) -> NDArray[Any]:
+    """All at once, since there may be thousands."""
+    numbers = np.asarray(table.to_numpy(_common(dtypes)))
+    for own in dtypes & {np.dtype(np.int64), np.dtype(np.uint64)} if numbers.dtype.kind in "fc" else ():
+        columns = np.flatnonzero(table.dtypes.to_numpy() == own)
+        if (abs(numbers[:, columns]) >= _EXACT).any():
+            _refuse_rounding(name, np.asarray(table.iloc[:, columns]), numbers.dtype)
+    return numbers
 
 
 def _columns(table: Any) -> list[Any]:
@@ -76,10 +88,7 @@ def _split(column: Any) -> tuple[NDArray[np.bool_], NDArray[Any]]:
 
 
 def _joined(name: str, gaps: NDArray[np.bool_], values: NDArray[Any], dtype: DType) -> NDArray[Any]:
-    if values.dtype.kind in "iu" and dtype.kind in "fc":
-        large = values[(values > _EXACT) | (values < -_EXACT)]
-        if any(float(value) != value for value in large.tolist()):
-            raise TypeError(_about_rounding(name, "dropna"))
+    _refuse_rounding(name, values, dtype)
     if len(values) == len(gaps):
         return values.astype(dtype, copy=False)
     column = np.full(len(gaps), np.nan, dtype)
@@ -87,8 +96,12 @@ def _joined(name: str, gaps: NDArray[np.bool_], values: NDArray[Any], dtype: DTy
     return column
 
 
-def _about_rounding(name: str, drop: str) -> str:
-    return (
-        f"{name} has integers beyond 2**53 beside missing values or other columns, and float64 would round them; "
-        f"convert them to floats if that is fine, or take one column as {name} and pass {name}.{drop}()"
-    )
+def _refuse_rounding(name: str, values: NDArray[Any], dtype: DType, drop: str = "dropna") -> None:
+    if values.dtype.kind not in "iu" or dtype.kind not in "fc":
+        return
+    large = values[(values > _EXACT) | (values < -_EXACT)]
+    if any(float(value) != value for value in large.tolist()):
+        raise TypeError(
+            f"{name} has integers beyond 2**53 beside missing values or other columns, and float64 would round them; "
+            f"convert them to floats if that is fine, or take one column as {name} and pass {name}.{drop}()"
+        )

@@ -43,11 +43,18 @@ def build(operation: Operation, inputs: tuple[Array, ...], options: Options, out
     if call.broadcasts and not isinstance(inputs[1], da.Array):
         inputs = inputs[0], compact(inputs[1])
     arrays = [_lazy(array, inputs) for array in inputs]
-    metas = [np.empty_like(arrays[0]._meta, one.dtype, shape=(0,) * len(one.shape)) for one in call.results()]
+    metas = [_meta_for(one, arrays[0]._meta) for one in call.results()]
     if 0 not in arrays[0].shape:
         return _GRAPHS[operation](call, arrays, *metas)
     filled = tuple(map(_filled, call.results(), metas))
     return filled if call.second else filled[0]
+
+
+def _meta_for(result: Result, like: Array) -> Array:
+    shape = (0,) * len(result.shape)
+    if is_masked(like):  # whose fill value may not suit the result
+        return np.ma.zeros(shape, result.dtype)
+    return np.empty_like(like, result.dtype, shape=shape)
 
 
 def _filled(result: Result, meta: Array) -> Array:

@@ -40,7 +40,7 @@ class Tasks:
     is_masked: bool
 
     def leaf(self, origin: Shape, x: Array, *where: Array) -> Partial:
-        x = as_declared(self.name, self.dtype, x, self.may_be_masked)
+        x = as_declared(self.name, self.dtype, x, self.may_be_masked, may_float=self.tree.work.kind in "fc")
         where = tuple(as_declared("where", np.dtype(bool), one) for one in where)
         if not (self.is_masked or is_masked(x)):
             return Partial(self.tree.leaf(Chunk(origin, *on_one_device(x, *where))), None)
