@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fastnn._core.backend import Array, Backend
-from fastnn._core.meaning import converting
+from fastnn._core.meaning import converting, is_chunked, is_masked
 from fastnn._cpu import CpuBackend
 
 _DLPACK_HOST, _DLPACK_CUDA = (1, 3), (2, 13)  # plain and pinned memory; device and managed memory
@@ -44,6 +44,14 @@ def adopt_all(names: tuple[str, ...], values: tuple[Any, ...]) -> tuple[Backend,
 
         return guests.together(backends), arrays
     return backends[fixed[0]], arrays
+
+
+def viewed(name: str, value: Any) -> Array:
+    """A plain operand as an array, for work outside a back end's call. A masked or a Dask array stays as it is."""
+    if is_chunked(value) or is_masked(value):
+        return value
+    backend, array = adopt(name, value)
+    return backend.detached(array)
 
 
 def _bfloat16(name: str) -> Any:

@@ -4,7 +4,7 @@ from fastnn._ops.execution cimport Cache
 
 from fastnn._core.meaning import is_chunked, is_masked, plain
 from fastnn._core.pairs import refuse_mismatch
-from fastnn._devices import BACKENDS, adopt, adopt_all
+from fastnn._devices import BACKENDS, adopt, adopt_all, viewed
 from fastnn._masked import reduce_masked
 from fastnn._ops.execution import CACHE
 
@@ -52,10 +52,3 @@ cdef checked(name, value, bint is_second, bint may_be_masked):
     if type(value) in backends or is_chunked(value):
         return value
     return plain(name, value, is_second=is_second, may_be_masked=may_be_masked)
-
-
-def viewed(name, value):
-    if is_chunked(value) or is_masked(value):
-        return value
-    backend, array = adopt(name, value)
-    return backend.detached(array)

@@ -24,10 +24,9 @@ def reduce_masked(operation: Operation, values: tuple[Any, ...], arguments: tupl
     outs = list(out) if is_pair else [out]
     targets = [one.data if is_masked(one) else one for one in outs]
     keep = masks.kept(values[0], where, call.skipna)
-    if keep.size == 1 and keep.all():  # so the kernels need not look at it
-        results = CACHE.run(backend, Reduce, (x,), options, targets if is_pair else targets[0], True)
-    else:
-        results = CACHE.run(backend, ReduceWhere, (x, keep), options, targets if is_pair else targets[0], True)
+    keeps_all = keep.size == 1 and keep.all()  # so the kernels need not look at it
+    reduction, operands = (Reduce, (x,)) if keeps_all else (ReduceWhere, (x, keep))
+    results = CACHE.run(backend, reduction, operands, options, targets if is_pair else targets[0], True)
     everywhere = np.broadcast_to(keep, x.shape)
     is_left = CACHE.run(backend, Reduce, (everywhere,), (Operator.ANY, call.axes, options[2], None), None)
 

@@ -3,7 +3,7 @@
 from fastnn._core.backend import Array
 from fastnn._core.dtypes import DType, Kind, element_of, floating, native
 from fastnn._core.meaning import is_masked, plain, refuse_own_arithmetic
-from fastnn._devices import BACKENDS, adopt
+from fastnn._devices import BACKENDS, viewed
 
 
 def check(name: str, chunk: Array, may_be_masked: bool) -> None:
@@ -26,9 +26,7 @@ def as_declared(name: str, dtype: DType, chunk: Array, may_be_masked: bool = Fal
     if type(chunk) not in BACKENDS:
         check(name, chunk, may_be_masked)
         chunk = plain(f"a chunk of {name}", chunk, may_be_masked=may_be_masked)
-    if not is_masked(chunk):
-        backend, chunk = adopt(name, chunk)
-        chunk = backend.detached(chunk)
+    chunk = viewed(name, chunk)
     if native(chunk.dtype) == native(dtype):
         return chunk
     own = element_of(f"a chunk of {name}", chunk.dtype).kind
