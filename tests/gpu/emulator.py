@@ -17,7 +17,7 @@ from fastnn._gpu import variants
 from fastnn._gpu.arguments import struct
 from fastnn._gpu.driver import THREADS, Driver
 from gpu import limits
-from gpu.builds import built_once
+from gpu.builds import INCLUDE_PATH, built_once, texts_of
 from gpu.streams import Streams
 
 HEADER = Path(__file__).with_name("emulator.hpp")
@@ -81,11 +81,12 @@ def library(source, macros):
     program = f'#include "{precompiled_header()}"\n#include "{source}"\n{exports}'
 
     def build(path):
-        command = [*COMPILE, *macros, f"-I{variants.SOURCES}", "-c", "-", "-o", f"{path}.o"]
+        command = [*COMPILE, *macros, *(f"-I{folder}" for folder in INCLUDE_PATH), "-c", "-", "-o", f"{path}.o"]
         subprocess.run(command, input=program, text=True, check=True)
         subprocess.run([COMPILE[0], "-shared", f"{path}.o", "-o", path], check=True)
 
-    return ctypes.CDLL(str(built_once((program, text, macros), ".so", build)))
+    inputs = precompiled_header().name, texts_of(source), macros
+    return ctypes.CDLL(str(built_once(inputs, ".so", build)))
 
 
 def export_line(match):
@@ -139,7 +140,7 @@ def regions_of(arguments, parameters):
 class Emulator(Driver):
     array_type, captured_type = DeviceArray, CapturedArray
     lock = threading.Lock()  # a library has one set of fibers
-    checks_limits = limits.HAS_NVRTC
+    checks_limits = limits.HAS_NVRTC and not os.environ.get("FASTNN_TEST_NO_NVRTC")
 
     def __init__(self):
         super().__init__()

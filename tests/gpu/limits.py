@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from fastnn._gpu import variants
 from fastnn._gpu.driver import THREADS, ceil_div
-from gpu.builds import built_once
+from gpu.builds import INCLUDE_OPTION, built_once, texts_of
 
 HAS_NVRTC = find_spec("cupy") is not None
 # Of a block, on every GPU that we support.
@@ -69,13 +69,14 @@ def usages(build, capability=90):
     """Of each kernel in the build, by its name."""
     from fastnn._gpu.cupy_driver import nvrtc, run_nvrtc
 
-    source = (variants.SOURCES / build.file).read_text("utf-8")
+    source = variants.SOURCES / build.file
     options = [*variants.options_for(build, f"sm_{capability}"), "--ptxas-options=--verbose"]
 
     def compile_to(path):
-        path.write_text(json.dumps(read_usages(*run_nvrtc(source, build.file, options))))
+        path.write_text(json.dumps(read_usages(*run_nvrtc(source.read_text("utf-8"), build.file, options))))
 
-    path = built_once((source, options, nvrtc.getVersion(), Usage._fields), ".json", compile_to)
+    settings = [option for option in options if not option.startswith(INCLUDE_OPTION)]
+    path = built_once((texts_of(source), settings, nvrtc.getVersion(), Usage._fields), ".json", compile_to)
     return {name: Usage(*numbers) for name, numbers in json.loads(path.read_text("utf-8")).items()}
 
 

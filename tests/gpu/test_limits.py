@@ -13,7 +13,7 @@ from gpu import limits
 from gpu.emulator import DeviceArray, Emulator
 from gpu.recorder import recording
 
-pytestmark = pytest.mark.skipif(not limits.HAS_NVRTC, reason="needs CuPy, for NVRTC")
+pytestmark = pytest.mark.skipif(not Emulator.checks_limits, reason="needs CuPy, for NVRTC")
 FAULTY = Variant(str(Path(__file__).with_name("faulty.cu")), ("-DINDEX=int",))
 ROOM = limits.SHARED_BYTES - 2 * 1024  # beside the kernel's tables
 
