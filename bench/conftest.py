@@ -51,5 +51,6 @@ def measure_in_turn(benchmark):
     return measure
 
 
+@pytest.hookimpl(optionalhook=True)  # the timed tests need no plugin
 def pytest_benchmark_update_machine_info(machine_info):
     machine_info["fastnn"] = {"threads": fastnn.get_num_threads(), "instruction set": CpuBackend().instruction_set}

@@ -1,10 +1,11 @@
-"""Times the operations over shapes, parameters, dtypes, values and views; charts them; and looks for cliffs.
+"""Times the operations over shapes, parameters, dtypes and views; charts them; and looks for cliffs.
 
 A cliff is a point that costs over twice as much for each element as both its neighbours, or, beyond the caches,
-ten times the data taking over twelve times as long; or special values costing over 1.5 times as much as none.
-The exit status says whether there is one.
+ten times the data taking over twelve times as long. Betas have a rule of their own, and test_cliffs.py
+tries special values. The exit status says whether there is a cliff.
 """
 
+import statistics
 import sys
 import time
 from collections.abc import Callable, Iterable
@@ -22,11 +23,11 @@ ELEMENTS = 1 << 19
 LENGTHS = [*range(1, 71), *(2**power + step for power in range(7, 13) for step in (-1, 0, 1))]
 WINDOWS = range(1, 65)
 BETAS = [0.1, 0.25, 0.4, 0.5, 0.6, 0.75, 0.9, 1.0, 1.5, 2.0]
+ROOT_BETAS = [0.5, 0.75, 1.0]  # whose powers take only square roots and a division
 RATIOS = [1.0, 1.1, 1.25, 1.44, 1.73, 2, 2.3, 2.7, 3, 3.5, 4, 5, 6, 8, 12, 16, 32]
 DTYPES = ["uint8", "int16", "float16", "bfloat16", "float32", "float64", "int32", "int64"]
 SIZES = [10**power for power in range(3, 10)]
 LARGE_WINDOWS = [3, 5, 7, 9, 13, 17, 21, 31, 41, 61, 81, 121, 161, 241, 321, 481, 641, 961, 1999]
-VALUES = {"clean": (0, 0.0)} | {f"{share:.1%} {v:g}": (v, share) for v in (np.nan, np.inf, 0) for share in (0.001, 0.5)}
 VIEWS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "dense": lambda x: x,
     "crop": lambda x: x[:, 4:-4, 8:-8],
@@ -90,11 +91,6 @@ def over_large_windows(name: str, *shape: int) -> Callable[[int], Timed]:
     return lambda size: timed(name, array(*shape), size=size, axis=tuple(range(1, len(shape) + 1)))
 
 
-def holding(value: float, share: float) -> np.ndarray:
-    x = array(64, 256)
-    return np.where(np.random.default_rng(1).random(x.shape) < share, np.float32(value), x)
-
-
 def over_betas(name: str, dtype: str) -> Callable[[float], Timed]:
     return lambda beta: timed(name, array(64, 256, dtype=dtype), axis=1, alpha=1, beta=beta)
 
@@ -143,10 +139,6 @@ PANELS: dict[str, tuple[Iterable[Any], dict[str, Callable[[Any], Timed]]]] = {
         DTYPES,
         {n: lambda dtype, n=n, a=a: timed(n, array(64, 256, dtype=dtype), axis=a) for n, a in EVERY.items()},
     ),
-    "special values": (
-        VALUES,
-        {n: lambda kind, n=n, a=a: timed(n, holding(*VALUES[kind]), axis=a) for n, a in EVERY.items()},
-    ),
     "view": (
         VIEWS,
         {n: lambda kind, n=n, a=a: timed(n, VIEWS[kind](array(64, 256)), axis=a) for n, a in EVERY.items()},
@@ -167,18 +159,25 @@ def nanoseconds_per_element(call: Callable[[], Any], elements: int, budget: floa
     return min(times) / elements * 1e9
 
 
+def cliffs_among_betas(costs: list[float]) -> list[int]:
+    """The general power costs the same for any beta, and a shortcut by roots must not cost more than it."""
+    general = statistics.median(cost for beta, cost in zip(BETAS, costs, strict=True) if beta not in ROOT_BETAS)
+    limits = [general if beta in ROOT_BETAS else 1.5 * general for beta in BETAS]
+    return [i for i, cost in enumerate(costs) if cost > limits[i]]
+
+
 def cliffs(values: list[Any], costs: list[float]) -> list[int]:
     if values == SIZES:
         return [i for i in range(1, len(costs)) if values[i - 1] >= CACHES and costs[i] > 1.2 * costs[i - 1]]
-    if values == list(VALUES):
-        return [i for i, cost in enumerate(costs) if cost > 1.5 * costs[0]]
+    if values == BETAS:
+        return cliffs_among_betas(costs)
     return [i for i in range(1, len(costs) - 1) if costs[i] > 2 * max(costs[i - 1], costs[i + 1])]
 
 
 def main() -> int:
-    figure, found, points = Figure(figsize=(13, 17), layout="constrained"), [], 0
+    figure, found, points = Figure(figsize=(16, 12), layout="constrained"), [], 0
     for number, (title, (given, lines)) in enumerate(PANELS.items(), 1):
-        axes, values = figure.add_subplot(5, 2, number), list(given)
+        axes, values = figure.add_subplot(3, 3, number), list(given)
         for label, make in lines.items():
             costs = [nanoseconds_per_element(*make(value)) for value in values]
             for _ in range(SECOND_LOOKS):

@@ -15,6 +15,8 @@ needs_openmp = pytest.mark.skipif(threads.openmp_runtime() is None, reason="this
 needs_plain_malloc = pytest.mark.skipif("FASTNN_SANITIZE" in os.environ, reason="sanitizers change memory and time")
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="this system has no fork")
+CPUS = sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else []
+needs_two_cpus = pytest.mark.skipif(len(CPUS) < 2, reason="needs two CPUs, on Linux")
 
 
 def needs(*modules):

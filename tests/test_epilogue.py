@@ -10,8 +10,6 @@ import pytest
 from arrays import assert_same, assert_same_bits, assert_within, exact, random
 from hypothesis import given
 from hypothesis import strategies as st
-from interpreters import needs_plain_malloc
-from test_cliffs import assert_costs_at_most
 from test_memory import traced
 from test_views import VIEWS, in_the_same_order
 
@@ -321,14 +319,3 @@ def test_scratch_is_bounded(shape, steps, dtype):
         with traced():
             call(out=out)
             assert tracemalloc.get_traced_memory()[1] <= (16 << 20) + x.nbytes / 20
-
-
-@needs_plain_malloc
-@pytest.mark.parametrize("shape", [(8, 96, 55, 55), (1, 8, 9, 9)])
-def test_it_is_no_slower_than_the_separate_calls(shape):
-    x, bias, regions = random(shape), random(shape[1]), fastnn.regular_regions(shape, 2, axis=(2, 3), overlapping=True)
-
-    def in_turn():
-        return fastnn.fractional_max_pool(fastnn.lrn(np.maximum(fastnn.bias_add(x, bias, axis=1), 0), axis=1), regions)
-
-    assert_costs_at_most(1, partial(fastnn.epilogue, x, bias, axis=1, lrn={}, regions=regions), in_turn)

@@ -1,16 +1,12 @@
 """Importing or calling fastnn changes no other library's threads or CPUs, and never costs a Ctrl-C."""
 
-import os
 import sys
 
 import numpy as np
 import pytest
-from interpreters import needs, needs_linux, needs_openmp, output
+from interpreters import CPUS, needs, needs_linux, needs_openmp, needs_two_cpus, output
 
 import fastnn
-
-CPUS = sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else []
-needs_two_cpus = pytest.mark.skipif(len(CPUS) < 2, reason="needs two CPUs, on Linux")
 
 
 def test_no_python_code_runs_when_a_result_is_freed():
@@ -88,26 +84,6 @@ def test_pytorchs_workers_are_neither_ended_nor_doubled(imports):
         print(after >= before if has_own_workers else after == before, torch.get_num_threads())
     """
     assert output(code, OMP_NUM_THREADS="4", MKL_DYNAMIC="false", OMP_DYNAMIC="false") == "True 4"
-
-
-@needs_two_cpus
-@needs_openmp
-def test_a_worker_that_shares_its_core_does_not_hold_calls_up():
-    code = f"""
-        import os, statistics, subprocess, sys, timeit, numpy as np
-        os.sched_setaffinity(0, {CPUS[:2]})
-        import fastnn
-        spin = "import os; os.sched_setaffinity(0, {CPUS[1:2]}); print(flush=True); any(iter(int, 1))"
-        x, medians = np.ones(1 << 18, "f4"), []
-        with subprocess.Popen([sys.executable, "-c", spin], stdout=subprocess.PIPE) as neighbour:
-            neighbour.stdout.readline()
-            for threads in (2, 1) * 3:
-                fastnn.set_num_threads(threads)
-                medians.append(statistics.median(timeit.repeat(lambda: fastnn.reduce_max(x), number=20, repeat=50)))
-            neighbour.kill()
-        print(min(medians[::2]) / min(medians[1::2]))
-    """
-    assert float(output(code)) < 2
 
 
 @needs_linux

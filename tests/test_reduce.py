@@ -1,5 +1,4 @@
 import math
-import timeit
 
 import arrays as ar
 import numpy as np
@@ -189,12 +188,8 @@ def test_numpys_highest_rank(cpu):
 
 
 @pytest.mark.parametrize("name", ["reduce_any", "reduce_all"])
-def test_searches_stop_early(cpu, name):
-    fastnn.set_num_threads(1)
-    late = np.full(1 << 27, name == "reduce_all")
-    early = late.copy()
-    early[5] = late[-1] = name == "reduce_any"
-    search = getattr(fastnn, name)
-    assert search(early) == search(late) == (name == "reduce_any")
-    quick, slow = (min(timeit.repeat(lambda x=x: search(x), number=1, repeat=9)) for x in (early, late))
-    assert quick < slow / 4
+@pytest.mark.parametrize("position", [5, -1])
+def test_a_search_finds_one_element_among_many(cpu, name, position):
+    x = np.full(1 << 24, name == "reduce_all")
+    x[position] = name == "reduce_any"
+    assert getattr(fastnn, name)(x) == (name == "reduce_any")

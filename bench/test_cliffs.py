@@ -9,12 +9,25 @@ import arrays as ar
 import numpy as np
 import pytest
 from arrays import random
-from interpreters import needs_plain_malloc
+from devices import host
+from interpreters import CPUS, needs_openmp, needs_two_cpus, output
 from operations import OPERATIONS, bind
 
 import fastnn
+from fastnn._cpu.runtime.instruction_sets import INSTRUCTION_SETS
 
-pytestmark = needs_plain_malloc
+
+@pytest.fixture(scope="module", params=INSTRUCTION_SETS)
+def cpu(request):
+    with host(request.param):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    fastnn.set_num_threads(1)
+    yield
+    fastnn.set_num_threads(None)
 
 
 def seconds(call):
@@ -24,8 +37,7 @@ def seconds(call):
 
 
 def assert_costs_at_most(factor, case, usual, time_of=seconds):
-    """By each one's best time on one thread. They take turns until that is so, since the machine may be busy."""
-    fastnn.set_num_threads(1)
+    """By each one's best time. They take turns until that is so, since the machine may be busy."""
     best, best_usual, give_up = math.inf, math.inf, time.perf_counter() + 20
     for turn in itertools.count():
         best, best_usual = min(best, time_of(case)), min(best_usual, time_of(usual))
@@ -101,3 +113,42 @@ def test_products_tiny_blocks_and_a_strided_result_keep_up_with_numpy():
         1, partial(fastnn.reduce_euclidean_norm, blocks, (1, 3)), partial(np.linalg.norm, blocks, axis=(1, 3))
     )
     assert_costs_at_most(1.5, partial(fastnn.bias_add, x, bias, axis=1, out=out), partial(np.add, x, bias, out=out))
+
+
+@pytest.mark.parametrize("shape", [(8, 96, 55, 55), (1, 8, 9, 9)])
+def test_it_is_no_slower_than_the_separate_calls(shape):
+    x, bias, regions = random(shape), random(shape[1]), fastnn.regular_regions(shape, 2, axis=(2, 3), overlapping=True)
+
+    def in_turn():
+        return fastnn.fractional_max_pool(fastnn.lrn(np.maximum(fastnn.bias_add(x, bias, axis=1), 0), axis=1), regions)
+
+    assert_costs_at_most(1, partial(fastnn.epilogue, x, bias, axis=1, lrn={}, regions=regions), in_turn)
+
+
+@pytest.mark.parametrize("name", ["reduce_any", "reduce_all"])
+def test_searches_stop_early(cpu, name):
+    late = np.full(1 << 27, name == "reduce_all")
+    early = late.copy()
+    early[5] = late[-1] = name == "reduce_any"
+    search = getattr(fastnn, name)
+    assert_costs_at_most(1 / 4, partial(search, early), partial(search, late))
+
+
+@needs_two_cpus
+@needs_openmp
+def test_a_worker_that_shares_its_core_does_not_hold_calls_up():
+    code = f"""
+        import os, statistics, subprocess, sys, timeit, numpy as np
+        os.sched_setaffinity(0, {CPUS[:2]})
+        import fastnn
+        spin = "import os; os.sched_setaffinity(0, {CPUS[1:2]}); print(flush=True); any(iter(int, 1))"
+        x, medians = np.ones(1 << 18, "f4"), []
+        with subprocess.Popen([sys.executable, "-c", spin], stdout=subprocess.PIPE) as neighbour:
+            neighbour.stdout.readline()
+            for threads in (2, 1) * 3:
+                fastnn.set_num_threads(threads)
+                medians.append(statistics.median(timeit.repeat(lambda: fastnn.reduce_max(x), number=20, repeat=50)))
+            neighbour.kill()
+        print(min(medians[::2]) / min(medians[1::2]))
+    """
+    assert float(output(code)) < 2
