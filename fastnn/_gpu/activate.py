@@ -2,9 +2,10 @@
 
 from fastnn._core.backend import Kernel
 from fastnn._core.plans import Plan
-from fastnn._gpu.arguments import Operand, activation_words, formats, storage_of
+from fastnn._gpu.arguments import Operand, storage_of
 from fastnn._gpu.driver import Driver, blocks_for, ceil_div
 from fastnn._gpu.variants import WORK_TYPES, variant
+from fastnn._gpu.words import activation_words, formats
 
 
 def activate(driver: Driver, plan: Plan, *operands: Operand) -> Kernel:

@@ -1,57 +1,31 @@
-"""The one struct that each kernel takes by value. CuPy checks no argument's type, so it is made of 64-bit words."""
+"""The arrays that a launch is prepared for, and the fields of the structs that all kernels share."""
 
 import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
 from fastnn._core.arguments import Shape
 from fastnn._core.dtypes import Element
-from fastnn._core.plans import Activation
+from fastnn._gpu.declarations import Fields, constant
 from fastnn._gpu.variants import PACK_BYTES, Storage, own_build
 
-MOST_STRIDES = 8  # of a Format in elements.cuh
+MOST_STRIDES = constant("elements.cuh", "MOST_STRIDES")
 NARROW_LIMIT = 1 << 30  # elements; below it, the sum of any two offsets fits 32 bits
 
-Struct = NDArray[np.void]
-Words = list[int]
 Axis = tuple[int, int]  # a length and a stride
 
 
-def struct(words: Sequence[int]) -> Struct:
-    return np.array([word % 2**64 for word in words], np.uint64).view([("words", np.uint64, (len(words),))])
-
-
-def reals(values: Sequence[float], dtype: type = np.float64) -> Words:
-    """Two float32 values share a word."""
-    words: Words = np.array(values, dtype).view(np.uint64).tolist()
-    return words
-
-
-def ints(values: Sequence[int]) -> Words:
-    """Of 32 bits, two to a word."""
-    return reals(values, np.int32)
-
-
-def divisor(value: int) -> Words:
-    """Divisor in indexing.cuh."""
+def divisor(value: int) -> Fields:
     shift = (value - 1).bit_length()
-    return [value, -(-(1 << 63 + shift) // value), shift | -(-(1 << 31 + shift) // value) << 32]
+    magic, short_magic = (-(-(1 << bits + shift) // value) for bits in (63, 31))
+    return {"value": value, "magic": magic, "shift": shift, "short_magic": short_magic}
 
 
-def table(rows: Iterable[Sequence[int]], count: int, width: int) -> Words:
-    """An array of `count` structs, of which the first are given."""
-    words = [word for row in rows for word in row]
-    if len(words) > count * width:
-        raise ValueError(f"the GPU's kernels take at most {count} axes that cannot be merged")
-    return words + [0] * (count * width - len(words))
-
-
-def axes(innermost_first: Sequence[Axis], most: int) -> Words:
-    """Axes<most> in indexing.cuh."""
-    return [len(innermost_first), *table(([*divisor(n), stride] for n, stride in innermost_first), most, 4)]
+def axes(innermost_first: Sequence[Axis]) -> Fields:
+    return {
+        "rank": len(innermost_first),
+        "axis": [{"length": divisor(length), "stride": stride} for length, stride in innermost_first],
+    }
 
 
 def merged(outermost_first: Iterable[Axis]) -> list[Axis]:
@@ -90,26 +64,8 @@ class Operand(NamedTuple):
         return max(self.size, sum((length - 1) * abs(stride) for length, stride in self.axes)) < NARROW_LIMIT
 
     @property
-    def format(self) -> Words:
-        """Format in elements.cuh."""
-        return [int(self.type), *axes(merged(self.axes), MOST_STRIDES)]
-
-
-def formats(*operands: Operand) -> Words:
-    return [word for operand in operands for word in operand.format]
-
-
-def per_channel(values: Operand, rounding: Element, inner: int) -> Words:
-    """PerChannel in channels.cuh."""
-    return [*values.format, int(rounding), *divisor(inner), *divisor(values.size)]
-
-
-def activation_words(activation: Activation | None, bias: Operand) -> Words:
-    """Activation in channels.cuh, or NoActivation."""
-    if activation is None:
-        return [0]
-    slopes = reals([activation.slope]) + reals([activation.slope * (activation.work == Element.FLOAT32), 0], np.float32)
-    return [*per_channel(bias, activation.rounding, activation.inner), activation.has_bias, *slopes]
+    def format(self) -> Fields:
+        return {"type": self.type, "strides": axes(merged(self.axes))}
 
 
 def storage_of(*operands: Operand) -> Storage:

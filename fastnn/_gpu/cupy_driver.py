@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from fastnn._core.backend import Array, Kernel
 from fastnn._core.layout import byte_bounds
 from fastnn._gpu import variants
-from fastnn._gpu.arguments import Words, struct
+from fastnn._gpu.declarations import Fields
 from fastnn._gpu.driver import DEFAULT_STREAM, THREADS, Driver, Event
 from fastnn._gpu.variants import Variant
 
@@ -137,10 +137,13 @@ class CupyDriver(Driver):
     def wait_for_device(self) -> None:
         cupy.cuda.runtime.deviceSynchronize()
 
-    def bind(self, variant: Variant, name: str, blocks: int, parameters: Words, shared_bytes: int = 0) -> Kernel:
+    def bind(
+        self, variant: Variant, name: str, blocks: int, fields: Fields | list[int], shared_bytes: int = 0
+    ) -> Kernel:
         with _LOADING:
             function, grid, block = _kernel(variant, name, self.current_device()), (blocks,), (THREADS,)
-        by_value = cupy.cuda.function.CNumpyArray(struct(parameters))  # or CuPy spends 4 µs on this in every launch
+        struct = variants.parameters(variant, name, fields)
+        by_value = cupy.cuda.function.CNumpyArray(struct)  # or CuPy spends 4 µs on this in every launch
         return lambda *arrays: function(grid, block, (*arrays, by_value), shared_mem=shared_bytes)
 
     def is_capturing(self) -> bool:

@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from fastnn._core.arguments import Shape
 from fastnn._core.backend import Array, Kernel
 from fastnn._core.dtypes import DType
-from fastnn._gpu.arguments import Words
+from fastnn._gpu.declarations import Fields, constant
 from fastnn._gpu.variants import Variant
 
-THREADS = 256  # in every block
+THREADS = constant("indexing.cuh", "THREADS")  # in every block
 DEFAULT_STREAM = 0
 _BYTE = np.dtype(np.uint8)
 
@@ -126,7 +126,9 @@ class Driver(ABC):
     def wait_for_device(self) -> None: ...
 
     @abstractmethod
-    def bind(self, variant: Variant, name: str, blocks: int, parameters: Words, shared_bytes: int = 0) -> Kernel:
+    def bind(
+        self, variant: Variant, name: str, blocks: int, fields: Fields | list[int], shared_bytes: int = 0
+    ) -> Kernel:
         """A launch that lacks only its arrays."""
 
     @abstractmethod

@@ -7,9 +7,10 @@ from fastnn._core.backend import Array, Kernel
 from fastnn._core.dtypes import Element, working_float
 from fastnn._core.plans import LrnPlan
 from fastnn._gpu import small_lrn
-from fastnn._gpu.arguments import Operand, Words, divisor, formats, general_storage_of, reals, table
+from fastnn._gpu.arguments import Operand, general_storage_of
 from fastnn._gpu.driver import Driver, ceil_div
 from fastnn._gpu.variants import WORK_TYPES, Storage, variant
+from fastnn._gpu.words import Words, divisor, formats, reals, table
 
 _MOST_AXES, _DIRECT_TAPS = 36, 16  # as in the kernel
 _SHARED_BYTES = 47 << 10  # of the 48 KiB that every GPU grants a block; the kernel's own table has the rest

@@ -5,9 +5,10 @@ import itertools
 from fastnn._core.backend import Kernel
 from fastnn._core.dtypes import working_float
 from fastnn._core.plans import PlanesPlan
-from fastnn._gpu.arguments import Operand, divisor, formats, general_storage_of
+from fastnn._gpu.arguments import Operand, general_storage_of
 from fastnn._gpu.driver import Driver, blocks_for
 from fastnn._gpu.variants import WORK_TYPES, variant
+from fastnn._gpu.words import divisor, formats
 
 
 def planes(

@@ -7,11 +7,12 @@ from collections.abc import Iterator, Sequence
 from fastnn._core.backend import Array, Kernel
 from fastnn._core.plans import Operator, PoolPlan
 from fastnn._gpu import small_pool
-from fastnn._gpu.arguments import Operand, Words, activation_words, divisor, formats, general_storage_of, table
+from fastnn._gpu.arguments import Operand, general_storage_of
 from fastnn._gpu.driver import Driver, blocks_for, ceil_div, team_for
 from fastnn._gpu.reduce import reducer_for
 from fastnn._gpu.tables import Tables
 from fastnn._gpu.variants import WORK_TYPES, variant
+from fastnn._gpu.words import Words, activation_words, divisor, formats, table
 
 ARGMAX_CELLS = 3 << 19  # whose argmax is stored at a time: 12 MiB, which a large GPU's second-level cache holds
 _ELEMENTS_PER_LANE = 32  # of a cell, before a team shares it

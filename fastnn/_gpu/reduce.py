@@ -9,9 +9,10 @@ from typing import NamedTuple
 from fastnn._core.backend import Array, Kernel
 from fastnn._core.dtypes import Element, Kind, ordering_type
 from fastnn._core.plans import VARIANCES, Operator, ReducePlan
-from fastnn._gpu.arguments import Axis, Operand, axes, divisor, merged, reals, storage_of
+from fastnn._gpu.arguments import Axis, Operand, merged, storage_of
 from fastnn._gpu.driver import THREADS, Driver, ceil_div, power_of_two
 from fastnn._gpu.variants import WORK_TYPES, variant
+from fastnn._gpu.words import axes, divisor, formats, reals
 
 _MOST_AXES, _GROUP = 20, 4  # as in the kernel
 _LONGEST_SHORT_ROW = 128
@@ -80,8 +81,13 @@ def reduce(driver: Driver, plan: ReducePlan, *operands: Operand) -> Kernel:
     lanes = wide if along[0][1] == 1 and math.gcd(*multiples) % wide == 0 and not plan.has_mask else 1
 
     form = VARIANCES.index(plan.operator) if plan.operator in VARIANCES else 0
-    head = [int(x.type), plan.results, plan.skipna, plan.has_mask, *outs[0].format]
-    head += [*outs[-1].format * (plan.operator in _PAIRS), *reals([plan.divisor, plan.ddof, *plan.of_nothing]), form, 0]
+    head = [int(x.type), plan.results, plan.skipna, plan.has_mask, *formats(outs[0])]
+    head += [
+        *formats(outs[-1]) * (plan.operator in _PAIRS),
+        *reals([plan.divisor, plan.ddof, *plan.of_nothing]),
+        form,
+        0,
+    ]
     tail = axes(kept, _MOST_AXES) + axes(reduced, _MOST_AXES)
     for group in _kept_and_reduced(plan, mask):
         tail += axes(group, _MOST_AXES) if has_gaps else axes([], 1)

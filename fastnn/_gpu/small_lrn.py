@@ -6,9 +6,10 @@ import numpy as np
 
 from fastnn._core.backend import Kernel
 from fastnn._core.plans import LrnPlan
-from fastnn._gpu.arguments import Operand, Words, activation_words, divisor, formats, reals, storage_of
+from fastnn._gpu.arguments import Operand, storage_of
 from fastnn._gpu.driver import Driver, blocks_for, ceil_div
 from fastnn._gpu.variants import NARROW_FLOATS, own_build, variant
+from fastnn._gpu.words import Words, activation_words, divisor, formats, reals
 
 REACHES = (2, 4, 5)  # to either side, that there are builds for
 _BOOST = 2.0**64  # as in the kernel

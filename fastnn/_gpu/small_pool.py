@@ -8,10 +8,11 @@ from numpy.typing import NDArray
 
 from fastnn._core.backend import Kernel
 from fastnn._core.plans import PoolPlan
-from fastnn._gpu.arguments import Operand, Words, activation_words, divisor, formats, ints, storage_of
+from fastnn._gpu.arguments import Operand, storage_of
 from fastnn._gpu.driver import THREADS, Driver, ceil_div
 from fastnn._gpu.tables import Tables
 from fastnn._gpu.variants import NARROW_FLOATS, own_build, variant
+from fastnn._gpu.words import Words, activation_words, divisor, formats, ints
 
 TAPS = (2, 3, 4)  # along each axis, that there are builds for
 _LANES, _SLOT_BYTES, _WINNERS_BYTES = 4, 16, 8  # as in the kernel

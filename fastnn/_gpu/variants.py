@@ -13,14 +13,17 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from fastnn._core.dtypes import Element
+from fastnn._gpu.declarations import INCLUDE_PATH, SOURCES, Fields, constant, pack
 from fastnn._system import cache_folder
 
-SOURCES = Path(__file__).with_name("cuda")
 # Without contraction, every build of an algorithm rounds alike.
 OPTIONS = ["--std=c++17", "--ftz=false", "--fmad=false", "--device-as-default-execution-space"]
 OLDEST_CAPABILITY = 70
-PACK_BYTES = 16
+PACK_BYTES, _ANY_PACK = constant("elements.cuh", "PACK_BYTES"), constant("elements.cuh", "ANY_PACK")
 _CACHE_FORMAT = 2  # the binaries of the first lack their last byte
 
 # The element types that get builds of their own. Calls on any other, or on a mixture, share the build for Any.
@@ -59,7 +62,7 @@ class Storage(NamedTuple):
     @property
     def pack(self) -> int:
         """PACK in elements.cuh."""
-        return 4 if self.element is None else PACK_BYTES // self.element.size
+        return _ANY_PACK if self.element is None else PACK_BYTES // self.element.size
 
 
 def variant(file: str, storage: Storage, **macros: str | int) -> Variant:
@@ -67,6 +70,12 @@ def variant(file: str, storage: Storage, **macros: str | int) -> Variant:
     macros |= {"ELEMENT": element, "STRIDED": storage.is_strided, "INDEX": index}
     values = {name: value if isinstance(value, str) else int(value) for name, value in sorted(macros.items())}
     return Variant(file, tuple(f"-D{name}={value}" for name, value in values.items()))
+
+
+def parameters(build: Variant, kernel: str, fields: Fields | list[int]) -> NDArray[np.void]:
+    if isinstance(fields, list):  # see words.py
+        return np.array([word % 2**64 for word in fields], np.uint64).view([("words", np.uint64, (len(fields),))])
+    return pack(build.file, build.macros, kernel, fields)
 
 
 def own_build(*types: Element) -> Element | None:
@@ -85,12 +94,14 @@ def architecture_for(capability: int, known: Sequence[int]) -> str:
 
 
 def options_for(variant: Variant, architecture: str) -> list[str]:
-    return [*OPTIONS, *variant.macros, f"--gpu-architecture={architecture}", f"--include-path={SOURCES}"]
+    folders = [f"--include-path={folder}" for folder in INCLUDE_PATH]
+    return [*OPTIONS, *variant.macros, f"--gpu-architecture={architecture}", *folders]
 
 
 @cache
 def source_digest() -> str:
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(SOURCES.glob("*.cu*")))).hexdigest()
+    paths = sorted(path for folder in INCLUDE_PATH for pattern in ("*.cu*", "*.hpp") for path in folder.glob(pattern))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
 
 
 @cache

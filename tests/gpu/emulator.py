@@ -14,7 +14,6 @@ import numpy as np
 
 from fastnn._core.layout import byte_bounds
 from fastnn._gpu import variants
-from fastnn._gpu.arguments import struct
 from fastnn._gpu.driver import THREADS, Driver
 from gpu import limits
 from gpu.builds import INCLUDE_PATH, built_once, texts_of
@@ -217,8 +216,8 @@ class Emulator(Driver):
     def wait_for_device(self):
         self.streams.finish()
 
-    def bind(self, variant, name, blocks, parameters, shared_bytes=0):
-        by_value = struct(parameters)
+    def bind(self, variant, name, blocks, fields, shared_bytes=0):
+        by_value = variants.parameters(variant, name, fields)
 
         def kernel(*arrays):
             if self.checks_limits:

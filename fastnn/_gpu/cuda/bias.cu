@@ -7,7 +7,7 @@ constexpr int RESIDENT_BLOCKS = 1;
 struct Parameters {
     Format x, out;
     i64 size;
-    PerChannel bias[1 + SCALED];
+    PerChannel bias[SCALED ? 2 : 1];
 };
 
 #if SCALED

@@ -6,7 +6,7 @@
 // They are few, and come from the first-level cache.
 struct PerChannel {
     Format format;
-    i64 rounding;             // the type that they are converted to
+    ElementType rounding;     // the type that they are converted to
     Divisor inner, channels;  // `inner` adjacent elements share one
 
     // That conversion must be their only rounding.

@@ -64,34 +64,42 @@ template <class To, class From> INLINE To convert(From value) {
     }
 }
 
-// Calls body with a value of the type that has this number in fastnn/_core/dtypes.py.
-template <class Body> INLINE void with_type(i64 type, Body body) {
+// clang-format off
+enum class ElementType {
+    BOOL, INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, UINT64,
+    FLOAT16, BFLOAT16, FLOAT32, FLOAT64, COMPLEX64, COMPLEX128
+};
+// clang-format on
+
+// Calls body with a value of this type.
+template <class Body> INLINE void with_type(ElementType type, Body body) {
     switch (type) {
-        case 0: return body(Bool{});
-        case 1: return body((signed char)0);
-        case 2: return body(short{});
-        case 3: return body(int{});
-        case 4: return body(i64{});
-        case 5: return body(u8{});
-        case 6: return body((unsigned short)0);
-        case 7: return body(unsigned{});
-        case 8: return body(u64{});
-        case 9: return body(Half{});
-        case 10: return body(BFloat{});
-        case 11: return body(float{});
-        case 12: return body(double{});
-        case 13: return body(Complex64{});
-        case 14: return body(Complex128{});
+        case ElementType::BOOL: return body(Bool{});
+        case ElementType::INT8: return body((signed char)0);
+        case ElementType::INT16: return body(short{});
+        case ElementType::INT32: return body(int{});
+        case ElementType::INT64: return body(i64{});
+        case ElementType::UINT8: return body(u8{});
+        case ElementType::UINT16: return body((unsigned short)0);
+        case ElementType::UINT32: return body(unsigned{});
+        case ElementType::UINT64: return body(u64{});
+        case ElementType::FLOAT16: return body(Half{});
+        case ElementType::BFLOAT16: return body(BFloat{});
+        case ElementType::FLOAT32: return body(float{});
+        case ElementType::FLOAT64: return body(double{});
+        case ElementType::COMPLEX64: return body(Complex64{});
+        case ElementType::COMPLEX128: return body(Complex128{});
     }
 }
 
 // The value after a trip through another type.
-template <class T> INLINE T rounded_to(i64 type, T value) {
+template <class T> INLINE T rounded_to(ElementType type, T value) {
     with_type(type, [&](auto element) { value = convert<T>(convert<decltype(element)>(value)); });
     return value;
 }
 
-constexpr int PACK = same<ELEMENT, Any> ? 4 : 16 / sizeof(ELEMENT);
+constexpr int PACK_BYTES = 16, ANY_PACK = 4, MOST_STRIDES = 8;
+constexpr int PACK = same<ELEMENT, Any> ? ANY_PACK : PACK_BYTES / sizeof(ELEMENT);
 
 template <class Body> INLINE void for_each_item(Body body) { for_each_item<PACK>(body); }
 
@@ -104,15 +112,15 @@ template <class To, class From, int N> INLINE Pack<To, N> convert_pack(const Pac
     return converted;
 }
 
-// Calls body with a value of type E, or for Any, of the type with this number.
-template <class E, class Body> INLINE void with_element(i64 type, Body body) {
+// Calls body with a value of type E, or for Any, of this type.
+template <class E, class Body> INLINE void with_element(ElementType type, Body body) {
     if constexpr (same<E, Any>) with_type(type, body);
     else body(E{});
 }
 
 struct Format {
-    i64 type;
-    Axes<8> strides;  // in elements
+    ElementType type;
+    Axes<MOST_STRIDES> strides;  // in elements
 };
 
 template <class E, bool HAS_STRIDES = STRIDED> struct Array {

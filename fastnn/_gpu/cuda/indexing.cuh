@@ -1,4 +1,4 @@
-// Turning a flat index into coordinates and offsets. The structs are built in _gpu/arguments.py.
+// Turning a flat index into coordinates and offsets. _gpu/arguments.py gives the structs' fields.
 #pragma once
 
 #define INLINE __device__ __forceinline__
@@ -58,13 +58,15 @@ struct Divisor {
     }
 };
 
+struct StridedAxis {
+    Divisor length;
+    i64 stride;
+};
+
 // Up to MOST axes, innermost first.
 template <int MOST> struct Axes {
     i64 rank;
-    struct {
-        Divisor length;
-        i64 stride;
-    } axis[MOST];
+    StridedAxis axis[MOST];
 
     // Of the elements numbered first, first + step, ...
     template <int N> INLINE Pack<Index, N> offsets(Index first, Index step) const {

@@ -28,7 +28,8 @@ constexpr int RESIDENT_BLOCKS = IS_LIGHT ? 6 : 1;
 template <int LANES> constexpr int IN_FLIGHT = LANES > 1 ? GROUP : 2 * GROUP;
 
 struct Parameters {
-    i64 type, results, skipna, has_mask;
+    ElementType type;
+    i64 results, skipna, has_mask;
     Format out[1 + can_be_pair<State>];
     Ending ending;
     i64 jobs, items, slice_items, slices;
@@ -46,7 +47,8 @@ struct Arrays {
 
 // The elements numbered first, first + step, ... below `end`, each with the lanes that follow it; then zeros.
 template <class E, class To, int LANES, class Layout>
-INLINE auto fetch(const void* data, i64 type, const Layout& axes, Index base, Index first, Index step, Index end) {
+INLINE auto fetch(const void* data, ElementType type, const Layout& axes, Index base, Index first, Index step,
+                  Index end) {
     Pack<Pack<To, LANES>, IN_FLIGHT<LANES>> loads{};
     for_each_item<IN_FLIGHT<LANES> / GROUP>([&](int group) {
         const auto offsets = axes.template offsets<GROUP>(first, step);
@@ -110,7 +112,7 @@ template <bool COLUMNS, int LANES> INLINE void fold(Arrays arrays, const Paramet
     for (Index item = start + member; item < end; item += IN_FLIGHT<LANES> * team) {
         const auto loads = fetch<ELEMENT, Held, LANES>(arrays.x, p.type, p.reduced, base, item, team, end);
         Pack<Pack<Bool, 1>, IN_FLIGHT<1>> keeps;
-        if (has_mask) keeps = fetch<Bool, Bool, 1>(arrays.mask, 0, p.mask_reduced, mask_base, item, team, end);
+        if (has_mask) keeps = fetch<Bool, Bool, 1>(arrays.mask, {}, p.mask_reduced, mask_base, item, team, end);
         for_each_item<IN_FLIGHT<LANES> / GROUP>([&](int group) {
             Pack<Index, GROUP> places{};
             if constexpr (finds_place<State>)
