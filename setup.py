@@ -19,7 +19,7 @@ from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError, LinkError
 
 CPU = Path("fastnn/_cpu")
-INCLUDES = [str(CPU / "simd"), str(CPU / "runtime"), "fastnn/_system"]
+INCLUDES = [str(CPU / "simd"), str(CPU / "runtime"), "fastnn/_math", "fastnn/_system"]
 CHECKED = bool(os.environ.get("FASTNN_SANITIZE"))  # see `make sanitize`
 GENERATED = f"build/cython{'-checked' * CHECKED}"
 INSTRUCTION_SETS = runpy.run_path(str(CPU / "runtime/instruction_sets.py"))["INSTRUCTION_SETS"]
@@ -86,7 +86,8 @@ class BuildKernels(build_ext):
         threads = next(extension for extension in self.extensions if extension.name.endswith(".threads"))
         threads.libraries = ["pthread"]
         if not (WINDOWS or MACOS):  # whose threads come from the system; see system.h
-            self.add_openmp(threads)
+            threads.libraries += ["dl"]
+            self.add_openmp()
         if not CHECKED and self.probe("int main() {}\n", ["-Werror", *INTERLEAVING], []):
             for extension in self.extensions:
                 extension.extra_compile_args += INTERLEAVING * (".lrn_" in extension.name)
@@ -95,13 +96,14 @@ class BuildKernels(build_ext):
             extension.sources = cythonize([extension], build_dir=f"{GENERATED}/{extension.name}", **options)[0].sources
         super().build_extensions()
 
-    def add_openmp(self, threads: Extension) -> None:
-        threads.libraries += ["dl"]
-        if self.probe(OPENMP_PROGRAM, ["-fopenmp"], ["-fopenmp"]):
-            threads.extra_compile_args += ["-fopenmp"]
-            threads.extra_link_args += ["-fopenmp"]
-        else:
+    def add_openmp(self) -> None:
+        if not self.probe(OPENMP_PROGRAM, ["-fopenmp"], ["-fopenmp"]):
             print("warning: this compiler has no OpenMP, so fastnn will run on one thread", file=sys.stderr)
+            return
+        for extension in self.extensions:
+            if extension.name != MEMORYVIEWS and "cython.parallel" in Path(extension.sources[0]).read_text("utf-8"):
+                extension.extra_compile_args += ["-fopenmp"]
+                extension.extra_link_args += ["-fopenmp"]
 
     def best_instruction_set(self) -> str:
         def runs(name: str) -> bool:

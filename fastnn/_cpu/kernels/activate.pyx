@@ -1,11 +1,12 @@
 """A bias and a leaky ReLU: by themselves, as their gradient, or on an array's way into or out of another kernel."""
 
 cimport cython
+from cython.parallel cimport prange
 from libc.math cimport INFINITY
 from libc.stdint cimport int64_t, uint8_t
 from libc.string cimport memcpy
 
-from fastnn._cpu.runtime.threads cimport Job, ceil_div
+from fastnn._cpu.runtime.threads cimport Job, Scratch, Team, ceil_div
 from fastnn._cpu.tiles.operand cimport FLOAT32, FLOAT64, ElementType, Operand, size_of
 
 include "../tiles/per_channel.pxi"
@@ -170,7 +171,13 @@ cdef class Activation(Job):
         cdef int64_t size = self.source.size * self.source.itemsize
         return self.run(ceil_div(size, RUN_BYTES), 2 * size, 0, size)
 
-    cdef void work(self, int64_t first, int64_t last, uint8_t* scratch) noexcept nogil:
+    cdef void spread(self, Team* team) noexcept nogil:
+        cdef int member
+        for member in prange(team.members, num_threads=team.threads, schedule="static", chunksize=1):
+            self.take_tasks(team, member)
+
+    cdef void work(self, int64_t first, int64_t last, Scratch memory) noexcept nogil:
+        cdef uint8_t* scratch = memory.next
         cdef double results[BUFFER_WORDS]
         cdef double grads[BUFFER_WORDS]
         cdef ElementType type = self.source.type

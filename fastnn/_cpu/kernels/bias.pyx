@@ -1,11 +1,12 @@
 """Adding a bias along one axis, as a flat stream cut into chunks."""
 
 cimport cython
+from cython.parallel cimport prange
 from libc.stdint cimport int64_t, uint8_t
 from libc.string cimport memcpy
 
 from fastnn._cpu.tiles.operand cimport ElementType, Operand, Strides, size_of
-from fastnn._cpu.runtime.threads cimport Job, ceil_div, padded_bytes
+from fastnn._cpu.runtime.threads cimport Job, Scratch, Team, ceil_div, padded_bytes
 
 include "../tiles/per_channel.pxi"
 
@@ -75,7 +76,13 @@ cdef class BiasAdd(Job):
         cdef int64_t row_bytes = array.strides.length[0] * array.itemsize
         return array.has_rows and not array.dense and array.type == self.type and SHORT_ROW_BYTES <= row_bytes
 
-    cdef void work(self, int64_t first, int64_t last, uint8_t* scratch) noexcept nogil:
+    cdef void spread(self, Team* team) noexcept nogil:
+        cdef int member
+        for member in prange(team.members, num_threads=team.threads, schedule="static", chunksize=1):
+            self.take_tasks(team, member)
+
+    cdef void work(self, int64_t first, int64_t last, Scratch memory) noexcept nogil:
+        cdef uint8_t* scratch = memory.next
         cdef PerChannel per_channel = PerChannel(
             self.type, self.out.type, self.repeats, self.long_runs, self.buffer_bytes)
         cdef const void* biases = NULL

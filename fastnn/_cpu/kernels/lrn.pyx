@@ -7,10 +7,11 @@ it has marked, in the next wider one.
 
 cimport cython
 from cpython.mem cimport PyMem_RawCalloc, PyMem_RawFree
+from cython.parallel cimport prange
 from libc.stdint cimport int64_t, uint8_t
 from libc.string cimport memcpy, memset
 
-from fastnn._cpu.runtime.threads cimport Job, ceil_div, padded_bytes, round_up
+from fastnn._cpu.runtime.threads cimport Job, Scratch, Team, ceil_div, padded_bytes, round_up
 from fastnn._cpu.tiles.boxes cimport (
     Box, Run, copy_box, count_tiles, even_extent, find_tile, locate, next_run, run_length, stride_of, volume,
     volume_between,

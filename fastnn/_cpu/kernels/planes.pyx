@@ -4,11 +4,12 @@ An array is (samples, depth, height, width, lanes), and each sample and lane is 
 """
 
 cimport cython
+from cython.parallel cimport prange
 from libc.stdint cimport int32_t, int64_t, uint8_t
 from libc.string cimport memset
 
 from fastnn._cpu.tiles.operand cimport FLOAT32, FLOAT64, ElementType, Operand
-from fastnn._cpu.runtime.threads cimport Job, padded_bytes
+from fastnn._cpu.runtime.threads cimport Job, Scratch, Team, padded_bytes
 
 
 cdef extern from "plane_rows.hpp" namespace "fastnn" nogil:
@@ -85,7 +86,13 @@ cdef class Planes(Job):
         i += (axis > 0) * self.counts[0] + (axis > 1) * self.counts[1]
         return max(min(<int64_t>plane[i], self.lengths[axis] - self.window[axis]), 0)
 
-    cdef void work(self, int64_t first, int64_t last, uint8_t* scratch) noexcept nogil:
+    cdef void spread(self, Team* team) noexcept nogil:
+        cdef int member
+        for member in prange(team.members, num_threads=team.threads, schedule="static", chunksize=1):
+            self.take_tasks(team, member)
+
+    cdef void work(self, int64_t first, int64_t last, Scratch memory) noexcept nogil:
+        cdef uint8_t* scratch = memory.next
         cdef int64_t task
         if self.picking:
             self.pick_rows(first, last, scratch)

@@ -8,6 +8,7 @@ A cell too large for the cache is a tile by itself. It is pooled in pieces, and 
 """
 
 cimport cython
+from cython.parallel cimport prange
 from libc.math cimport exp2
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t, uintptr_t
 from libc.string cimport memcpy
@@ -22,7 +23,7 @@ from fastnn._cpu.tiles.cell_tiles cimport (
 from fastnn._cpu.tiles.cells cimport Grid, cell_end, cells_of, in_index_order, list_cells, list_positions, positions_of
 from fastnn._cpu.tiles.operand cimport FLOAT32, FLOAT64, INT64, ElementType, Operand, size_of
 from fastnn._cpu.tiles.routes cimport Routes, gather_gradients, scatter_gradients
-from fastnn._cpu.runtime.threads cimport Job, padded_bytes
+from fastnn._cpu.runtime.threads cimport Job, Scratch, Team, padded_bytes
 
 
 cdef extern from "pool_rows.hpp" namespace "fastnn" nogil:
@@ -172,7 +173,13 @@ cdef class Pooling(Job):
     cdef bint compute(self) noexcept nogil:
         return self.run(self.tiles, 8 * self.full.size, self.scratch_bytes, self.source.size * self.source.itemsize)
 
-    cdef void work(self, int64_t first, int64_t last, uint8_t* scratch) noexcept nogil:
+    cdef void spread(self, Team* team) noexcept nogil:
+        cdef int member
+        for member in prange(team.members, num_threads=team.threads, schedule="static", chunksize=1):
+            self.take_tasks(team, member)
+
+    cdef void work(self, int64_t first, int64_t last, Scratch memory) noexcept nogil:
+        cdef uint8_t* scratch = memory.next
         cdef Box tile
         cdef void* buffers[BUFFERS]
         cdef int64_t number

@@ -12,10 +12,11 @@ If squares leave the range of float64 and a result is in doubt, all is done agai
 
 cimport cython
 from cpython.mem cimport PyMem_RawCalloc, PyMem_RawFree
+from cython.parallel cimport prange
 from libc.stdint cimport INT32_MAX, INT64_MAX, int64_t, uint8_t, uint64_t
 from libc.string cimport memcpy
 
-from fastnn._cpu.runtime.threads cimport Job, ceil_div, padded_bytes, round_up
+from fastnn._cpu.runtime.threads cimport Job, Scratch, Team, ceil_div, padded_bytes, round_up
 from fastnn._cpu.tiles.boxes cimport even_extent
 from fastnn._cpu.tiles.operand cimport (
     BOOL, COMPLEX64, COMPLEX128, MAX_RANK, ElementType, Operand, Rows, Strides, size_of,
@@ -240,7 +241,13 @@ cdef class Reduction(Job):
     cdef inline States partial(self, int64_t tile, int64_t slice) noexcept nogil:
         return States(self.partials + (slice * self.tiles + tile) * self.states_bytes, self.pitch)
 
-    cdef void work(self, int64_t first, int64_t last, uint8_t* scratch) noexcept nogil:
+    cdef void spread(self, Team* team) noexcept nogil:
+        cdef int member
+        for member in prange(team.members, num_threads=team.threads, schedule="static", chunksize=1):
+            self.take_tasks(team, member)
+
+    cdef void work(self, int64_t first, int64_t last, Scratch memory) noexcept nogil:
+        cdef uint8_t* scratch = memory.next
         cdef States states = States(scratch, self.pitch)
         cdef uint8_t* spare = scratch + self.states_bytes
         cdef int64_t task, number, slice

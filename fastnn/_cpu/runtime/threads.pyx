@@ -1,11 +1,11 @@
-"""The one place that decides on threads and starts them.
+"""The one place that decides how many threads an engine's `prange` gets, and which tasks each takes.
 
-A kernel cuts its work into tasks by the shape alone, and threads only take tasks.
+An engine cuts its work into tasks by the shape alone, and threads only take tasks.
 So the number of threads never changes a result.
 """
 
 from cpython.mem cimport PyMem_RawFree, PyMem_RawMalloc
-from cython.parallel cimport parallel, prange
+from cython.parallel cimport parallel
 from libc.stdint cimport INT64_MAX, uintptr_t
 from libc.string cimport memset
 
@@ -14,8 +14,6 @@ import threading
 
 
 cdef extern from "thread_state.h" nogil:
-    ctypedef struct FloatMode:
-        pass
     cdef struct ThreadState:
         const HostPool* host
         int team, workers
@@ -51,16 +49,6 @@ cdef enum:
     MOST_CREDIT = 5_000_000  # ns
     PAUSE_PER_LOSS = 32
     LONGEST_PAUSE = 250_000_000  # ns
-
-# One call's work, as its threads see it.
-cdef struct Region:
-    void* job
-    int64_t tasks, pitch
-    int threads
-    uint8_t* scratch
-    uint8_t* taken  # for each shard
-    int64_t* alone  # for each thread, how long all the tasks would take at its pace
-    FloatMode mode
 
 cdef int user_cap = NO_LIMIT
 cdef int cpu_quota = NO_LIMIT
@@ -128,7 +116,7 @@ on_fork(before_fork, after_fork_in_child)
 
 
 cdef class Job:
-    """A kernel's work on one plan. A subclass cuts it into tasks in `compute`, and does a range of them in `work`.
+    """An engine's work on one plan. It counts its tasks in `compute`, and does a range of them in `work`.
 
     Once it is made, it never takes the GIL: at exit, Python ends a thread that asks for it, and OpenMP then aborts.
     """
@@ -144,44 +132,75 @@ cdef class Job:
         this_thread().host = NULL
         return has_run
 
-    cdef void work(self, int64_t first, int64_t last, uint8_t* scratch) noexcept nogil:
+    cdef void work(self, int64_t first, int64_t last, Scratch scratch) noexcept nogil:
         pass
+
+    cdef void spread(self, Team* team) noexcept nogil:
+        """An engine's `prange`, in which each member calls `take_tasks`. Another library's pool takes its place."""
 
     cdef bint run(self, int64_t tasks, int64_t cost, int64_t scratch_bytes, int64_t input_bytes) noexcept nogil:
         """Does all tasks, giving each thread `scratch_bytes` of its own."""
         cdef uint8_t small[SMALL_SCRATCH + 64]
         if cost < COST_PER_THREAD and padded_bytes(scratch_bytes) <= SMALL_SCRATCH:
-            self.work(0, tasks, on_a_line(small))
+            self.work(0, tasks, Scratch(on_a_line(small), on_a_line(small) + scratch_bytes))
             return True
         return self.run_on(affordable_threads(scratch_bytes, input_bytes), tasks, cost, scratch_bytes)
 
     cdef bint run_on(self, int64_t most_threads, int64_t tasks, int64_t cost, int64_t scratch_bytes) noexcept nogil:
         cdef const HostPool* host = this_thread().host
-        cdef int64_t pitch = padded_bytes(scratch_bytes), threads = min(tasks, cost // COST_PER_THREAD, most_threads)
-        cdef int team = 1
+        cdef int64_t worthwhile = min(tasks, cost // COST_PER_THREAD, most_threads)
+        cdef Team team
+        team.threads = 1
         if host:  # which does not say how many it has; those that it lacks find their shards taken
-            team = min(all_cpus, user_cap)
-        elif threads > 1 and not is_paused(cost):
-            team, host = available_threads(), system_pool()
-        threads = max(min(threads, team), 1)
+            team.threads = min(all_cpus, user_cap)
+        elif worthwhile > 1 and not is_paused(cost):
+            team.threads, host = available_threads(), system_pool()
+        team.members = max(min(worthwhile, team.threads), 1)
 
-        cdef void* memory = PyMem_RawMalloc(threads * (pitch + SHARDS_PER_THREAD + sizeof(int64_t)) + 64)
+        cdef int64_t pitch = padded_bytes(scratch_bytes)
+        cdef void* memory = PyMem_RawMalloc(team.members * (pitch + SHARDS_PER_THREAD + sizeof(int64_t)) + 64)
         if memory == NULL:
             return False
-        cdef Region region
-        region.job, region.tasks, region.pitch, region.threads = <void*>self, tasks, pitch, threads
-        region.scratch, region.mode = on_a_line(memory), get_float_mode()
-        region.taken = region.scratch + threads * pitch
-        region.alone = <int64_t*>(region.taken + threads * SHARDS_PER_THREAD)
-        memset(region.taken, 0, threads * SHARDS_PER_THREAD)
-        if threads == 1:
-            self.work(0, tasks, region.scratch)
+        team.job, team.tasks, team.mode = <void*>self, tasks, get_float_mode()
+        team.scratch, team.scratch_bytes = on_a_line(memory), scratch_bytes
+        team.taken = team.scratch + team.members * pitch
+        team.alone = <int64_t*>(team.taken + team.members * SHARDS_PER_THREAD)
+        memset(team.taken, 0, team.members * SHARDS_PER_THREAD)
+        if team.members == 1:
+            self.work(0, tasks, scratch_of(&team, 0))
         elif host:
-            host.run(host.context, take_shards, threads, &region)
+            host.run(host.context, as_member, team.members, &team)
         else:
-            note_saving(run_on_team(&region, team), cost)
+            note_saving(run_on_openmp(self, &team), cost)
         PyMem_RawFree(memory)
         return True
+
+    cdef void take_tasks(self, Team* team, int member) noexcept nogil:
+        """Its own shards first, whose data the last call left in this core's caches; then what others have left."""
+        # Flushing subnormals is a mode of each thread, and a worker must round as the caller would.
+        cdef FloatMode own_mode = get_float_mode()
+        set_float_mode(team.mode)
+        cdef int64_t shards = team.members * SHARDS_PER_THREAD, own = member * SHARDS_PER_THREAD
+        cdef int64_t step, shard, first, last, done = 0, start = nanoseconds()
+        for step in range(shards):
+            shard = own + step
+            if step >= SHARDS_PER_THREAD:  # backwards, to meet their owner as late as possible
+                shard = (own + shards - 1 - (step - SHARDS_PER_THREAD)) % shards
+            first, last = team.tasks * shard // shards, team.tasks * (shard + 1) // shards
+            if first < last and claim(team.taken + shard):
+                self.work(first, last, scratch_of(team, member))
+                done += last - first
+        team.alone[member] = <int64_t>((nanoseconds() - start) * (<double>team.tasks / done)) if done else INT64_MAX
+        set_float_mode(own_mode)
+
+
+cdef void as_member(void* team, size_t member) noexcept nogil:
+    (<Job>(<Team*>team).job).take_tasks(<Team*>team, member)
+
+
+cdef inline Scratch scratch_of(const Team* team, int member) noexcept nogil:
+    cdef uint8_t* start = team.scratch + member * padded_bytes(team.scratch_bytes)
+    return Scratch(start, start + team.scratch_bytes)
 
 
 cdef inline uint8_t* on_a_line(void* memory) noexcept nogil:
@@ -204,49 +223,26 @@ cdef void note_saving(int64_t saved, int64_t cost) noexcept nogil:
         own.pause_cost, own.credit = 2 * cost, 0
 
 
-cdef int64_t run_on_team(Region* region, int team) noexcept nogil:
+cdef int64_t run_on_openmp(Job job, Team* team) noexcept nogil:
     """Returns the nanoseconds that the workers saved.
 
     libgomp ends the workers that a team leaves out, and starts them again for the next. So the whole team comes, even
     if fewer threads have work; and one that is smaller than PyTorch's stays out of the thread pool that they share.
     """
     cdef ThreadState* own = this_thread()
-    team = own.team or team
-    cdef bint pooled = not (own.pool_is_lost or (team < omp_get_max_threads() and runtime_is_shared()))
-    if team - 1 <= own.workers or can_start(team - 1 - own.workers, stack_bytes):  # else the runtime would exit
-        own.workers = team - 1
+    cdef int wanted = own.team or team.threads
+    cdef bint pooled = not (own.pool_is_lost or (wanted < omp_get_max_threads() and runtime_is_shared()))
+    if wanted - 1 <= own.workers or can_start(wanted - 1 - own.workers, stack_bytes):  # else the runtime would exit
+        own.workers = wanted - 1
+    team.threads = own.workers + 1
 
     cdef int64_t start = nanoseconds(), alone = INT64_MAX
     if pooled:
-        run_region(region, own.workers + 1)
+        job.spread(team)
     else:
         with parallel(num_threads=1):  # a nested region has workers of its own, which end with it
-            run_region(region, own.workers + 1)
+            job.spread(team)
     cdef int member
-    for member in range(region.threads):
-        alone = min(alone, region.alone[member])
+    for member in range(team.members):
+        alone = min(alone, team.alone[member])
     return alone - (nanoseconds() - start)
-
-
-cdef void run_region(Region* region, int team) noexcept nogil:
-    cdef int member
-    for member in prange(region.threads, num_threads=team, schedule="static", chunksize=1):
-        take_shards(region, member)
-
-
-cdef void take_shards(void* shared, size_t member) noexcept nogil:
-    """Its own first, whose data the last call left in this core's caches; then, backwards, what others have left."""
-    cdef Region* region = <Region*>shared
-    # Flushing subnormals is a mode of each thread, and a worker must round as the caller would.
-    cdef FloatMode own_mode = get_float_mode()
-    set_float_mode(region.mode)
-    cdef int64_t step, shard, shards = region.threads * SHARDS_PER_THREAD, own = member * SHARDS_PER_THREAD
-    cdef int64_t first, last, done = 0, start = nanoseconds()
-    for step in range(shards):
-        shard = own + step if step < SHARDS_PER_THREAD else (own + shards + SHARDS_PER_THREAD - 1 - step) % shards
-        first, last = region.tasks * shard // shards, region.tasks * (shard + 1) // shards
-        if first < last and claim(region.taken + shard):
-            (<Job>region.job).work(first, last, region.scratch + member * region.pitch)
-            done += last - first
-    region.alone[member] = <int64_t>((nanoseconds() - start) * (<double>region.tasks / done)) if done else INT64_MAX
-    set_float_mode(own_mode)

@@ -75,7 +75,7 @@ template <class T> struct Powers {
             });
     }
     INLINE void finish() const {
-        if (any<T>(too_low)) std::feraiseexcept(FE_UNDERFLOW);
+        if (any(too_low)) std::feraiseexcept(FE_UNDERFLOW);
     }
 };
 

@@ -31,7 +31,11 @@ namespace fastnn {
 constexpr int VECTOR_BYTES = FASTNN_VECTOR_BYTES;
 static_assert(VECTOR_BYTES <= 64, "buffers have a cache line of slack, and copy_short moves less than one");
 
+using i64 = int64_t;
+using u64 = uint64_t;
+
 template <class A, class B> constexpr bool same = std::is_same_v<A, B>;
+template <bool FIRST, class A, class B> using Either = std::conditional_t<FIRST, A, B>;
 template <class T> constexpr int lanes = same<T, Extended> ? 1 : VECTOR_BYTES / sizeof(T);
 
 template <class T, int N> struct VectorOf {
@@ -64,6 +68,9 @@ template <class To, class From> INLINE To reinterpret(From from) {
     std::memcpy(&to, &from, std::min(sizeof to, sizeof from));
     return to;
 }
+
+template <class V> INLINE auto bits_of(V v) { return (Bits<LaneOf<V>>)v; }
+template <class T> INLINE Vec<T> from_bits(Bits<T> bits) { return (Vec<T>)bits; }
 
 template <class T> INLINE Vec<T> splat(T value) { return value - Vec<T>{}; }
 template <class T> INLINE Vec<T> constant(double value) {
@@ -274,7 +281,8 @@ INLINE Vec<float> estimate_inverse_root(Vec<float> v) {
 }
 
 // Whether the top bit of any lane is set.
-template <class T> INLINE bool any(Mask<T> mask) {
+template <class M> INLINE bool any(M mask) {
+    using T [[maybe_unused]] = LaneOf<M>;
 #ifdef FASTNN_AVX2
     return sizeof(T) == 4 ? _mm256_movemask_ps((__m256)mask) : _mm256_movemask_pd((__m256d)mask);
 #elif defined(__SSE2__)
@@ -284,6 +292,8 @@ template <class T> INLINE bool any(Mask<T> mask) {
     return halves[0] | halves[1];
 #endif
 }
+
+template <class M> INLINE M opposite(M mask) { return ~mask; }
 
 // mask ? a : b, where GCC would first compare a combined mask with zero.
 template <class M, class V> INLINE V select(M mask, V a, V b) {

@@ -19,7 +19,7 @@ template <class Terms> bool has_doubtful_variance(States states, int64_t count, 
     for (int64_t i = 0; i < count; i += Of::L) {
         const Moments m = Terms::moments(Of::read(states, i), *ending);
         const Mask<double> is_result = first_lanes<double>(std::min<int64_t>(count - i, Of::L)) & (m.count > 0);
-        if (any<double>(is_result & (is_huge(m) | is_tiny(m)))) return true;
+        if (any(is_result & (is_huge(m) | is_tiny(m)))) return true;
     }
     return false;
 }

@@ -161,7 +161,13 @@ cdef class Boxes(Attempt):
         copy_box(part, &self.shape)
         table.extent[axis], part.extent[axis] = ceil_div(self.whole.extent[axis], self.stages[number].chunk), 1
 
-    cdef void work(self, int64_t first, int64_t last, uint8_t* scratch) noexcept nogil:
+    cdef void spread(self, Team* team) noexcept nogil:
+        cdef int member
+        for member in prange(team.members, num_threads=team.threads, schedule="static", chunksize=1):
+            self.take_tasks(team, member)
+
+    cdef void work(self, int64_t first, int64_t last, Scratch memory) noexcept nogil:
+        cdef uint8_t* scratch = memory.next
         cdef Arena arena
         cdef Box tile, table, part
         cdef int64_t number

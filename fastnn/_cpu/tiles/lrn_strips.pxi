@@ -121,7 +121,13 @@ cdef class Strips(Attempt):
     cdef bint compute(self) noexcept nogil:
         return self.run(self.tiles, self.cost, self.scratch_bytes, self.input_bytes)
 
-    cdef void work(self, int64_t first, int64_t last, uint8_t* scratch) noexcept nogil:
+    cdef void spread(self, Team* team) noexcept nogil:
+        cdef int member
+        for member in prange(team.members, num_threads=team.threads, schedule="static", chunksize=1):
+            self.take_tasks(team, member)
+
+    cdef void work(self, int64_t first, int64_t last, Scratch memory) noexcept nogil:
+        cdef uint8_t* scratch = memory.next
         cdef Norm norm = self.norm
         cdef int64_t number, rest
         cdef Strip tile

@@ -2,9 +2,10 @@
 
 cimport cython
 cimport numpy as cnp
+from cython.parallel cimport prange
 from libc.stdint cimport int64_t, uint8_t
 
-from fastnn._cpu.runtime.threads cimport Job, affordable_threads, available_threads, set_team
+from fastnn._cpu.runtime.threads cimport Job, Scratch, Team, affordable_threads, available_threads, set_team
 from fastnn._cpu.tiles.operand cimport Memory, Operand, memory_of
 
 import numpy as np
@@ -143,7 +144,13 @@ cdef class Tiles(Job):
             first = Stage(self.job_for, stage, first, self.plan.buffer_bytes)
         return first
 
-    cdef void work(self, int64_t first, int64_t last, uint8_t* scratch) noexcept nogil:
+    cdef void spread(self, Team* team) noexcept nogil:
+        cdef int member
+        for member in prange(team.members, num_threads=team.threads, schedule="static", chunksize=1):
+            self.take_tasks(team, member)
+
+    cdef void work(self, int64_t first, int64_t last, Scratch memory) noexcept nogil:
+        cdef uint8_t* scratch = memory.next
         cdef Memory tiles[MOST_ARRAYS]
         cdef int64_t task, chain
         cdef int team = set_team(1) if self.threads > 1 else 0

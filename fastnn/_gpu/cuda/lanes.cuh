@@ -1,0 +1,51 @@
+// What the formulas of _math need from a device. Here a thread is one lane, and a comparison gives a bool.
+#pragma once
+
+#include "elements.cuh"
+
+#define INLINED
+
+namespace fastnn {
+
+template <class T> using Vec = T;
+template <class T> constexpr int lanes = 1;
+template <class T> using Int = Either<sizeof(T) == 8, i64, int>;
+template <class T> using UInt = Either<sizeof(T) == 8, u64, unsigned>;
+template <class T> constexpr bool is_floating = same<T, float> || same<T, double>;
+
+template <class T> INLINE T splat(T value) { return value; }
+template <class To, class T> INLINE To cast(T value) { return To(value); }
+template <class T> INLINE T select(bool mask, T a, T b) { return mask ? a : b; }
+template <class T> INLINE bool exceeds(T a, T b) { return a > b; }
+template <class T> INLINE bool is_finite(T value) { return value - value == 0; }
+template <class T> INLINE T magnitude(T value) { return fabs(value); }
+template <class T> INLINE T square_root(T value) { return sqrt(value); }
+template <class T> INLINE T mul_add(T a, T b, T c) { return fma(a, b, c); }
+INLINE bool any(bool mask) { return mask; }
+INLINE bool opposite(bool mask) { return !mask; }
+
+// As bytes, since the fields of an accumulator may have other types than its Lane.
+template <class To, class From> INLINE To same_bits(const From* from) {
+    To value;
+    memcpy(&value, from, sizeof value);
+    return value;
+}
+template <class T> INLINE T load(const T* from) { return same_bits<T>(from); }
+template <class T> INLINE void store(T* to, T value) { memcpy(to, &value, sizeof value); }
+template <class T> INLINE UInt<T> bits_of(T value) { return same_bits<UInt<T>>(&value); }
+template <class T> INLINE T from_bits(UInt<T> bits) { return same_bits<T>(&bits); }
+
+template <class Body> INLINE void unrolled(int count, Body body) {
+#pragma unroll
+    for (int i = 0; i < count; i++) body(i);
+}
+
+// The larger or the smaller, and NaN where either is.
+template <bool LARGER, class T> INLINE T extreme(T a, T b) {
+    if constexpr (same<T, float>) return LARGER ? larger_or_nan(a, b) : -larger_or_nan(-a, -b);
+    else return (LARGER ? a > b : a < b) || a != a ? a : b;
+}
+
+}  // namespace fastnn
+
+using namespace fastnn;

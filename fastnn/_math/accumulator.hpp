@@ -1,0 +1,113 @@
+// The formulas in this folder are read by the C++ compiler, where a Vec is a vector of lanes, and by NVRTC, where it is
+// one number. So they use only operators, `?:` and the few lane functions that both devices have.
+//
+// An accumulator is a struct of equally wide Vecs, its fields, that stands for the values seen so far. It has
+//   Lane, Input       the type of a field's lanes, and the one that elements are converted to
+//   identity()        the state of no values
+//   of(value)         the state of one
+//   a.join(b)         the state of both
+//   from(narrower)    perhaps: the same state as a cheaper accumulator holds, which is right for fewer or tamer values
+#pragma once
+
+#ifdef FASTNN_VECTOR_BYTES
+#include "elements.hpp"
+#else
+#include "lanes.cuh"
+#endif
+
+namespace fastnn {
+
+using Doubles = Vec<double>;
+
+template <class T> INLINE Vec<T> infinity() {
+    return from_bits<T>(splat<UInt<T>>(sizeof(T) == 4 ? 0x7f800000 : UInt<T>(u64(0x7ff) << 52)));
+}
+template <class T> INLINE Vec<T> not_a_number() { return from_bits<T>(splat<UInt<T>>(UInt<T>(-1) >> 1)); }
+
+template <class A> constexpr int FIELDS = sizeof(A) / sizeof(Vec<typename A::Lane>);
+
+// For an engine, which stores and shuffles fields without knowing them.
+template <class A> INLINE Vec<typename A::Lane> field_of(const A& state, int number) {
+    return load((const typename A::Lane*)&state + number * lanes<typename A::Lane>);
+}
+template <class A, class Field> INLINE A from_fields(Field field) {
+    using T = typename A::Lane;
+    A state;
+    unrolled(FIELDS<A>, [&](int number) INLINED { store((T*)&state + number * lanes<T>, Vec<T>(field(number))); });
+    return state;
+}
+
+template <class To, class From> INLINE To widened(From state) {
+    if constexpr (same<To, From>) return state;
+    else return To::from(state);
+}
+
+// An accumulator overrides those of these that it needs. An engine settles a state at least after every four terms.
+template <class A> INLINE A settled(A state) { return state; }
+template <class A> constexpr bool ignores_zeros = false;
+template <class A> constexpr bool finds_place = false;
+
+// The state of the same values, had they come so many places later.
+template <class A, class Distance> INLINE A moved(A state, Distance) { return state; }
+
+// The base of an accumulator that joins as A does, but takes other terms.
+template <class A, class Self> struct Like : A {
+    static INLINE Self identity() { return {{A::identity()}}; }
+    INLINE Self join(const Self& other) const { return {{A::join(other)}}; }
+};
+
+// Two accumulators of the same values.
+template <class A, class B> struct Both {
+    using Lane = typename A::Lane;
+    using Input = typename A::Input;
+    A first;
+    B second;
+
+    static INLINE Both identity() { return {A::identity(), B::identity()}; }
+    static INLINE Both of(Vec<Input> value) { return {A::of(value), B::of(value)}; }
+    INLINE Both join(const Both& other) const { return {first.join(other.first), second.join(other.second)}; }
+    template <class C, class D> static INLINE Both from(Both<C, D> narrower) {
+        return {widened<A>(narrower.first), widened<B>(narrower.second)};
+    }
+};
+
+// With the number of values. Where none is left out, an engine folds A alone and knows the count.
+template <class A> struct Counted {
+    using Lane = typename A::Lane;
+    using Input = typename A::Input;
+    A values;
+    Vec<Lane> count;
+
+    static INLINE Counted identity() { return {A::identity(), Vec<Lane>{}}; }
+    static INLINE Counted of(Vec<Input> value) { return {A::of(value), splat<Lane>(1)}; }
+    INLINE Counted join(const Counted& other) const { return {values.join(other.values), count + other.count}; }
+    template <class B> static INLINE Counted from(Counted<B> narrower) {
+        return {widened<A>(narrower.values), narrower.count};
+    }
+};
+template <class A> INLINE Counted<A> settled(Counted<A> state) { return {settled(state.values), state.count}; }
+
+template <class A> struct WithoutCount {
+    using type = A;
+};
+template <class A> struct WithoutCount<Counted<A>> {
+    using type = A;
+};
+template <class A> using Uncounted = typename WithoutCount<A>::type;
+
+// An accumulator for each part of complex numbers.
+template <class A> struct Parts {
+    using Lane = double;
+    using Input = Complex<double>;
+    A real, imag;
+
+    static INLINE Parts identity() { return {A::identity(), A::identity()}; }
+    static INLINE Parts of(Complex<Doubles> value) { return {A::of(value.real), A::of(value.imag)}; }
+    INLINE Parts join(const Parts& other) const { return {real.join(other.real), imag.join(other.imag)}; }
+    template <class B> static INLINE Parts from(Parts<B> narrower) {
+        return {widened<A>(narrower.real), widened<A>(narrower.imag)};
+    }
+};
+template <class A> INLINE Parts<A> settled(Parts<A> state) { return {settled(state.real), settled(state.imag)}; }
+
+}  // namespace fastnn

@@ -1,0 +1,71 @@
+// The largest or smallest value, and where it stands.
+#pragma once
+
+#include "accumulator.hpp"
+
+namespace fastnn {
+
+template <class T> INLINE Vec<T> highest() {
+    if constexpr (is_floating<T>) return infinity<T>();
+    else return splat<T>(T(-1) < T(0) ? UInt<T>(-1) >> 1 : UInt<T>(-1));
+}
+template <class T> INLINE Vec<T> lowest() {
+    if constexpr (is_floating<T>) return -infinity<T>();
+    else return ~highest<T>();
+}
+
+// NaN if any value is.
+template <class T, bool LARGEST> struct Extreme {
+    using Lane = T;
+    using Input = T;
+    Vec<T> value;
+
+    static INLINE Extreme identity() { return {LARGEST ? lowest<T>() : highest<T>()}; }
+    static INLINE Extreme of(Vec<T> value) { return {value}; }
+    INLINE Extreme join(Extreme other) const { return {extreme<LARGEST>(other.value, value)}; }
+};
+
+// An integer that rises with the value, or falls unless LARGEST. NaN ranks highest, and both zeros alike.
+template <class S, bool LARGEST> INLINE Vec<Int<S>> rank_of(Vec<S> value) {
+    using Ranks = Vec<Int<S>>;
+    if constexpr (is_floating<S>) {
+        const Ranks bits = (Ranks)bits_of(value), size = bits & highest<Int<S>>();
+        const Ranks falls = (LARGEST ? bits : ~bits) >> (8 * sizeof(S) - 1);
+        return select(exceeds(size, (Ranks)bits_of(infinity<S>())), highest<Int<S>>(), (size ^ falls) - falls);
+    } else {
+        const Ranks rank = (Ranks)(value ^ lowest<S>()) ^ lowest<Int<S>>();
+        return LARGEST ? rank : ~rank;
+    }
+}
+
+// The highest rank, and the first place that has it. Values may be joined in any order.
+template <class T> struct FirstHighest {
+    using Lane = T;
+    static constexpr T NOWHERE = T(1) << (8 * sizeof(T) - 2);  // or anywhere beyond
+    Vec<T> rank, place;
+
+    static INLINE FirstHighest identity() { return {lowest<T>(), splat(NOWHERE)}; }
+    INLINE FirstHighest join(FirstHighest other) const {
+        const auto wins =
+            exceeds(other.rank, rank) | (opposite(exceeds(rank, other.rank)) & exceeds(place, other.place));
+        // No instruction gives the larger of two 64-bit integers.
+        const Vec<T> higher = sizeof(T) == 4 ? extreme<true>(rank, other.rank) : select(wins, other.rank, rank);
+        return {higher, select(wins, other.place, place)};
+    }
+};
+
+// The same of values, whose own place is 0 until they are moved.
+template <class S, bool LARGEST, class T = Int<S>>
+struct FirstExtreme : Like<FirstHighest<T>, FirstExtreme<S, LARGEST, T>> {
+    using Input = S;
+    static INLINE FirstExtreme of(Vec<S> value) { return {{{cast<T>(rank_of<S, LARGEST>(value)), Vec<T>{}}}}; }
+};
+template <class S, bool LARGEST, class T> constexpr bool finds_place<FirstExtreme<S, LARGEST, T>> = true;
+
+template <class S, bool LARGEST, class T, class Distance>
+INLINE auto moved(FirstExtreme<S, LARGEST, T> state, Distance distance) {
+    state.place += distance;
+    return state;
+}
+
+}  // namespace fastnn
