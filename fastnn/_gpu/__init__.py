@@ -11,7 +11,7 @@ from fastnn._core.arguments import Shape
 from fastnn._core.backend import Array, Backend, Compute, Kernel
 from fastnn._core.dtypes import DType
 from fastnn._core.plans import LrnPlan, Plan, ReducePlan, StagedPlan
-from fastnn._gpu import activate, bias, large_lrn, lrn, planes, pool, reduce, stages
+from fastnn._gpu import activate, bias, large_lrn, lrn, pool, reduce, stages
 from fastnn._gpu.arguments import MOST_STRIDES, Operand, merged
 from fastnn._gpu.driver import Driver
 from fastnn._gpu.variants import PACK_BYTES
@@ -26,8 +26,6 @@ _KERNELS: dict[str, Callable[..., Kernel]] = {
     "avg_pool": pool.prepare,
     "max_pool_grad": pool.prepare,
     "avg_pool_grad": pool.prepare,
-    "plane_max": planes.planes,
-    "plane_max_grad": planes.planes,
     "reduce": reduce.reduce,
 }
 _MOST_LAYOUTS = 16  # of its arrays, that a plan keeps launches for

@@ -8,9 +8,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastnn._devices import adopt
-from fastnn._ops import planes
-
 torch = pytest.importorskip("torch")
 from fastnn.compat import torch as ours  # noqa: E402
 from fastnn.compat.torch import _bridge, _lrn_compiled, _lrn_operators, _pooling  # noqa: E402
@@ -83,30 +80,6 @@ def test_pooling_has_pytorchs_values_indices_and_random_stream(pooling, unbatche
             )
         )
     torch.testing.assert_close(*results, rtol=0, atol=0, equal_nan=True)
-
-
-@given(poolings())
-def test_the_plane_kernels_on_every_back_end(device, pooling):
-    x, window, counts = pooling
-    samples = torch.rand(*x.shape[:2], len(window), generator=torch.Generator().manual_seed(0)).to(x.dtype) * 0.99
-    pool = getattr(F, f"fractional_max_pool{len(window)}d")
-    (y, indices), dx = with_gradient(lambda x: pool(x, window, counts, None, True, samples), x)
-    per_axis = (samples.flip(2) if len(window) == 2 else samples).split(1, 2)
-    starts = torch.cat(
-        list(map(_pooling.window_starts, per_axis, np.subtract(x.shape[2:], window).tolist(), counts)), 2
-    )
-
-    def array(tensor, blank=False):
-        tensor = (tensor * 0 if blank else tensor).detach().contiguous(memory_format=_pooling._format_of(x))
-        return device.put(adopt("x", tensor)[1])
-
-    results = array(indices, True), array(y, True), array(dx, True)
-    backend, _ = adopt("x", results[0])
-    planes.plane_max(backend, array(x), device.put(starts.numpy()), window, *results[:2])
-    grad = array(random(*y.shape, seed=1).mul(4).round().to(y))
-    planes.plane_max_grad(backend, grad, device.put(starts.numpy()), window, results[0], results[2])
-    for result, expected in zip(results, (indices, y, dx), strict=True):
-        np.testing.assert_array_equal(device.get(result).astype("f8"), expected.detach().double())
 
 
 @pytest.mark.parametrize("wanted", [2, "yes", "", None, torch.tensor(True)])

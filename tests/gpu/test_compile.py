@@ -11,9 +11,7 @@ from operations import REDUCTIONS
 
 import fastnn
 from fastnn._core.dtypes import Element
-from fastnn._devices import BACKENDS
 from fastnn._gpu import arguments, variants
-from fastnn._ops import planes
 from gpu import limits
 from gpu.emulator import DeviceArray
 from gpu.recorder import recording
@@ -64,10 +62,6 @@ def ask_for(pairs_of_dtypes):
 def every_build():
     with recording(checks_limits=False) as first:
         ask_for(itertools.product(DTYPES, repeat=2))
-        for dtype in ar.FLOATS:
-            x, starts, indices = (np.zeros((1, 1, 1, 1), d).view(DeviceArray) for d in (dtype, "i4", "i8"))
-            for function in (planes.plane_max, planes.plane_max_grad):
-                function(BACKENDS[DeviceArray], x, starts[0].repeat(2, 2), [1, 1], indices, x.copy())
     with recording(checks_limits=False) as huge, pytest.MonkeyPatch.context() as patch:
         patch.setattr(arguments, "NARROW_LIMIT", 0)
         ask_for([("f4", "f4")])
