@@ -51,8 +51,8 @@ def docstrings_with_examples():
     """From the sources, so that none is out of reach and collecting them imports no framework."""
     for source in SOURCES:
         text = read(PACKAGE / source)
-        for match in re.finditer(r'"""(.*?)"""', text, re.DOTALL):
-            if ">>>" in match[1]:
+        for match in re.finditer(r'f?"""(.*?)"""', text, re.DOTALL):
+            if ">>>" in match[1] and not match[0].startswith("f"):  # a template's examples are run once filled in
                 line = text.count("\n", 0, match.start())
                 yield pytest.param(source, line, inspect.cleandoc(match[1]), id=f"{source.as_posix()}:{line + 1}")
 

@@ -1,3 +1,5 @@
+import doctest
+import pickle
 import subprocess
 import sys
 import types
@@ -121,6 +123,14 @@ def test_reductions(name, dtype, shape, axis):
         return
     for keepdims in (False, True):
         assert_agree(getattr(ours, name)(x, axis, keepdims), getattr(tf.math, name)(x, axis, keepdims))
+
+
+@pytest.mark.parametrize("name", [name for name in ours.__all__ if name.startswith("reduce_")])
+def test_a_reduction_has_its_own_name_and_example(name):
+    function = getattr(ours, name)
+    assert pickle.loads(pickle.dumps(function)) is function
+    test = doctest.DocTestParser().get_doctest(function.__doc__, {}, name, None, 0)
+    assert tuple(doctest.DocTestRunner().run(test)) == (0, 2)
 
 
 def test_searches_and_lists():

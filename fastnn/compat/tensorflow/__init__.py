@@ -22,13 +22,15 @@ array([4, 6], dtype=int32)
 """
 
 import sys
+from collections.abc import Callable
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 from fastnn._core.arguments import integer, is_sequence, shown, truth
 from fastnn._core.backend import Array
-from fastnn.compat.tensorflow._operands import tensorflow_for
-from fastnn.compat.tensorflow._pooling import Pooled
-from fastnn.compat.tensorflow._raw_ops import raw_ops
+from fastnn.compat.tensorflow import _bias, _lrn, _pooling, _reductions
+from fastnn.compat.tensorflow._operands import holds_tensor, tf
 
 __all__ = [
     "bias_add",
@@ -78,7 +80,7 @@ def local_response_normalization(
     >>> nn.local_response_normalization([[[[3.0, 4.0]]]], depth_radius=1, bias=0).round(3)
     array([[[[0.6, 0.8]]]], dtype=float32)
     """
-    return raw_ops.LRN(input=input, depth_radius=depth_radius, bias=bias, alpha=alpha, beta=beta, name=name)
+    return _lrn.LRN(input=input, depth_radius=depth_radius, bias=bias, alpha=alpha, beta=beta, name=name)
 
 
 lrn = local_response_normalization
@@ -96,7 +98,7 @@ def bias_add(value: Array, bias: Array, data_format: str | None = None, name: st
     text = "NHWC" if data_format is None else data_format
     if not isinstance(text, str) or not (text.startswith("NC") or (text.startswith("N") and text.endswith("C"))):
         raise ValueError(f"data_format={shown(data_format)} must have the form 'N...C' or 'NC...'")
-    return raw_ops.BiasAdd(value=value, bias=bias, data_format="NCHW" if text.startswith("NC") else "NHWC", name=name)
+    return _bias.BiasAdd(value=value, bias=bias, data_format="NCHW" if text.startswith("NC") else "NHWC", name=name)
 
 
 def fractional_max_pool(
@@ -119,7 +121,7 @@ def fractional_max_pool(
     config = sys.modules.get("tensorflow.python.framework.config")
     if config and config.is_op_determinism_enabled() and integer("seed", seed) == 0:
         raise ValueError("seed=0 draws new regions in every call, but must not while op determinism is enabled")
-    return _pool(raw_ops.FractionalMaxPool, value, pooling_ratio, pseudo_random, overlapping, seed, name)
+    return _pool(True, value, pooling_ratio, pseudo_random, overlapping, seed, name)
 
 
 def fractional_avg_pool(
@@ -139,135 +141,68 @@ def fractional_avg_pool(
     >>> y.ravel(), rows
     (array([ 2.5,  4.5, 10.5, 12.5]), array([0, 2, 4]))
     """
-    return _pool(raw_ops.FractionalAvgPool, value, pooling_ratio, pseudo_random, overlapping, seed, name)
+    return _pool(False, value, pooling_ratio, pseudo_random, overlapping, seed, name)
 
 
 def _pool(
-    operation: Any, value: Array, ratio: Any, pseudo_random: bool, overlapping: bool, seed: int, name: str | None
-) -> Pooled:
+    is_max: bool, value: Array, ratio: Any, pseudo_random: bool, overlapping: bool, seed: int, name: str | None
+) -> _pooling.Pooled:
     ratios = list(ratio[:5]) if is_sequence(ratio) else [ratio]
     if len(ratios) in (1, 2):
         ratios = [1, ratios[0], ratios[-1], 1]
-    seeds = _seeds(integer("seed", seed), tensorflow_for(value))
-    pooled: Pooled = operation(
-        value=value,
-        pooling_ratio=ratios,
-        pseudo_random=pseudo_random,
-        overlapping=overlapping,
-        deterministic=any(seeds),
-        seed=seeds[0],
-        seed2=seeds[1],
-        name=name,
-    )
-    return pooled
+    seed, seed2 = _seeds(integer("seed", seed), value)
+    pool = partial(_pooling.pool, is_max, pooling_ratio=ratios, pseudo_random=pseudo_random, overlapping=overlapping)
+    return pool(value=value, deterministic=bool(seed or seed2), seed=seed, seed2=seed2, name=name)
 
 
-def _seeds(seed: int, tf: Any) -> tuple[int, int]:
+def _seeds(seed: int, value: Any) -> tuple[int, int]:
     if seed == 0:
         return 0, 0
-    if tf is not None and _global_seed is None:  # a tensor follows tf.random.set_seed
+    if _global_seed is None and holds_tensor(value):  # which follows tf.random.set_seed
         return tuple(tf.compat.v1.random.get_seed(seed))
     seeds = (_DEFAULT_SEED if _global_seed is None else _global_seed) % _MODULUS, seed % _MODULUS
     return seeds if any(seeds) else (0, _MODULUS)
 
 
-def reduce_sum(input_tensor: Array, axis: Any = None, keepdims: bool = False, name: str | None = None) -> Array:
-    """As `tf.math.reduce_sum`.
+def _reduction(operator: str, example: str, result: str, remark: str = "") -> Callable[..., Array]:
+    def reduce(input_tensor: Array, axis: Any = None, keepdims: bool = False, name: str | None = None) -> Array:
+        keepdims = truth("keepdims", keepdims)
+        return _reductions.reduce(operator, input=input_tensor, axis=axis, keep_dims=keepdims, name=name)
+
+    reduce.__name__ = reduce.__qualname__ = f"reduce_{operator}"
+    reduce.__doc__ = f"""As `tf.math.reduce_{operator}`{remark}.
 
     Examples
     --------
     >>> from fastnn.compat import tensorflow as nn
-    >>> nn.reduce_sum([[1, 2], [3, 4]], axis=1)
-    array([3, 7], dtype=int32)
+    >>> nn.reduce_{operator}({example}, axis=1).tolist()
+    {result}
     """
-    return raw_ops.Sum(input=input_tensor, axis=axis, keep_dims=truth("keepdims", keepdims), name=name)
+    return reduce
 
 
-def reduce_mean(input_tensor: Array, axis: Any = None, keepdims: bool = False, name: str | None = None) -> Array:
-    """As `tf.math.reduce_mean`, which rounds a mean of integers towards zero.
+reduce_sum = _reduction("sum", "[[1, 2], [3, 4]]", "[3, 7]")
+reduce_mean = _reduction("mean", "[[1, 2], [3, 4]]", "[1, 3]", ", which rounds a mean of integers towards zero")
+reduce_prod = _reduction("prod", "[[1, 2], [3, 4]]", "[2, 12]")
+reduce_min = _reduction("min", "[[1, 2], [3, 4]]", "[1, 3]")
+reduce_max = _reduction("max", "[[1, 2], [3, 4]]", "[2, 4]")
+reduce_all = _reduction("all", "[[True, False], [True, True]]", "[False, True]")
+reduce_any = _reduction("any", "[[True, False], [False, False]]", "[True, False]")
+reduce_euclidean_norm = _reduction("euclidean_norm", "[[3.0, 4.0]]", "[5.0]")
 
-    Examples
-    --------
-    >>> from fastnn.compat import tensorflow as nn
-    >>> nn.reduce_mean([[1, 2], [3, 4]], axis=1)
-    array([1, 3], dtype=int32)
-    """
-    return raw_ops.Mean(input=input_tensor, axis=axis, keep_dims=truth("keepdims", keepdims), name=name)
-
-
-def reduce_prod(input_tensor: Array, axis: Any = None, keepdims: bool = False, name: str | None = None) -> Array:
-    """As `tf.math.reduce_prod`.
-
-    Examples
-    --------
-    >>> from fastnn.compat import tensorflow as nn
-    >>> nn.reduce_prod([[1, 2], [3, 4]], axis=1)
-    array([ 2, 12], dtype=int32)
-    """
-    return raw_ops.Prod(input=input_tensor, axis=axis, keep_dims=truth("keepdims", keepdims), name=name)
-
-
-def reduce_min(input_tensor: Array, axis: Any = None, keepdims: bool = False, name: str | None = None) -> Array:
-    """As `tf.math.reduce_min`.
-
-    Examples
-    --------
-    >>> from fastnn.compat import tensorflow as nn
-    >>> nn.reduce_min([[1, 2], [3, 4]], axis=1)
-    array([1, 3], dtype=int32)
-    """
-    return raw_ops.Min(input=input_tensor, axis=axis, keep_dims=truth("keepdims", keepdims), name=name)
-
-
-def reduce_max(input_tensor: Array, axis: Any = None, keepdims: bool = False, name: str | None = None) -> Array:
-    """As `tf.math.reduce_max`.
-
-    Examples
-    --------
-    >>> from fastnn.compat import tensorflow as nn
-    >>> nn.reduce_max([[1, 2], [3, 4]], axis=1)
-    array([2, 4], dtype=int32)
-    """
-    return raw_ops.Max(input=input_tensor, axis=axis, keep_dims=truth("keepdims", keepdims), name=name)
-
-
-def reduce_all(input_tensor: Array, axis: Any = None, keepdims: bool = False, name: str | None = None) -> Array:
-    """As `tf.math.reduce_all`.
-
-    Examples
-    --------
-    >>> from fastnn.compat import tensorflow as nn
-    >>> nn.reduce_all([[True, False], [True, True]], axis=1)
-    array([False,  True])
-    """
-    return raw_ops.All(input=input_tensor, axis=axis, keep_dims=truth("keepdims", keepdims), name=name)
-
-
-def reduce_any(input_tensor: Array, axis: Any = None, keepdims: bool = False, name: str | None = None) -> Array:
-    """As `tf.math.reduce_any`.
-
-    Examples
-    --------
-    >>> from fastnn.compat import tensorflow as nn
-    >>> nn.reduce_any([[True, False], [False, False]], axis=1)
-    array([ True, False])
-    """
-    return raw_ops.Any(input=input_tensor, axis=axis, keep_dims=truth("keepdims", keepdims), name=name)
-
-
-def reduce_euclidean_norm(
-    input_tensor: Array, axis: Any = None, keepdims: bool = False, name: str | None = None
-) -> Array:
-    """As `tf.math.reduce_euclidean_norm`.
-
-    Examples
-    --------
-    >>> from fastnn.compat import tensorflow as nn
-    >>> nn.reduce_euclidean_norm([[3.0, 4.0]], axis=1)
-    array([5.], dtype=float32)
-    """
-    return raw_ops.EuclideanNorm(input=input_tensor, axis=axis, keep_dims=truth("keepdims", keepdims), name=name)
-
+raw_ops = SimpleNamespace(
+    LRN=_lrn.LRN,
+    LRNGrad=_lrn.LRNGrad,
+    BiasAdd=_bias.BiasAdd,
+    BiasAddV1=_bias.BiasAddV1,
+    BiasAddGrad=_bias.BiasAddGrad,
+    FractionalMaxPool=partial(_pooling.pool, True),
+    FractionalMaxPoolGrad=_pooling.FractionalMaxPoolGrad,
+    FractionalAvgPool=partial(_pooling.pool, False),
+    FractionalAvgPoolGrad=_pooling.FractionalAvgPoolGrad,
+    **{name: partial(_reductions.reduce, name.lower()) for name in ("Sum", "Mean", "Prod", "Min", "Max", "All", "Any")},
+    EuclideanNorm=partial(_reductions.reduce, "euclidean_norm"),
+)
 
 # What `tf.autograph.experimental.do_not_convert` sets. AutoGraph would take seconds to rewrite all that these call.
 for _function in [*map(globals().get, __all__), *vars(raw_ops).values()]:

@@ -2,6 +2,7 @@
 
 import secrets
 from functools import cache
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,9 +12,9 @@ from fastnn._core.arguments import flag, integer, is_sequence, real, shown
 from fastnn._core.backend import Array
 from fastnn._dispatch import as_array, beside
 from fastnn.compat import _same_dtype
-from fastnn.compat.tensorflow import _own
-from fastnn.compat.tensorflow._bridge import Name, Operation, Shortcut, apply, result_like
-from fastnn.compat.tensorflow._operands import check_rank, converted, on_host, tensor, tensorflow_for
+from fastnn.compat.tensorflow import _operands
+from fastnn.compat.tensorflow._bridge import Function, Name, Operation, apply
+from fastnn.compat.tensorflow._operands import Tensor, cast, check_rank, converted, on_host, tf, widened
 from fastnn.compat.tensorflow._regions import cell_count, draw
 
 _SMALL = 1 << 18  # elements, which TensorFlow pools in the time that it takes to draw regions
@@ -30,45 +31,6 @@ def _random_seeds() -> tuple[int, int]:
 
 
 _kept_seeds = cache(_random_seeds)
-
-
-def _beside(x: Array, values: Any) -> Array:
-    """Host values as an array on the device of x."""
-    return beside(x, np.asarray(values))
-
-
-def _cell_sizes(x: Array, regions: fastnn.Regions) -> Array:
-    rows, columns = (np.minimum(b[1:] + regions.overlapping, b[-1]) - b[:-1] for b in regions.boundaries)
-    return _beside(x, np.outer(rows, columns)[..., None])
-
-
-def _average(x: Array, regions: fastnn.Regions, out: Array) -> Array:
-    if x.dtype.kind not in "iu":
-        return fastnn.fractional_avg_pool(x, regions, out=out)
-    sizes = _cell_sizes(x, regions)
-    return _same_dtype.truncated_mean(
-        x, lambda part: (fastnn.fractional_avg_pool(part, regions) * sizes).round().astype(np.int64), sizes
-    )
-
-
-def _average_grad(grad: Array, regions: fastnn.Regions, out: Array) -> Array:
-    if grad.dtype.kind not in "iu":
-        return fastnn.fractional_avg_pool_grad(grad, regions, out=out)
-    # Truncation shows the last bit of a sum, so the float64 terms are added in TensorFlow's order.
-    means, holders = grad / _cell_sizes(grad, regions), []
-    for boundaries in regions.boundaries:
-        positions = np.arange(boundaries[-1])
-        cell = np.searchsorted(boundaries, positions, side="right") - 1
-        shared = regions.overlapping & (boundaries[cell] == positions) & (positions > 0)
-        holders.append([(cell - shared, shared), (cell, np.ones_like(shared))])
-    terms = (
-        means[:, _beside(grad, rows)][:, :, _beside(grad, columns)]
-        * _beside(grad, np.outer(in_row, in_column)[..., None])
-        for rows, in_row in holders[0]
-        for columns, in_column in holders[1]
-    )
-    total: Array = sum(terms)
-    return total.astype(grad.dtype)
 
 
 def pool(
@@ -91,22 +53,19 @@ def pool(
     pseudo_random, overlapping = flag("pseudo_random", pseudo_random), flag("overlapping", overlapping)
     if not flag("deterministic", deterministic) and any(seeds):
         raise ValueError(f"seed={shown(seed)} and seed2={shown(seed2)} must be 0 unless deterministic is True")
+    seeds = _kept_seeds() if deterministic and not any(seeds) else seeds
+    (x,) = converted({"value": value})
+    small = _SMALL if x.dtype.name in ("float32", "float64") else 0
 
-    seeds = seeds if any(seeds) or not deterministic else _kept_seeds()
-    tf, (x,) = converted({"value": value})
-
-    def kernel(x: Array) -> tuple[Array, ...]:
+    def kernel(new_out: Function, x: Array) -> tuple[Array, ...]:
         check_rank("value", x, 4, 4)
-        boundaries = draw(x.shape[1:3], ratios[1:3], pseudo_random, seeds if any(seeds) else _random_seeds())
-        regions = fastnn.Regions(boundaries, axis=(1, 2), overlapping=overlapping)
-        out = result_like(tf, x, regions.output_shape(x.shape))
-        y = fastnn.fractional_max_pool(x, regions, out=out) if is_max else _average(x, regions, out)
-        return y, *(_beside(x, one) for one in boundaries)
+        rows, columns = draw(x.shape[1:3], ratios[1:3], pseudo_random, seeds if any(seeds) else _random_seeds())
+        regions = fastnn.Regions([rows, columns], axis=(1, 2), overlapping=overlapping)
+        function = fastnn.fractional_max_pool if is_max else _average
+        y = function(x, regions, out=new_out(regions.output_shape(x.shape), x.dtype))
+        return y, beside(x, rows), beside(x, columns)
 
-    if tf is None:
-        return Pooled(*kernel(x))
-
-    def own(x: Array) -> tuple[Array, ...]:
+    def own(x: Tensor) -> tuple[Tensor, ...]:
         batch, *lengths, channels = x.shape.with_rank(4)
         counts = [n and cell_count(n, ratio) for n, ratio in zip(lengths, ratios[1:3], strict=True)]
         first, second = ((one + 2**63) % 2**64 - 2**63 for one in seeds)
@@ -115,44 +74,22 @@ def pool(
         if not (any(seeds) or tf.executing_eagerly()):
             # A shape that only a run can tell, or one draw would be folded into a constant.
             x = tf.reshape(x, tf.shape(x) * tf.cast(tf.timestamp() > 0, tf.int32))
-        y, *boundaries = operation(
-            value=_own.poolable(tf, x), pooling_ratio=ratios, **options, seed=first, seed2=second
-        )
-        y = y if y.dtype == x.dtype else tf.cast(y, x.dtype)
+        y, *boundaries = operation(value=_poolable(x), pooling_ratio=ratios, **options, seed=first, seed2=second)
+        y = cast(y, x.dtype)
         if not tf.executing_eagerly():
             y.set_shape([batch, *counts, channels])
             # TensorFlow infers one boundary too few.
             boundaries = [tf.compat.v1.placeholder_with_default(one, [None]) for one in boundaries]
         return y, *boundaries
 
-    def gradient(grad: Array, x: Array, y: Array, rows: Array, columns: Array) -> list[Array]:
+    def gradient(grad: Tensor, x: Tensor, y: Tensor, rows: Tensor, columns: Tensor) -> list[Tensor]:
         if is_max:
-            return [_max_grad(tf, [grad, x, y, rows, columns], overlapping, is_trusted=True)]
-        dx = _avg_grad(tf, [grad, tf.shape(x, tf.int64), rows, columns], overlapping, is_trusted=True)
+            return [apply(_max_grad(overlapping, small), [grad, x, y, rows, columns])]
+        dx = apply(_avg_grad(overlapping, small), [grad, tf.shape(x, tf.int64), rows, columns])
         dx.set_shape(x.shape)
         return [dx]
 
-    return Pooled(*apply(tf, Operation(kernel, own, gradient, _shortcut(tf, x, own, 0)), [x], name))
-
-
-def _shortcut(tf: Any, x: Array, own: Any, moderate: int) -> Shortcut | None:
-    return Shortcut(_SMALL, own, moderate=moderate) if x.dtype in (tf.float32, tf.float64) else None
-
-
-def _regions(rows: Array, columns: Array, overlapping: bool) -> fastnn.Regions:
-    return fastnn.Regions([on_host(rows), on_host(columns)], axis=(1, 2), overlapping=overlapping)
-
-
-def _operands(values: dict[str, Any], integers: dict[str, Any]) -> tuple[Any, list[Array], list[Array]]:
-    tf = tensorflow_for(*values.values(), *integers.values())
-    if tf is None:
-        return None, converted(values)[1], [as_array(*item) for item in integers.items()]
-    return tf, converted(values, tf=tf)[1], [tensor(*item, dtype_hint=tf.int64) for item in integers.items()]
-
-
-def _in_own_dtypes(tf: Any, grad: Array, rows: Array, columns: Array, overlapping: bool) -> dict[str, Any]:
-    sequences = {"row_pooling_sequence": tf.cast(rows, tf.int64), "col_pooling_sequence": tf.cast(columns, tf.int64)}
-    return sequences | {"out_backprop": _own.poolable(tf, grad), "overlapping": overlapping}
+    return Pooled(*apply(Operation(kernel, own, gradient, small, moderate=0), [x], name))
 
 
 def FractionalMaxPoolGrad(
@@ -167,33 +104,8 @@ def FractionalMaxPoolGrad(
 ) -> Array:
     """As `tf.raw_ops.FractionalMaxPoolGrad`: the gradient with respect to `orig_input`."""
     values = {"out_backprop": out_backprop, "orig_input": orig_input, "orig_output": orig_output}
-    sequences = {"row_pooling_sequence": row_pooling_sequence, "col_pooling_sequence": col_pooling_sequence}
-    tf, arrays, boundaries = _operands(values, sequences)
-    return _max_grad(tf, arrays + boundaries, flag("overlapping", overlapping), name=name)
-
-
-def _max_grad(tf: Any, operands: list[Array], overlapping: bool, is_trusted: bool = False, name: Name = None) -> Array:
-    """TensorFlow's own kernel may end the process on operands that no pooling has given."""
-
-    def kernel(grad: Array, x: Array, y: Array, rows: Array, columns: Array) -> Array:
-        check_rank("orig_input", x, 4, 4)
-        if y.shape != grad.shape:
-            raise ValueError(f"orig_output has shape {y.shape}, but must have that of out_backprop: {grad.shape}")
-        regions = _regions(rows, columns, overlapping)
-        return fastnn.fractional_max_pool_grad(grad, x, regions, out=result_like(tf, grad, x.shape))
-
-    def own(grad: Array, x: Array, y: Array, rows: Array, columns: Array) -> Array:
-        options = _in_own_dtypes(tf, grad, rows, columns, overlapping)
-        x, y = (tf.cast(one, options["out_backprop"].dtype) for one in (x, y))
-        return tf.cast(tf.raw_ops.FractionalMaxPoolGrad(orig_input=x, orig_output=y, **options), grad.dtype)
-
-    def gradient(v: Array, grad: Array, x: Array, y: Array, rows: Array, columns: Array, _: Array) -> list[Array]:
-        return [_own.at_maxima(tf, v, x, rows, columns, overlapping), None, None, None, None]
-
-    if tf is None:
-        return kernel(*operands)
-    shortcut = _shortcut(tf, operands[0], own, 1) if is_trusted else None
-    return apply(tf, Operation(kernel, own, gradient, shortcut), operands, name)
+    operands = _converted(values, row_pooling_sequence=row_pooling_sequence, col_pooling_sequence=col_pooling_sequence)
+    return apply(_max_grad(flag("overlapping", overlapping)), operands, name)
 
 
 def FractionalAvgPoolGrad(
@@ -206,29 +118,113 @@ def FractionalAvgPoolGrad(
     name: Name = None,
 ) -> Array:
     """As `tf.raw_ops.FractionalAvgPoolGrad`: each cell's gradient, spread evenly over the cell."""
-    integers = {"orig_input_tensor_shape": orig_input_tensor_shape}
-    integers |= {"row_pooling_sequence": row_pooling_sequence, "col_pooling_sequence": col_pooling_sequence}
-    tf, arrays, others = _operands({"out_backprop": out_backprop}, integers)
-    return _avg_grad(tf, arrays + others, flag("overlapping", overlapping), name=name)
+    sequences = {"row_pooling_sequence": row_pooling_sequence, "col_pooling_sequence": col_pooling_sequence}
+    operands = _converted({"out_backprop": out_backprop}, orig_input_tensor_shape=orig_input_tensor_shape, **sequences)
+    return apply(_avg_grad(flag("overlapping", overlapping)), operands, name)
 
 
-def _avg_grad(tf: Any, operands: list[Array], overlapping: bool, is_trusted: bool = False, name: Name = None) -> Array:
-    def kernel(grad: Array, shape: Any, rows: Array, columns: Array) -> Array:
+def _converted(values: dict[str, Any], **integers: Any) -> list[Array]:
+    if not any(map(_operands.holds_tensor, (values | integers).values())):
+        return converted(values) + [as_array(*item) for item in integers.items()]
+    return converted(values, as_tensors=True) + [_operands.tensor(*item, hint=tf.int64) for item in integers.items()]
+
+
+# Only a pooling's own gradient passes `small`: TensorFlow's kernels may end the process on other operands.
+def _max_grad(overlapping: bool, small: int = 0) -> Operation:
+    def kernel(new_out: Function, grad: Array, x: Array, y: Array, *boundaries: Array) -> Array:
+        check_rank("orig_input", x, 4, 4)
+        if y.shape != grad.shape:
+            raise ValueError(f"orig_output has shape {y.shape}, but must have that of out_backprop: {grad.shape}")
+        regions = fastnn.Regions(list(map(on_host, boundaries)), axis=(1, 2), overlapping=overlapping)
+        return fastnn.fractional_max_pool_grad(grad, x, regions, out=new_out(x.shape, grad.dtype))
+
+    def own(grad: Tensor, x: Tensor, y: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+        options = _own_keywords(grad, rows, columns, overlapping)
+        x, y = (cast(one, options["out_backprop"].dtype) for one in (x, y))
+        return cast(tf.raw_ops.FractionalMaxPoolGrad(orig_input=x, orig_output=y, **options), grad.dtype)
+
+    def gradient(v: Tensor, grad: Tensor, x: Tensor, y: Tensor, rows: Tensor, columns: Tensor, _: Tensor) -> Any:
+        """`v`, where each cell of x has its first maximum or NaN."""
+        cells, taps = (_cells(one, rows, columns, overlapping)[0] for one in (_poolable(x), v))
+        is_best = (cells == tf.reduce_max(cells, 3, keepdims=True)) | (cells != cells)
+        is_first = is_best & (tf.cumsum(tf.cast(is_best, tf.int32), 3) == 1)
+        return [tf.reduce_sum(tf.where(is_first, taps, tf.zeros((), v.dtype)), 3), None, None, None, None]
+
+    return Operation(kernel, own, gradient, small, moderate=1)
+
+
+def _avg_grad(overlapping: bool, small: int = 0) -> Operation:
+    def kernel(new_out: Function, grad: Array, shape: Any, *boundaries: Array) -> Array:
         check_rank("out_backprop", grad, 4, 4)
-        regions = _regions(rows, columns, overlapping)
-        if regions.output_shape(on_host(shape)) != grad.shape:
-            raise ValueError(f"out_backprop has shape {grad.shape}, which pooling does not give {on_host(shape)}")
-        return _average_grad(grad, regions, result_like(tf, grad, tuple(on_host(shape))))
+        regions = fastnn.Regions(list(map(on_host, boundaries)), axis=(1, 2), overlapping=overlapping)
+        if regions.output_shape(shape := on_host(shape)) != grad.shape:
+            raise ValueError(f"out_backprop has shape {grad.shape}, which pooling does not give {shape}")
+        if grad.dtype.kind in "iu":
+            return _integer_shares(grad, regions)
+        return fastnn.fractional_avg_pool_grad(grad, regions, out=new_out(tuple(shape), grad.dtype))
 
-    def own(grad: Array, shape: Array, rows: Array, columns: Array) -> Array:
-        options = _in_own_dtypes(tf, grad, rows, columns, overlapping)
-        dx = tf.raw_ops.FractionalAvgPoolGrad(orig_input_tensor_shape=tf.cast(shape, tf.int64), **options)
-        return tf.cast(dx, grad.dtype)
+    def own(grad: Tensor, shape: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+        options = _own_keywords(grad, rows, columns, overlapping)
+        dx = tf.raw_ops.FractionalAvgPoolGrad(orig_input_tensor_shape=cast(shape, tf.int64), **options)
+        return cast(dx, grad.dtype)
 
-    def gradient(v: Array, grad: Array, shape: Array, rows: Array, columns: Array, _: Array) -> list[Array]:
-        return [_own.cell_means(tf, v, rows, columns, overlapping), None, None, None]
+    def gradient(v: Tensor, grad: Tensor, shape: Tensor, rows: Tensor, columns: Tensor, _: Tensor) -> Any:
+        """The mean of `v` in each cell."""
+        cells, is_real = _cells(widened(v), rows, columns, overlapping)
+        totals = tf.reduce_sum(tf.where(is_real, cells, tf.zeros((), cells.dtype)), 3)
+        return [cast(totals / tf.reduce_sum(tf.cast(is_real, cells.dtype), 2), v.dtype), None, None, None]
 
-    if tf is None:
-        return kernel(*operands)
-    shortcut = _shortcut(tf, operands[0], own, 0) if is_trusted else None
-    return apply(tf, Operation(kernel, own, gradient, shortcut), operands, name)
+    return Operation(kernel, own, gradient, small, moderate=0)
+
+
+def _poolable(x: Tensor) -> Tensor:
+    return cast(x, tf.int64) if x.dtype.is_integer and x.dtype != tf.int32 else widened(x)
+
+
+def _own_keywords(grad: Tensor, rows: Tensor, columns: Tensor, overlapping: bool) -> dict[str, Any]:
+    sequences = {"row_pooling_sequence": cast(rows, tf.int64), "col_pooling_sequence": cast(columns, tf.int64)}
+    return sequences | {"out_backprop": _poolable(grad), "overlapping": overlapping}
+
+
+def _cells(x: Tensor, rows: Tensor, columns: Tensor, overlapping: bool) -> tuple[Tensor, Tensor]:
+    """The values as (batch, rows, columns, taps, channels), and which taps are real: a small cell repeats its last."""
+    is_real = []
+    for axis, boundaries in [(2, columns), (1, rows)]:
+        last = tf.minimum(boundaries[1:] - int(not overlapping), boundaries[-1] - 1)[:, None]
+        taps = boundaries[:-1, None] + tf.range(tf.reduce_max(last[:, 0] - boundaries[:-1]) + 1)
+        x = tf.gather(x, tf.minimum(taps, last), axis=axis)
+        is_real.append(taps <= last)
+    x = tf.transpose(x, [0, 1, 3, 2, 4, 5])
+    batch, height, width, down, across, channels = tf.unstack(tf.shape(x), 6)
+    mask = is_real[1][:, None, :, None] & is_real[0][None, :, None, :]
+    shape = [batch, height, width, down * across, channels]
+    return tf.reshape(x, shape), tf.reshape(mask, [height, width, down * across, 1])
+
+
+def _cell_sizes(x: Array, regions: fastnn.Regions) -> Array:
+    rows, columns = (np.minimum(b[1:] + regions.overlapping, b[-1]) - b[:-1] for b in regions.boundaries)
+    return beside(x, np.outer(rows, columns)[..., None])
+
+
+def _average(x: Array, regions: fastnn.Regions, *, out: Array) -> Array:
+    if x.dtype.kind not in "iu":
+        return fastnn.fractional_avg_pool(x, regions, out=out)
+    sizes = _cell_sizes(x, regions)
+    return _same_dtype.truncated_mean(
+        x, lambda part: (fastnn.fractional_avg_pool(part, regions) * sizes).round().astype(np.int64), sizes
+    )
+
+
+def _integer_shares(grad: Array, regions: fastnn.Regions) -> Array:
+    """Truncation shows the last bit of a sum, so the float64 shares are added in TensorFlow's order."""
+    shares, holders = grad / _cell_sizes(grad, regions), []
+    for boundaries in regions.boundaries:  # an element is in its own cell, and perhaps in the one before
+        positions = np.arange(boundaries[-1])
+        cell = np.searchsorted(boundaries, positions, side="right") - 1
+        shared = regions.overlapping & (boundaries[cell] == positions) & (positions > 0)
+        holders.append([(cell - shared, shared), (cell, np.ones_like(shared))])
+    total: Array = 0
+    for (rows, in_row), (columns, in_column) in product(*holders):
+        is_held = beside(grad, np.outer(in_row, in_column)[..., None])
+        total = total + shares[:, beside(grad, rows)][:, :, beside(grad, columns)] * is_held
+    return total.astype(grad.dtype)
