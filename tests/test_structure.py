@@ -34,7 +34,7 @@ LAYERS = [
     ["_devices"],
     ["_cpu", "_gpu"],
     ["_ops"],
-    ["_reference"],
+    ["_math", "_reference"],
     ["_regions"],
     ["_core", "_system", "_version"],
 ]

@@ -1,7 +1,6 @@
 """Local response normalisation and its gradient."""
 
 import math
-from collections.abc import Iterator
 from fractions import Fraction
 from typing import Any
 
@@ -11,6 +10,7 @@ from fastnn._core.backend import Array
 from fastnn._core.dtypes import REALS_AND_BOOL, DType, Element, Kind, element_of
 from fastnn._core.layout import Order, merge_axes
 from fastnn._core.plans import LrnPlan
+from fastnn._math.lrn import precisions
 from fastnn._ops.call import Call, Options
 
 Ints = int | tuple[int, ...]
@@ -50,6 +50,8 @@ class Lrn(Call):
 
     def plan(self, order: Order) -> LrnPlan:
         merged = merge_axes(((self.shape[axis], self.reach[axis]) for axis in order), lambda reach: reach == (0, 0))
+        narrowest = dtypes.working_float(self.types[0], self.types[-1])
+        window = math.prod(before + after + 1 for before, after in self.reach)
         return LrnPlan(
             kernel="lrn" if len(self.types) == 2 else "lrn_grad",
             types=self.types,
@@ -57,20 +59,9 @@ class Lrn(Call):
             scale=self.scale,
             bias=self.bias,
             beta=self.beta,
-            precisions=tuple(self.precisions()),
+            precisions=precisions(narrowest, window, self.scale, self.bias, self.beta),
             reach=tuple(self.reach[axis] for axis in order),
         )
-
-    def precisions(self) -> Iterator[Element]:
-        """From the narrowest that the dtypes and the parameters allow."""
-        beta, window = abs(self.beta), math.prod(before + after + 1 for before, after in self.reach)
-        fits = dtypes.working_float(self.types[0], self.types[-1]) == Element.FLOAT32
-        is_moderate = _is_within(self.scale, -60, 30) and _is_within(beta, -20, 1)
-        if fits and window <= 2**24 and self.bias <= 2**30 and is_moderate:
-            yield Element.FLOAT32
-        if _is_within(self.scale, -180, 180) and _is_within(beta, -60, 9):
-            yield Element.FLOAT64
-        yield Element.EXTENDED
 
 
 class LrnGrad(Lrn):
@@ -81,10 +72,6 @@ class LrnGrad(Lrn):
         self.types = (self.types[0], dtypes.converted("grad", grad.dtype, self.dtype, REALS_AND_BOOL), self.types[1])
         if grad.shape != x.shape:
             raise ValueError(f"grad has shape {grad.shape}, but must have that of x: {x.shape}")
-
-
-def _is_within(value: float, lowest_exponent: int, highest_exponent: int) -> bool:
-    return value == 0 or 2.0**lowest_exponent <= value <= 2.0**highest_exponent
 
 
 def _reach(size: int, origin: int, length: int) -> tuple[int, int]:
