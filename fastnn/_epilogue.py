@@ -1,23 +1,45 @@
 """What follows a convolution, in one pass over memory, and its gradient."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
-from fastnn._core.arguments import Integers
+from fastnn import _lrn
+from fastnn._core.arguments import Integers, shown
 from fastnn._core.backend import Array
 from fastnn._dispatch import dispatch
 from fastnn._ops.call import Operation
-from fastnn._ops.epilogue import BiasedEpilogue, BiasedEpilogueGrad, Epilogue, EpilogueGrad, lrn_arguments
+from fastnn._ops.epilogue import LRN_KEYS, BiasedEpilogue, BiasedEpilogueGrad, Epilogue, EpilogueGrad
 from fastnn._ops.pool import cache_of
 from fastnn._regions import Regions, cells_of
 
+_KEYWORDS = {key: inspect.signature(_lrn.lrn).parameters[key].default for key in LRN_KEYS}
+
+
+def lrn_arguments(lrn: Any) -> tuple[Any, ...] | None:
+    """A mapping's values, in a tuple that a cache can have as a key."""
+    if lrn is None:
+        return None
+    if type(lrn) is not dict and not isinstance(lrn, Mapping):
+        raise TypeError(f"lrn must be a mapping of lrn's keywords or None, not {shown(lrn)}")
+    arguments = {**_KEYWORDS, **lrn}
+    if len(arguments) > len(LRN_KEYS):
+        raise TypeError(f"lrn={shown(lrn)} must have no other keys than {', '.join(LRN_KEYS)}")
+    return tuple(arguments.values())
+
 
 def _run(
-    operation: Operation, inputs: tuple[Array, ...], axis: Any, slope: Any, lrn: Any, regions: Any, out: Any
+    operation: Operation, inputs: tuple[Array, ...], axis: Any, slope: Any, lrn: Any, regions: Any, sums: bool, out: Any
 ) -> Any:
     if regions is None:
-        return dispatch(operation, inputs, (axis, slope, lrn_arguments(lrn), None), out)
-    return dispatch(operation, inputs, (axis, slope, lrn_arguments(lrn), cells_of(regions)), out, cache_of(regions))
+        return dispatch(operation, inputs, (axis, slope, lrn_arguments(lrn), None, sums), out)
+    arguments = axis, slope, lrn_arguments(lrn), cells_of(regions), sums
+    return dispatch(operation, inputs, arguments, out, cache_of(regions))
+
+
+def input_grad(grad: Array, x: Array, *, axis: int, negative_slope: float, lrn: Any, regions: Any, out: Array) -> None:
+    """The first result of `epilogue_grad` alone, for a drop-in that has no bias."""
+    _run(EpilogueGrad, (x, grad), axis, negative_slope, lrn, regions, False, out)
 
 
 def epilogue(
@@ -56,7 +78,7 @@ def epilogue(
            [0., 8.]])
     """
     operation, inputs = (Epilogue, (x,)) if bias is None else (BiasedEpilogue, (x, bias))
-    return _run(operation, inputs, axis, negative_slope, lrn, regions, out)
+    return _run(operation, inputs, axis, negative_slope, lrn, regions, False, out)
 
 
 def epilogue_grad(
@@ -82,4 +104,4 @@ def epilogue_grad(
            [30., 40.]]), array([20., 70.]))
     """
     operation, inputs = (EpilogueGrad, (x, grad)) if bias is None else (BiasedEpilogueGrad, (x, grad, bias))
-    return _run(operation, inputs, axis, negative_slope, lrn, regions, out)  # type: ignore[no-any-return]
+    return _run(operation, inputs, axis, negative_slope, lrn, regions, True, out)  # type: ignore[no-any-return]

@@ -28,7 +28,8 @@ needs_sources = pytest.mark.skipif(not (PACKAGE / "_cpu/simd").exists(), reason=
 LAYERS = [
     ["compat", "__main__"],
     [""],
-    ["_lrn", "_bias", "_epilogue", "_pool", "_reduce", "_runtime"],
+    ["_epilogue"],
+    ["_lrn", "_bias", "_pool", "_reduce", "_runtime"],
     ["_dispatch"],
     ["_dask", "_masked"],
     ["_devices"],

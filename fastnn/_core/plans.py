@@ -3,7 +3,7 @@
 `kernel` names the back end's function, and `types` has the element type of each of its arrays, the results last.
 """
 
-from collections.abc import Callable
+import math
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any, NamedTuple
@@ -78,29 +78,38 @@ class PlanesPlan(Plan):
 
 
 class Buffer(NamedTuple):
-    """Part of a packed array in scratch."""
+    """A box in a packed array in scratch."""
 
     number: int
     dtype: DType
     shape: tuple[int, ...]
-    kept: tuple[range, ...]
+    box: tuple[range, ...]
 
 
 class Stage(NamedTuple):
+    """One kernel that a tile goes through."""
+
     plan: Plan
-    arrays: tuple[int | Buffer, ...]  # a number stands for the tile of that one of the call's arrays
+    arrays: tuple[int | Buffer, ...]  # a number stands for the tile's box in that one of the call's arrays
+
+
+class TileGroup(NamedTuple):
+    """Tiles that differ only in where they lie."""
+
+    stages: list[Stage]
+    boxes: NDArray[np.int64]  # for each tile, and each axis of each array in turn: a start and a stop
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class StagedPlan(Plan):
-    """Tiles that each go through several kernels. All its arrays have the same rank."""
+    groups: list[TileGroup]
 
-    counts: tuple[int, ...]  # of the parts of each axis
-    spans: NDArray[np.int64]  # for each array, axis and part: its start and stop
-    forms: NDArray[np.int64]  # for each axis and part; a tile's add up to a number that says what its stages are
-    stages: Callable[[int], list[Stage]]
-    buffers: int
-    buffer_bytes: int
+    def scratch(self) -> tuple[int, int]:
+        """How many buffers a tile needs, and the bytes of each."""
+        stages = [stage for group in self.groups for stage in group.stages]
+        buffers = [one for stage in stages for one in stage.arrays if isinstance(one, Buffer)]
+        sizes = (math.prod(one.shape) * one.dtype.itemsize for one in buffers)
+        return max((one.number + 1 for one in buffers), default=0), max(sizes, default=0)
 
 
 class Operator(StrEnum):

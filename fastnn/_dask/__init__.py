@@ -2,7 +2,6 @@
 
 import math
 import operator
-from collections.abc import Callable
 
 import dask.array as da
 import numpy as np
@@ -13,18 +12,10 @@ from fastnn._core.backend import Array
 from fastnn._core.layout import compact
 from fastnn._core.meaning import is_masked
 from fastnn._dask import chunks, local, reductions
-from fastnn._ops.bias import BiasAdd, BiasAddGrad, BiasAddScaled
+from fastnn._ops.bias import BiasAddGrad
 from fastnn._ops.call import Operation, Options, Result
-from fastnn._ops.epilogue import BiasedEpilogue, BiasedEpilogueGrad, Epilogue, EpilogueGrad
-from fastnn._ops.lrn import Lrn, LrnGrad
-from fastnn._ops.pool import AvgPool, AvgPoolGrad, MaxPool, MaxPoolGrad
-from fastnn._ops.reduce import Reduce, ReduceWhere
-
-_GRAPHS: dict[Operation, Callable[..., Array]] = {Lrn: local.lrn, LrnGrad: local.lrn}
-_GRAPHS |= dict.fromkeys([BiasAdd, BiasAddScaled], local.bias_add)
-_GRAPHS |= dict.fromkeys([MaxPool, MaxPoolGrad, AvgPool, AvgPoolGrad], local.pool)
-_GRAPHS |= dict.fromkeys([Epilogue, BiasedEpilogue, EpilogueGrad, BiasedEpilogueGrad], local.epilogue)
-_GRAPHS |= dict.fromkeys([Reduce, ReduceWhere, BiasAddGrad], reductions.reduce)
+from fastnn._ops.local import LocalCall
+from fastnn._ops.reduce import Reduce
 
 
 def build(operation: Operation, inputs: tuple[Array, ...], options: Options, out: Array | None) -> Array:
@@ -44,10 +35,16 @@ def build(operation: Operation, inputs: tuple[Array, ...], options: Options, out
         inputs = inputs[0], compact(inputs[1])
     arrays = [_lazy(array, inputs) for array in inputs]
     metas = [_meta_for(one, arrays[0]._meta) for one in call.results()]
-    if 0 not in arrays[0].shape:
-        return _GRAPHS[operation](call, arrays, *metas)
-    filled = tuple(map(_filled, call.results(), metas))
-    return filled if call.second else filled[0]
+    if 0 in arrays[0].shape:
+        filled = tuple(map(_filled, call.results(), metas))
+        return filled if call.second else filled[0]
+    if isinstance(call, Reduce):
+        return reductions.reduce(call, arrays, *metas)
+    assert isinstance(call, LocalCall)
+    first = local.by_tiles(call, options, arrays, metas[0])
+    if call.second:
+        return first, reductions.reduce(BiasAddGrad(first, call.axis, None), [first], metas[1])
+    return first
 
 
 def _meta_for(result: Result, like: Array) -> Array:

@@ -1,80 +1,87 @@
-"""The operations whose results depend on nearby inputs only: LRN, bias, pooling and the epilogue."""
+"""Local calls as graphs: each chunk of the result is a tile, computed from one box of each input, however chunked."""
 
-import math
-from functools import partial
-from typing import Any
+import bisect
+import itertools
+from typing import Any, NamedTuple
+
+import numpy as np
+from dask.base import tokenize
+from dask.task_spec import Task, TaskRef
 
 from fastnn._core.backend import Array
-from fastnn._dask import reductions
-from fastnn._dask.graph import Step, by_boxes, run
-from fastnn._ops.bias import BiasAdd, BiasAddGrad
-from fastnn._ops.call import Call, Operation, Options
-from fastnn._ops.cuts import Cut, by_cells, cells_within, with_halo
-from fastnn._ops.epilogue import Epilogue
+from fastnn._core.dtypes import DType
+from fastnn._dask.chunks import as_declared
+from fastnn._dask.graph import Graph, alone, as_array, on_one_device, run
+from fastnn._ops.call import Options
 from fastnn._ops.execution import CACHE, Cache
-from fastnn._ops.lrn import Lrn
-from fastnn._ops.pool import Pool
+from fastnn._ops.local import LocalCall, Tile
+
+Piece = tuple[int, int, int]  # along one axis: a chunk's number, and the start and stop of a part of it
 
 
-def _run_boxes(operation: Operation, options: Options, _: Any, *boxes: Array) -> Array:
-    return run(operation, options, *boxes)
+class _Recipe(NamedTuple):
+    operation: type[LocalCall]
+    options: Options
+    dtypes: list[DType]  # of the inputs, as they are declared
+    tile: Tile
+    grids: list[tuple[int, ...]]  # for each input, how many pieces it comes in along each axis
 
 
-def _steps(call: Call, cuts: list[Cut], is_channel: bool = False) -> list[Step]:
-    """The detail is the boundaries within what a chunk reads."""
+def by_tiles(call: LocalCall, options: Options, inputs: list[Array], meta: Array) -> Array:
+    """The first result."""
+    operation, dtypes = type(call), [array.dtype for array in inputs]
+    options = call.tile_options(options, ())  # so no task carries the boundaries of the whole array
+    segments = [call.segments(axis, chunks) for axis, chunks in enumerate(inputs[0].chunks)]
+    name = f"{operation.__name__}-{tokenize(options, segments, [array.name for array in inputs])}"
+    edges = [[list(itertools.accumulate(chunks, initial=0)) for chunks in array.chunks] for array in inputs]
+    graph: Graph = {}
+    for numbered in itertools.product(*map(enumerate, segments)):
+        index, tile = zip(*numbered, strict=True)
+        grids, references = [], []
+        for array, own_edges, box in zip(inputs, edges, call.reads(tile, range(len(tile))), strict=True):
+            pieces = list(map(_pieces, own_edges, box))
+            grids.append(tuple(map(len, pieces)))
+            references += [_reference(graph, name, array, piece) for piece in itertools.product(*pieces)]
+        recipe = _Recipe(operation, options, dtypes, tile, grids)
+        graph[name, *index] = Task((name, *index), alone, _compute, recipe, *references)
+    return as_array(name, graph, [[len(one.kept) for one in axis] for axis in segments], inputs, meta)
 
-    def read(name: str, cut: Cut) -> range | None:
-        return cut.cells if name == "grad" else cut.positions if name == "x" or is_channel else None
 
-    return [Step(tuple(read(name, cut) for name in call.names), cut.kept, cut.boundaries) for cut in cuts]
-
-
-def lrn(call: Lrn, arrays: list[Array], meta: Array) -> Array:
-    is_gradient = len(arrays) == 2  # which reaches through two windows
-    steps = [
-        _steps(call, with_halo(chunks, before + after * is_gradient, after + before * is_gradient))
-        for chunks, (before, after) in zip(arrays[0].chunks, call.reach, strict=True)
+def _pieces(edges: list[int], span: range) -> list[Piece]:
+    """Of the chunks that a span meets."""
+    chunks = range(bisect.bisect_right(edges, span.start) - 1, bisect.bisect_left(edges, span.stop))
+    return [
+        (chunk, max(span.start - edges[chunk], 0), min(span.stop, edges[chunk + 1]) - edges[chunk])
+        for chunk in chunks
+        if edges[chunk] < edges[chunk + 1]
     ]
-    sizes = tuple(before + after + 1 for before, after in call.reach)
-    origins = tuple(before - size // 2 for (before, _), size in zip(call.reach, sizes, strict=True))
-    norm = (call.scale if call.scale or call.bias else math.ulp(0), call.beta, call.bias, False)
-    options = ((sizes, tuple(range(len(sizes))), origins), norm, call.dtype)
-    function = partial(_run_boxes, type(call), options)
-    return by_boxes("lrn_grad" if is_gradient else "lrn", function, call.names, arrays, steps, meta)
 
 
-def bias_add(call: BiasAdd, arrays: list[Array], meta: Array) -> Array:
-    steps = [_steps(call, with_halo(chunks), axis == call.axis) for axis, chunks in enumerate(arrays[0].chunks)]
-    function = partial(_run_boxes, type(call), (call.axis, call.dtype))
-    return by_boxes("bias_add", function, call.names, arrays, steps, meta)
+def _reference(graph: Graph, name: str, array: Array, piece: tuple[Piece, ...]) -> Any:
+    """A halo is cut out by a task of its own, so that only it travels, and its chunk can be let go."""
+    chunk = TaskRef((array.name, *(number for number, _, _ in piece)))
+    if all(stop - start == sizes[number] for (number, start, stop), sizes in zip(piece, array.chunks, strict=True)):
+        return chunk
+    key = (f"halo-{name}-{array.name}", *itertools.chain(*piece))
+    graph[key] = Task(key, _crop, chunk, tuple(slice(start, stop) for _, start, stop in piece))
+    return TaskRef(key)
 
 
-def pool(call: Pool, arrays: list[Array], meta: Array) -> Array:
-    def cut(axis: int, chunks: tuple[int, ...]) -> list[Cut]:
-        if axis not in call.boundaries:
-            return with_halo(chunks)
-        return by_cells(chunks, call.boundaries[axis], call.overlapping, "grad" in call.names, "x" not in call.names)
-
-    steps = [_steps(call, cut(*numbered)) for numbered in enumerate(arrays[0].chunks)]
-    function = partial(_pool_boxes, type(call), call.overlapping, call.dtype)
-    return by_boxes(f"fractional_{call.name}", function, call.names, arrays, steps, meta)
+def _crop(array: Array, slices: tuple[slice, ...]) -> Array:
+    part = array[slices]
+    return array if part.shape == array.shape else part.copy(order="K")
 
 
-def _pool_boxes(operation: Operation, overlapping: bool, dtype: Any, details: list[Any], *boxes: Array) -> Array:
-    return run(operation, (cells_within(details, overlapping), dtype), *boxes, cache=Cache(0))
+def _compute(recipe: _Recipe, *pieces: Array) -> Array:
+    (operation, options, dtypes, tile, grids), remaining = recipe, iter(pieces)
 
+    def join(name: str, dtype: DType, grid: tuple[int, ...], axis: int = 0) -> Array:
+        if axis == len(grid):
+            return as_declared(name, dtype, next(remaining))
+        parts = [join(name, dtype, grid, axis + 1) for _ in range(grid[axis])]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts, axis)
 
-def epilogue(call: Epilogue, arrays: list[Array], meta: Array, *bias_meta: Array) -> Any:
-    steps = [_steps(call, call.cut(axis, chunks), axis == call.axis) for axis, chunks in enumerate(arrays[0].chunks)]
-    options = (call.axis, call.slope, call.lrn_options, call.overlapping)
-    function = partial(_epilogue_boxes, type(call), options)
-    result = by_boxes("epilogue" + "_grad" * call.is_gradient, function, call.names, arrays, steps, meta)
-    if not call.is_gradient:
-        return result
-    return result, reductions.reduce(BiasAddGrad(result, call.axis, None), [result], *bias_meta)
-
-
-def _epilogue_boxes(operation: Operation, options: Options, details: list[Any], *boxes: Array) -> Array:
-    cells = cells_within(details, options[-1])
-    result = run(operation, (*options[:-1], cells), *boxes, cache=Cache(0) if cells else CACHE)
-    return result[0] if isinstance(result, tuple) else result  # a chunk's own dbias would count its halo
+    boxes = on_one_device(*map(join, operation.names, dtypes, grids))
+    cache = Cache(0) if any(one.boundaries for one in tile) else CACHE  # those serve this task alone
+    result = run(operation, operation.tile_options(options, tile), *boxes, cache=cache)
+    return _crop(result, tuple(slice(one.kept.start, one.kept.stop) for one in tile))

@@ -18,7 +18,7 @@ from fastnn._core.plans import Operator
 from fastnn._dask.chunks import as_declared
 from fastnn._dask.graph import Graph, alone, as_array, on_one_device
 from fastnn._dask.trees import Chunk, Tree, tree_for
-from fastnn._ops.cuts import spans
+from fastnn._ops.local import spans
 from fastnn._ops.reduce import Reduce
 
 _FAN_IN = 8

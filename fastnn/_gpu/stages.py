@@ -3,7 +3,6 @@
 import itertools
 import math
 from dataclasses import replace
-from functools import lru_cache
 
 import numpy as np
 
@@ -12,26 +11,24 @@ from fastnn._core.plans import Buffer, Plan, StagedPlan
 
 
 def prepare(backend: Backend, plan: StagedPlan) -> Kernel:
-    spans, forms = plan.spans.tolist(), plan.forms.tolist()
-
-    @lru_cache(64)
-    def kernels(form: int) -> list[tuple[Kernel, tuple[int | Buffer, ...]]]:
-        return [(backend.prepare(stage.plan), stage.arrays) for stage in plan.stages(form)]
+    buffers, buffer_bytes = plan.scratch()
+    launches = []
+    for stages, boxes in plan.groups:
+        kernels = [(backend.prepare(stage.plan), stage.arrays) for stage in stages]
+        launches += [(kernels, list(itertools.starmap(slice, spans))) for spans in boxes.tolist()]
 
     def run(*arrays: Array) -> None:
-        scratch = [backend.empty((plan.buffer_bytes,), np.dtype(np.uint8)) for _ in range(plan.buffers)]
+        scratch = [backend.empty((buffer_bytes,), np.dtype(np.uint8)) for _ in range(buffers)]
 
         def view(buffer: Buffer) -> Array:
-            packed = scratch[buffer.number].view(buffer.dtype)[: math.prod(buffer.shape)].reshape(buffer.shape)
-            return packed[tuple(slice(span.start, span.stop) for span in buffer.kept)]
+            packed = scratch[buffer.number][: math.prod(buffer.shape) * buffer.dtype.itemsize].view(buffer.dtype)
+            return packed.reshape(buffer.shape)[tuple(slice(span.start, span.stop) for span in buffer.box)]
 
-        for parts in itertools.product(*map(range, plan.counts)):
-            tiles = [
-                array[tuple(slice(*axis[part]) for axis, part in zip(own, parts, strict=True))]
-                for array, own in zip(arrays, spans, strict=True)
-            ]
-            for kernel, sources in kernels(sum(axis[part] for axis, part in zip(forms, parts, strict=True))):
-                kernel(*(view(source) if isinstance(source, Buffer) else tiles[source] for source in sources))
+        for kernels, slices in launches:
+            remaining = iter(slices)
+            boxes = [array[tuple(itertools.islice(remaining, array.ndim))] for array in arrays]
+            for kernel, sources in kernels:
+                kernel(*(view(source) if isinstance(source, Buffer) else boxes[source] for source in sources))
 
     return run
 

@@ -12,7 +12,8 @@ from fastnn._core.backend import Array
 from fastnn._core.dtypes import NUMBERS, DType, Element, Kind, element_of
 from fastnn._core.layout import Order, compact
 from fastnn._core.plans import BiasPlan, Operator
-from fastnn._ops.call import Call, Options
+from fastnn._ops.call import Options
+from fastnn._ops.local import LocalCall
 from fastnn._ops.reduce import Reduce
 
 
@@ -42,7 +43,7 @@ def per_channel(name: str, values: Array, length: int, result: DType) -> Element
     return dtypes.converted(name, values.dtype, result) if length else element_of("the result", result)
 
 
-class BiasAdd(Call):
+class BiasAdd(LocalCall):
     names: ClassVar[tuple[str, ...]] = ("x", "bias")
     parse = staticmethod(_parse)
     elementwise = True

@@ -1,103 +1,116 @@
 """What follows a convolution: a bias, a leaky ReLU, LRN and max pooling; and their gradient."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
 
 from fastnn._core import dtypes
-from fastnn._core.arguments import Shape, integers, real, shown
+from fastnn._core.arguments import Shape, integers, real
 from fastnn._core.backend import Array, Backend, Kernel
 from fastnn._core.dtypes import REALS_AND_BOOL, DType, Kind, element_of
 from fastnn._core.layout import Order, stand_in
-from fastnn._core.plans import Activation, Plan
-from fastnn._ops import cuts, stages
+from fastnn._core.plans import Activation, Buffer, Plan, Stage
+from fastnn._ops import stages
 from fastnn._ops.bias import one_axis, per_channel
-from fastnn._ops.call import Call, Options, Result
-from fastnn._ops.lrn import Lrn
-from fastnn._ops.pool import MaxPool
+from fastnn._ops.call import Options, Result
+from fastnn._ops.local import LocalCall, Segment, Tile, by_cells, with_halo
+from fastnn._ops.lrn import Lrn, LrnGrad
+from fastnn._ops.pool import MaxPool, MaxPoolGrad
 from fastnn._regions import Cells
 
-_LRN_DEFAULTS = {"size": 5, "alpha": 1e-4, "beta": 0.75, "bias": 1.0, "norm_by_size": True, "origin": 0}
+LRN_KEYS = ("size", "alpha", "beta", "bias", "norm_by_size", "origin")
 
 
-def lrn_arguments(lrn: Any) -> tuple[Any, ...] | None:
-    """A mapping's values, in a tuple that a cache can have as a key."""
-    if lrn is None:
-        return None
-    if type(lrn) is not dict and not isinstance(lrn, Mapping):
-        raise TypeError(f"lrn must be a mapping of lrn's keywords or None, not {shown(lrn)}")
-    arguments = {**_LRN_DEFAULTS, **lrn}
-    if len(arguments) > len(_LRN_DEFAULTS):
-        raise TypeError(f"lrn={shown(lrn)} must have no other keys than {', '.join(_LRN_DEFAULTS)}")
-    return tuple(arguments.values())
-
-
-class Epilogue(Call):
-    is_gradient: ClassVar[bool] = False
-
+class Epilogue(LocalCall):
     @staticmethod
-    def parse(axis: Any, slope: Any, lrn: tuple[Any, ...] | None, cells: Cells | None) -> Options:
+    def parse(axis: Any, slope: Any, lrn: tuple[Any, ...] | None, cells: Cells | None, with_dbias: bool) -> Options:
         axis, slope = integers("axis", axis), real("negative_slope", slope)
         if not 0 <= slope < math.inf:
             raise ValueError(f"negative_slope={slope} must be finite and not negative")
         if lrn is not None:
             size, alpha, beta, bias, norm_by_size, origin = lrn
             lrn = Lrn.parse(size, axis, alpha, beta, bias, norm_by_size, origin, None)
-        return axis, slope, lrn, cells
+        return axis, slope, lrn, cells, with_dbias
 
     def __init__(self, x: Array, *inputs_and_options: Any) -> None:
-        *inputs, axis, slope, lrn, cells = inputs_and_options
-        self.others = {name: stand_in(one.shape, one.dtype) for name, one in zip(self.names[1:], inputs, strict=True)}
-        self.source, self.dtype = element_of("x", x.dtype, (Kind.FLOATING,)), dtypes.native(x.dtype)
-        self.work: DType = np.dtype(np.float32 if self.source.fits_float32 else np.float64)
+        *others, axis, slope, lrn, cells, with_dbias = inputs_and_options
+        self.options, self.input_dtypes = (axis, slope, lrn, cells, with_dbias), [one.dtype for one in (x, *others)]
+        source, self.dtype = element_of("x", x.dtype, (Kind.FLOATING,)), dtypes.native(x.dtype)
+        self.work: DType = np.dtype(np.float32 if source.fits_float32 else np.float64)
         self.full_shape, self.axis = x.shape, one_axis(axis, len(x.shape))
-        self.slope, self.lrn_options = min(slope, float(np.finfo(self.work).max)), lrn
+        self.slope = min(slope, float(np.finfo(self.work).max))
 
         wide, channels = stand_in(x.shape, self.work), x.shape[self.axis]
-        self.lrn, self.pool = Lrn(wide, *lrn) if lrn else None, MaxPool(wide, cells, None) if cells else None
-        self.halo = sum(self.lrn.reach[self.axis]) if self.lrn else 0  # the gradient's, to either side
-        self.boundaries = self.pool.boundaries if self.pool else {}
-        self.pooled_shape: Shape = self.pool.shape if self.pool else x.shape
-        self.overlapping = bool(self.pool and self.pool.overlapping)
-        if self.axis in self.boundaries:
+        self.lrn = Lrn(wide, *lrn) if lrn else None
+        self.pool = MaxPool(wide, cells, None) if cells else None
+        # LRN's is the gradient's either way, so that both round alike and choose the same maxima.
+        self.halo = sum(self.lrn.reach[self.axis]) if self.lrn else 0
+        self.shape = self.pooled_shape = self.pool.shape if self.pool else x.shape
+        if self.pool and self.axis in self.pool.boundaries:
             raise ValueError(f"axis={axis} must not be one of those that the regions pool: {cells.axis}")
-        self.biases = [per_channel("bias", self.others["bias"], channels, self.dtype)] if "bias" in self.names else []
-        self.shape, self.elementwise = self.pooled_shape, not (lrn or cells or self.is_gradient)
+        biases = [per_channel("bias", others[-1], channels, self.dtype)] if "bias" in self.names else []
+        self.types, self.elementwise = (source, *biases, source), not (lrn or cells or self.is_gradient)
         if self.is_gradient:
-            grad = self.others["grad"]
-            dtypes.converted("grad", grad.dtype, self.dtype, REALS_AND_BOOL)
+            grad = others[0]
+            self.types = (source, dtypes.converted("grad", grad.dtype, self.dtype, REALS_AND_BOOL), *biases, source)
             if grad.shape != self.shape:
                 raise ValueError(f"grad has shape {grad.shape}, but must have that of the epilogue: {self.shape}")
-            self.shape, self.second = x.shape, Result((channels,), self.dtype, 0)
+            self.shape, self.second = x.shape, Result((channels,), self.dtype, 0) if with_dbias else None
 
-    def cut(self, axis: int, chunks: Sequence[int]) -> list[cuts.Cut]:
-        """The halo of LRN is the gradient's either way, so that both round alike and choose the same maxima."""
-        if axis in self.boundaries:
-            return cuts.by_cells(chunks, self.boundaries[axis], self.overlapping, self.is_gradient)
-        halo = self.halo * (axis == self.axis)
-        return cuts.with_halo(chunks, halo, halo)
+    def segments(self, axis: int, chunks: Sequence[int]) -> list[Segment]:
+        if self.pool and axis in self.pool.boundaries:
+            return by_cells(chunks, self.pool.boundaries[axis], self.pool.overlapping, self.is_gradient)
+        halo = self.halo if axis == self.axis else 0
+        return with_halo(chunks, halo, halo)
+
+    @classmethod
+    def tile_options(cls, options: Options, tile: Tile) -> Options:
+        return super().tile_options((*options[:-1], False), tile)
 
     def activation(self, order: Order) -> Activation:
         inside, work = order[order.index(self.axis) + 1 :], element_of("x", self.work)
         inner = (math.prod(shape[axis] for axis in inside) for shape in (self.full_shape, self.pooled_shape))
-        return Activation(work, self.slope, bool(self.biases), self.source, self.full_shape[self.axis], *inner)
+        return Activation(work, self.slope, "bias" in self.names, self.types[0], self.full_shape[self.axis], *inner)
 
-    def plan(self, order: Order, result: DType | None = None) -> Plan:
+    def plan(self, order: Order) -> Plan:
         """The activation, and in the same kernel the step that follows it."""
         activation, following = self.activation(order), self.lrn or self.pool
-        types = (self.source, *self.biases, element_of("the result", result or self.dtype))
         if following is None:
-            return Plan("activate", types, activation=activation)
-        is_idle = self.slope == 1 and types == (self.source, self.source)
-        return replace(following.plan(order), types=types, activation=None if is_idle else activation)
+            return Plan("activate", self.types, activation=activation)
+        widens = self.lrn and self.pool and self.dtype != self.work  # as the gradient does, before its LRN
+        is_idle = self.slope == 1 and "bias" not in self.names and not widens
+        return replace(following.plan(order), types=self.types, activation=None if is_idle else activation)
 
     def prepare(self, backend: Backend, order: Order) -> Kernel:
-        if self.is_gradient or (self.lrn and self.pool):
-            return stages.prepare(backend, self, order)
-        return super().prepare(backend, order)
+        if not (self.is_gradient or (self.lrn and self.pool)):
+            return super().prepare(backend, order)
+        halos = [0] * len(order)
+        halos[self.axis] = 2 * self.halo
+        if self.pool:
+            for axis, boundaries in self.pool.boundaries.items():
+                halos[axis] = int(np.diff(boundaries).max()) * (2 if self.pool.overlapping else 1)
+        chunks = stages.chunks_for(self.full_shape, halos, self.axis, order, backend.tile_bytes // self.work.itemsize)
+        return stages.prepare(backend, self, order, chunks, partial(self.stages_of, order))
+
+    def stages_of(self, order: Order, tile: Tile) -> list[Stage]:
+        shapes = [tuple(map(len, box)) for box in self.reads(tile, range(len(tile)))]
+        call = type(self)(*map(stand_in, shapes, self.input_dtypes), *self.tile_options(self.options, tile))
+        return call.stages(order, [one.kept for one in tile])
+
+    def stages(self, order: Order, kept: list[range]) -> list[Stage]:
+        """Of a call on one tile. LRN's halo is not pooled."""
+        out, box = len(self.names), list(map(range, self.full_shape))
+        box[self.axis] = kept[self.axis]
+        normalised = _buffer(0, self.work, self.full_shape, order)
+        pool = MaxPool(stand_in(tuple(map(len, box)), self.work), self.options[3], None)
+        return [
+            Stage(self.plan(order), (*range(out), normalised)),
+            Stage(pool.plan(order), (_cropped(normalised, box, order), out)),
+        ]
 
 
 class BiasedEpilogue(Epilogue):
@@ -106,8 +119,44 @@ class BiasedEpilogue(Epilogue):
 
 class EpilogueGrad(Epilogue):
     names: ClassVar[tuple[str, ...]] = ("x", "grad")
-    is_gradient = True
+
+    def stages(self, order: Order, kept: list[range]) -> list[Stage]:
+        """It computes the forward steps again, and then goes back through them."""
+        (_, _, lrn, cells, _), activation, stages = self.options, self.activation(order), []
+        activated, spare, other_spare = (_buffer(number, self.work, self.full_shape, order) for number in range(3))
+        wide, pooled = stand_in(self.full_shape, self.work), stand_in(self.pooled_shape, self.work)
+        x: int | Buffer
+        grad: int | Buffer
+        x, grad, *bias, dx = range(len(self.types))
+        if self.types[1] != self.types[0]:
+            conversion = Activation(dtypes.working_float(*self.types[:2]), 1, False, self.types[0], 1, 1, 1)
+            grad = _buffer(3, self.dtype, self.pooled_shape, order)
+            stages.append(Stage(Plan("activate", (), activation=conversion), (1, grad)))
+        if lrn or cells:
+            stages.append(Stage(Plan("activate", (), activation=activation), (x, *bias, activated)))
+            x, bias = activated, []  # which has kept the signs of the sums
+        if cells:
+            pooled_from, to = (spare, other_spare) if self.lrn else (activated, spare)
+            if self.lrn:
+                stages.append(Stage(self.lrn.plan(order), (activated, spare)))
+            stages.append(Stage(MaxPoolGrad(wide, pooled, cells, None).plan(order), (pooled_from, grad, to)))
+            grad = to
+        if lrn:
+            stages.append(Stage(LrnGrad(wide, wide, *lrn).plan(order), (activated, grad, spare)))
+            grad = spare
+        x, grad = (_cropped(one, kept, order) if isinstance(one, Buffer) else one for one in (x, grad))
+        last = Plan("activate_grad", (), activation=activation._replace(has_bias=bool(bias)))
+        return [*stages, Stage(last, (x, grad, *bias, dx))]
 
 
 class BiasedEpilogueGrad(EpilogueGrad):
     names = ("x", "grad", "bias")
+
+
+def _buffer(number: int, dtype: DType, shape: Shape, order: Order) -> Buffer:
+    shape = tuple(shape[axis] for axis in order)
+    return Buffer(number, dtype, shape, tuple(map(range, shape)))
+
+
+def _cropped(buffer: Buffer, box: list[range], order: Order) -> Buffer:
+    return buffer._replace(box=tuple(box[axis] for axis in order))

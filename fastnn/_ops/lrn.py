@@ -1,6 +1,7 @@
 """Local response normalisation and its gradient."""
 
 import math
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -11,12 +12,13 @@ from fastnn._core.dtypes import REALS_AND_BOOL, DType, Element, Kind, element_of
 from fastnn._core.layout import Order, merge_axes
 from fastnn._core.plans import LrnPlan
 from fastnn._math.lrn import precisions
-from fastnn._ops.call import Call, Options
+from fastnn._ops.call import Options
+from fastnn._ops.local import LocalCall, Segment, with_halo
 
 Ints = int | tuple[int, ...]
 
 
-class Lrn(Call):
+class Lrn(LocalCall):
     @staticmethod
     def parse(size: Any, axis: Any, alpha: Any, beta: Any, bias: Any, by_size: Any, origin: Any, dtype: Any) -> Options:
         window = integers("size", size), integers("axis", axis), integers("origin", origin)
@@ -47,6 +49,12 @@ class Lrn(Call):
             raise ValueError(f"alpha={alpha} and bias={bias} must not be negative, nor both zero")
         self.scale = float(Fraction(alpha) / math.prod(sizes)) if norm_by_size else alpha
         self.beta, self.bias = beta, bias
+
+    def segments(self, axis: int, chunks: Sequence[int]) -> list[Segment]:
+        before, after = self.reach[axis]
+        if self.is_gradient:  # which reaches through two windows
+            before = after = before + after
+        return with_halo(chunks, before, after)
 
     def plan(self, order: Order) -> LrnPlan:
         merged = merge_axes(((self.shape[axis], self.reach[axis]) for axis in order), lambda reach: reach == (0, 0))

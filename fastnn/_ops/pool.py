@@ -1,5 +1,6 @@
 """Fractional max and average pooling, and their gradients."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from fastnn._core import dtypes
@@ -8,8 +9,9 @@ from fastnn._core.backend import Array
 from fastnn._core.dtypes import REALS, REALS_AND_BOOL, DType, Element, Kind, element_of, working_float
 from fastnn._core.layout import Order, merge_axes
 from fastnn._core.plans import PoolPlan
-from fastnn._ops.call import Call, Options
+from fastnn._ops.call import Options
 from fastnn._ops.execution import Cache
+from fastnn._ops.local import LocalCall, Segment, by_cells
 from fastnn._regions import Cells, Regions, resized
 
 
@@ -21,7 +23,7 @@ def cache_of(regions: Regions) -> Cache:
     return cache
 
 
-class Pool(Call):
+class Pool(LocalCall):
     name: ClassVar[str]  # of the kernel
     full_shape: Shape
     pooled_shape: Shape
@@ -40,6 +42,11 @@ class Pool(Call):
         self.overlapping, self.uploads = flag("overlapping", cells.overlapping), cells.uploads
         self.types = (*sources, element_of("the result", dtype))
         self.work = self.grad_work = working_float(sources[0], self.types[-1])
+
+    def segments(self, axis: int, chunks: Sequence[int]) -> list[Segment]:
+        if axis not in self.boundaries:
+            return super().segments(axis, chunks)
+        return by_cells(chunks, self.boundaries[axis], self.overlapping, self.is_gradient, "x" not in self.names)
 
     def plan(self, order: Order) -> PoolPlan:
         roles = ((self.full_shape[axis], axis if axis in self.boundaries else None) for axis in order)

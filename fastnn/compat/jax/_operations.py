@@ -14,6 +14,7 @@ from fastnn._core.arguments import Shape, axes_of
 from fastnn._core.backend import Array
 from fastnn._core.dtypes import DType
 from fastnn._core.layout import stand_in
+from fastnn._epilogue import input_grad, lrn_arguments
 from fastnn._ops import epilogue, lrn, pool
 from fastnn._regions import Regions, cells_of, resized
 from fastnn.compat.jax import _lrn
@@ -167,9 +168,10 @@ class Epilogue(DifferentiatedByJax):
 
     @classmethod
     def checked(cls, x: jax.Array, biases: list[jax.Array], axis: Any, slope: Any, norm: Any, regions: Any) -> Self:
-        operation, norm = epilogue.BiasedEpilogue if biases else epilogue.Epilogue, epilogue.lrn_arguments(norm)
-        axis, slope, _, cells = operation.parse(axis, slope, norm, None if regions is None else cells_of(regions))
-        call = operation(x, *biases, axis, slope, None, cells)  # LRN is checked below, where a length may be symbolic
+        operation, norm = epilogue.BiasedEpilogue if biases else epilogue.Epilogue, lrn_arguments(norm)
+        cells = None if regions is None else cells_of(regions)
+        axis, slope, *_ = operation.parse(axis, slope, norm, cells, False)
+        call = operation(x, *biases, axis, slope, None, cells, False)  # LRN is checked below: a length may be symbolic
         wide = jax.ShapeDtypeStruct(x.shape, call.work)
         norm = norm and Lrn.checked(wide, norm[0], call.axis, *norm[1:], None)
         return cls(
@@ -201,9 +203,11 @@ class Epilogue(DifferentiatedByJax):
             fastnn.epilogue(*inputs, **self.steps(), out=out)
 
     def gradient(self, *arrays: Array, **_: Any) -> None:
-        unwanted = [] if self.has_bias else [np.empty(arrays[0].shape[self.axis], self.dtype)]
-        for *inputs, grad, dx, dbias in self.samples((*arrays, *unwanted)):
-            fastnn.epilogue_grad(grad, *inputs, **self.steps(), out=(dx, dbias))
+        if not self.has_bias:
+            x, grad, dx = arrays
+            return input_grad(grad, x, **self.steps(), out=dx)
+        for x, bias, grad, dx, dbias in self.samples(arrays):
+            fastnn.epilogue_grad(grad, x, bias, **self.steps(), out=(dx, dbias))
 
     def in_jax(self, x: jax.Array, bias: jax.Array | None = None) -> jax.Array:
         x = x.astype(_working_dtype(self.dtype))

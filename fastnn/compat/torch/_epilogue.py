@@ -10,6 +10,7 @@ from torch.nn import functional
 
 import fastnn
 from fastnn._core.backend import Array
+from fastnn._epilogue import input_grad
 from fastnn.compat.torch import _lrn, _lrn_operators
 from fastnn.compat.torch._bridge import like_input, operator, run, widened
 from fastnn.compat.torch._routing import is_backward_redirected
@@ -74,11 +75,11 @@ def epilogue_grad(
 ) -> Tensor:
     (height, width), steps = _steps(x, stride, overlapping, ceil_mode, size, numbers)
 
-    def kernel(x: Array, grad: Array, dx: Array, dbias: Array) -> None:
-        fastnn.epilogue_grad(grad, x[..., :height, :width], **steps, out=(dx[..., :height, :width], dbias))
+    def kernel(x: Array, grad: Array, dx: Array) -> None:
+        input_grad(grad, x[..., :height, :width], **steps, out=dx[..., :height, :width])
         dx[..., height:, :] = dx[..., width:] = 0
 
-    run(kernel, x, grad, dx := torch.empty_like(x), x.new_empty(x.shape[-3]))
+    run(kernel, x, grad, dx := torch.empty_like(x))
     return dx
 
 
