@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 torch = pytest.importorskip("torch")
 from fastnn.compat import torch as ours  # noqa: E402
-from fastnn.compat.torch import _bridge, _lrn_compiled, _lrn_operators, _pooling  # noqa: E402
+from fastnn.compat.torch import _bridge, _lrn, _pooling  # noqa: E402
 
 nn, F = torch.nn, torch.nn.functional
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
@@ -117,9 +117,9 @@ def test_opcheck(memory_format):
     starts = torch.tensor([0, 2, 4, 0, 3], dtype=torch.int32).repeat(2, 3, 1)
     y, indices = _pooling.plane_max(x, starts, [2, 2], [3, 2])
     for operator, arguments in [
-        (_lrn_operators.lrn, (x, 3, [1, 0.75, 1])),
-        (_lrn_operators.lrn_grad, (x, random(*x.shape).requires_grad_(), 3, [1, 0.75, 1])),
-        (_lrn_compiled.varying_lrn, (x, 3, torch.tensor([1, 0.75, 1]))),
+        (_lrn.lrn, (x, 3, [1, 0.75, 1])),
+        (_lrn.lrn_grad, (x, random(*x.shape).requires_grad_(), 3, [1, 0.75, 1])),
+        (_lrn.varying_lrn, (x, torch.tensor([1, 0.75, 1]), 3)),
         (_pooling.window_starts, (torch.rand(2, 3, 1), 4, 3)),
         (_pooling.plane_max, (x, starts, [2, 2], [3, 2])),
         (_pooling.plane_max_grad, (y.detach(), starts, indices, [2, 2], [6, 5])),

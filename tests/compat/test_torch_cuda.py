@@ -12,7 +12,7 @@ from torch import nn  # noqa: E402
 from torch._subclasses.fake_tensor import FakeTensorMode  # noqa: E402
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 
-from fastnn.compat.torch import _cuda, _lrn_operators, accelerate, local_response_norm  # noqa: E402
+from fastnn.compat.torch import _lrn, _routing, accelerate, local_response_norm  # noqa: E402
 
 LARGE = (256, 96, 55, 55)  # AlexNet's first LRN at a batch of 256
 
@@ -60,7 +60,7 @@ def test_a_large_lrn_is_ours_and_takes_no_cpu_tensor(is_usable, shape, dtype, la
 
 def test_its_gradient_takes_no_cpu_tensor():
     x = on_cuda(LARGE)
-    calls = our_calls(lambda x: _lrn_operators.gradient(x, x, 5, [1e-4, 0.75, 1]), x)
+    calls = our_calls(lambda x: _lrn.gradient(x, x, 5, [1e-4, 0.75, 1]), x)
     assert calls == [("fastnn::lrn_grad", {"cuda"})]
 
 
@@ -127,7 +127,7 @@ def test_a_compiled_model_is_all_pytorchs_whatever_its_alpha(is_usable):
 def test_cuda_tensors_use_pytorchs_stream(monkeypatch):
     if not torch.cuda.is_available():
         pytest.skip("this PyTorch has no CUDA device")
-    monkeypatch.setattr(_cuda, "_FEWEST_ELEMENTS", 0)
+    monkeypatch.setattr(_routing, "_FEWEST_ON_CUDA", 0)
     x = random(2, 6, 64, 64, dtype=torch.float32).cuda()
     with torch.cuda.stream(torch.cuda.Stream()):
         results = [

@@ -127,12 +127,7 @@ class FractionalMaxPool2d(nn.FractionalMaxPool2d):
         if not torch.jit.is_scripting():
             input = _in_pytorchs_strides(self, input)
         return fractional_max_pool2d(
-            input,
-            self.kernel_size,
-            self.output_size,
-            self.output_ratio,
-            self.return_indices,
-            _random_samples=self._random_samples,
+            input, self.kernel_size, self.output_size, self.output_ratio, self.return_indices, self._random_samples
         )
 
 
@@ -154,12 +149,7 @@ class FractionalMaxPool3d(nn.FractionalMaxPool3d):
         if not torch.jit.is_scripting():
             input = _in_pytorchs_strides(self, input)
         return fractional_max_pool3d(
-            input,
-            self.kernel_size,
-            self.output_size,
-            self.output_ratio,
-            self.return_indices,
-            _random_samples=self._random_samples,
+            input, self.kernel_size, self.output_size, self.output_ratio, self.return_indices, self._random_samples
         )
 
 

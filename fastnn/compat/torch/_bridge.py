@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
+from fastnn._core.arguments import as_tuple
 from fastnn._core.backend import Array
 from fastnn._cpu.runtime import threads
 from fastnn._devices import adopt
@@ -72,5 +73,23 @@ def operator(fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
         )
         torch.library.register_fake(name, fake)
         return getattr(torch.ops.fastnn, function.__name__).default
+
+    return register
+
+
+def backward_of(operator: Any) -> Callable[[Callable[..., Any]], Any]:
+    """For a function of the result's gradient and of the operator's arguments, which start with its tensors."""
+
+    def save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.save_for_backward(*(one for one in inputs if isinstance(one, Tensor)))
+        ctx.options, ctx.arity = [one for one in inputs if not isinstance(one, Tensor)], len(inputs)
+
+    def register(function: Callable[..., Any]) -> Any:
+        def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+            gradients = as_tuple(function(grad, *ctx.saved_tensors, *ctx.options))
+            return *gradients, *[None] * (ctx.arity - len(gradients))
+
+        torch.library.register_autograd(operator, backward, setup_context=save)
+        return function
 
     return register

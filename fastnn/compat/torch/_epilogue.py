@@ -11,8 +11,8 @@ from torch.nn import functional
 import fastnn
 from fastnn._core.backend import Array
 from fastnn._epilogue import input_grad
-from fastnn.compat.torch import _lrn, _lrn_operators
-from fastnn.compat.torch._bridge import like_input, operator, run, widened
+from fastnn.compat.torch import _lrn
+from fastnn.compat.torch._bridge import backward_of, like_input, operator, run, widened
 from fastnn.compat.torch._routing import is_backward_redirected
 
 # The operators' arguments: the pool's two strides, or none; whether its windows are one longer than those; whether the
@@ -95,22 +95,12 @@ def _grad_by_steps(
         _, indices = aten.max_pool2d_with_indices(normalised.detach(), *pool)
         grad = aten.max_pool2d_with_indices_backward(grad, normalised, *pool, indices)
     if size:
-        grad = _lrn_operators.gradient(activated, grad, size, lrn_numbers)
+        grad = _lrn.gradient(grad, activated, size, lrn_numbers)
     return aten.leaky_relu_backward(grad, x, slope, False) if slope else aten.threshold_backward(grad, x, 0)
 
 
-def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, *ctx.options = inputs
-    ctx.save_for_backward(x)
-
-
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    (x,) = ctx.saved_tensors
+@backward_of(epilogue)
+def _gradient(grad: Tensor, x: Tensor, *options: Any) -> Tensor:
     if torch.is_grad_enabled() or is_backward_redirected(x, grad):
-        dx = _grad_by_steps(widened(x), widened(grad), *ctx.options).to(x.dtype)
-    else:
-        dx = epilogue_grad(x, grad, *ctx.options)
-    return dx, *[None] * len(ctx.options)
-
-
-torch.library.register_autograd(epilogue, _backward, setup_context=_save_inputs)
+        return _grad_by_steps(widened(x), widened(grad), *options).to(x.dtype)
+    return epilogue_grad(x, grad, *options)

@@ -8,7 +8,14 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.autograd.graph import disable_saved_tensors_hooks
 
-_DTYPES = (torch.float32, torch.float64, torch.float16, *[torch.bfloat16] * bool(find_spec("ml_dtypes")))
+from fastnn import _gpu
+from fastnn.compat.torch._bridge import HALVES, is_autocast
+
+_DTYPES = (torch.float32, torch.float64, *(HALVES if find_spec("ml_dtypes") else [torch.float16]))
+
+# On an H200, a layer of AlexNet's training step costs the host 0.9 ms more and the GPU 87 ps an element less.
+# That is even at 10 million elements; this is three times that, and just under the smallest layer that won.
+_FEWEST_ON_CUDA = 1 << 25
 
 
 def is_redirected(x: Any, *, serves_cuda: bool = False) -> bool:
@@ -27,6 +34,16 @@ def is_redirected(x: Any, *, serves_cuda: bool = False) -> bool:
 def is_backward_redirected(x: Tensor, grad: Tensor) -> bool:
     """True if the gradient may carry more than its numbers, such as a tangent, which our operators would drop."""
     return _is_special(grad) or _is_transformed(x)
+
+
+def lrn_wins_on_cuda(x: Tensor, size: int) -> bool:
+    """As far as it has been measured to. Pooling and fusing have not, so they stay with PyTorch there."""
+    if torch.compiler.is_compiling():  # Inductor fuses LRN with its neighbours, and no such step has been timed
+        return False
+    if x.numel() < _FEWEST_ON_CUDA or size > 11 or not (x.dtype in (torch.float32, torch.float16) or is_autocast(x)):
+        return False
+    is_dense = x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last)
+    return is_dense and not torch.version.hip and _gpu.is_usable(x.device.index)
 
 
 def needs_gradient(x: Any) -> bool:
