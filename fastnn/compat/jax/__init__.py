@@ -6,6 +6,8 @@ from typing import Any
 from numpy.typing import DTypeLike
 
 from fastnn._core.arguments import Integers
+from fastnn._core.dtypes import element_of, native
+from fastnn._dispatch import as_array
 from fastnn._regions import Regions
 from fastnn.compat._extras import needing_extra
 
@@ -13,7 +15,6 @@ with needing_extra("jax"):
     import jax
 
 from fastnn.compat.jax import _operations
-from fastnn.compat.jax._operands import converted
 from fastnn.compat.jax._primitive import apply
 
 __all__ = ["epilogue", "fractional_avg_pool", "fractional_max_pool", "lrn"]
@@ -41,7 +42,7 @@ def lrn(
     >>> print(normalise(np.float32([0, 3, 4])).round(3))
     [0.  0.6 0.8]
     """
-    x = converted("x", x)
+    x = _converted("x", x)
     return apply(_operations.Lrn.checked(x, size, axis, alpha, beta, bias, norm_by_size, origin, dtype), x)
 
 
@@ -56,7 +57,7 @@ def fractional_max_pool(x: Any, regions: Regions) -> jax.Array:
     >>> pool(np.float32([3, 1, 4, 1, 5]), fastnn.Regions([[0, 2, 5]], axis=0)).tolist()
     [3.0, 5.0]
     """
-    x = converted("x", x)
+    x = _converted("x", x)
     return apply(_operations.MaxPool.checked(x, regions), x)
 
 
@@ -71,7 +72,7 @@ def fractional_avg_pool(x: Any, regions: Regions, *, dtype: DTypeLike | None = N
     >>> jax.grad(lambda x: nn.fractional_avg_pool(x, regions).sum())(np.float32([3, 1, 4])).tolist()
     [1.0, 0.5, 0.5]
     """
-    x = converted("x", x)
+    x = _converted("x", x)
     return apply(_operations.AvgPool.checked(x, regions, dtype), x)
 
 
@@ -94,7 +95,22 @@ def epilogue(
     >>> jax.grad(lambda bias: nn.epilogue(x, bias, axis=0).sum())(np.float32([0, 0])).tolist()
     [1.0, 2.0]
     """
-    x = converted("x", x)
-    biases = [] if bias is None else [converted("bias", bias, is_second=True)]
+    x = _converted("x", x)
+    biases = [] if bias is None else [_converted("bias", bias, is_second=True)]
     operation = _operations.Epilogue.checked(x, biases, axis, negative_slope, lrn, regions)
     return apply(operation, x, *(one.astype(x.dtype) for one in biases))
+
+
+def _converted(name: str, value: Any, is_second: bool = False) -> jax.Array:
+    return value if isinstance(value, jax.Array) else jax.numpy.asarray(_checked(name, value, is_second))
+
+
+def _checked(name: str, value: Any, is_second: bool, is_item: bool = False) -> Any:
+    """JAX would drop a mask or a unit. A list that holds its arrays may be traced, so goes item by item."""
+    if isinstance(value, list | tuple) and (is_item or any(isinstance(x, jax.Array) for x in jax.tree.leaves(value))):
+        return [_checked(f"{name}[{index}]", item, is_second, True) for index, item in enumerate(value)]
+    if is_item and (isinstance(value, jax.Array) or type(value) in (bool, int, float)):
+        return value  # a number takes the dtype of the arrays beside it
+    array = as_array(name, value, is_second=is_second)
+    element_of(name, array.dtype)
+    return array.astype(native(array.dtype), copy=False)

@@ -8,20 +8,18 @@ from collections.abc import Iterable, Iterator
 from functools import partial, reduce
 
 import jax
-import numpy as np
 
 from fastnn.compat.jax._scaled import Scaled
 
 Window = tuple[tuple[int, int, int], ...]  # for each of its axes: the axis, and the reach before and after an index
+Norm = tuple[Window, float, float, float]  # and the scale, bias and beta
 Directions = tuple[Scaled, ...]
 
 
-@partial(jax.jit, static_argnames=("window", "scale", "bias", "beta"))
-def derivative(
-    x: jax.Array, grad: jax.Array | None, *directions: jax.Array, window: Window, scale: float, bias: float, beta: float
-) -> jax.Array:
+@partial(jax.jit, static_argnums=0)
+def derivative(norm: Norm, x: jax.Array, grad: jax.Array | None, *directions: jax.Array) -> jax.Array:
     """Of LRN, or with `grad` of its gradient, once along each direction. All are float32, or all float64."""
-    terms, along = _Terms(x, window, scale, bias, beta), tuple(map(Scaled.of, directions))
+    terms, along = _Terms(x, *norm), tuple(map(Scaled.of, directions))
     return (terms.normalised(0, along) if grad is None else terms.gradient(Scaled.of(grad), along)).rounded()
 
 
@@ -71,25 +69,15 @@ def _sum(terms: Iterable[Scaled]) -> Scaled:
 
 
 def _window_sums(values: Scaled, window: Window) -> Scaled:
+    """From runs whose widths are the powers of two in the window's: pairwise, so that long windows stay accurate."""
     for axis, before, after in window:
-        values = _sum(_parts_of_windows(values, axis, before, after))
+        length, size = values.mantissa.shape[axis], before + 1 + after
+        runs, parts = values.padded(axis, before, after), []
+        for width in (2**bit for bit in range(size.bit_length())):
+            if width > 1:
+                runs = runs.padded(axis, 0, -width // 2) + runs.padded(axis, -width // 2, 0)
+            if size & width:
+                start = size % width
+                parts.append(runs.padded(axis, -start, start + length - runs.mantissa.shape[axis]))
+        values = _sum(parts)
     return values
-
-
-def _parts_of_windows(values: Scaled, axis: int, before: int, after: int) -> Iterator[Scaled]:
-    """Sums of runs whose widths are the powers of two in the window's: pairwise, so that long windows stay accurate."""
-    length, size = values.mantissa.shape[axis], before + 1 + after
-    runs = _padded(values, axis, before, after)
-    for width in (2**bit for bit in range(size.bit_length())):
-        if width > 1:
-            runs = _padded(runs, axis, 0, -width // 2) + _padded(runs, axis, -width // 2, 0)
-        if size & width:
-            start = size % width
-            yield _padded(runs, axis, -start, start + length - runs.mantissa.shape[axis])
-
-
-def _padded(values: Scaled, axis: int, before: int, after: int) -> Scaled:
-    """With zeros. A negative amount cuts."""
-    amounts = [(0, 0, 0)] * values.mantissa.ndim
-    amounts[axis] = (before, after, 0)
-    return values.moved(lambda array, zero: jax.lax.pad(array, np.array(zero, array.dtype), amounts))

@@ -18,8 +18,7 @@ from fastnn._epilogue import input_grad, lrn_arguments
 from fastnn._ops import epilogue, lrn, pool
 from fastnn._regions import Regions, cells_of, resized
 from fastnn.compat.jax import _lrn
-from fastnn.compat.jax._base import DifferentiatedByJax, Group, Operation
-from fastnn.compat.jax._primitive import apply
+from fastnn.compat.jax._primitive import Group, Operation, apply
 
 _ANY_LENGTH = 2**31  # stands for a symbolic one, where a window is cut to its axis
 
@@ -43,8 +42,7 @@ def _rounded_once(gradient: Callable[..., Array], grad: Array, out: Array) -> No
 @dataclass(frozen=True)
 class Lrn(Operation):
     options: tuple[tuple[str, Any], ...]
-    window: _lrn.Window
-    scale: float
+    norm: _lrn.Norm
 
     @classmethod
     def checked(cls, x: jax.Array, *arguments: Any) -> Self:
@@ -54,7 +52,7 @@ class Lrn(Operation):
         names = ("size", "axis", "origin", "alpha", "beta", "bias", "norm_by_size")
         options = tuple(zip(names, (size, axis, origin, *norm), strict=True))
         window = tuple((one, *call.reach[one]) for one in axis)
-        return cls(jax.dtypes.canonicalize_dtype(call.dtype), options, window, call.scale)
+        return cls(jax.dtypes.canonicalize_dtype(call.dtype), 1, options, (window, call.scale, call.bias, call.beta))
 
     def value(self, x: Array, out: Array) -> None:
         fastnn.lrn(x, **dict(self.options), dtype=self.dtype, out=out)
@@ -65,18 +63,11 @@ class Lrn(Operation):
 
         _rounded_once(kernel, grad, out)
 
-    def value_in_jax(self, point: Group, directions: Sequence[Group]) -> jax.Array:
-        return self.derivative(point[0], None, directions).astype(self.dtype)
-
-    def gradient_in_jax(self, point: Group, grad: jax.Array, directions: Sequence[Group]) -> Group:
-        return [self.derivative(point[0], grad, directions).astype(point[0].dtype)]
-
-    def derivative(self, x: jax.Array, grad: jax.Array | None, directions: Sequence[Group]) -> jax.Array:
-        work, options = _working_dtype(x.dtype, self.dtype), dict(self.options)
+    def derivative(self, point: Group, grad: jax.Array | None, directions: Sequence[Group]) -> Group:
+        (x,) = point
+        work = _working_dtype(x.dtype, self.dtype)
         arrays = jax.tree.map(lambda one: one.astype(work), (x, grad, *(one for (one,) in directions)))
-        return _lrn.derivative(
-            *arrays, window=self.window, scale=self.scale, bias=options["bias"], beta=options["beta"]
-        )
+        return [_lrn.derivative(self.norm, *arrays).astype(self.dtype if grad is None else x.dtype)]
 
 
 @dataclass(frozen=True)
@@ -87,7 +78,7 @@ class Pool(Operation):
     def of(cls, call: pool.Pool, regions: Regions, *others: Any) -> Self:
         axis = _from_the_end(regions.axis, len(call.shape))
         regions = Regions(regions.boundaries, axis=axis, overlapping=regions.overlapping)
-        return cls(jax.dtypes.canonicalize_dtype(call.dtype), regions, *others)
+        return cls(jax.dtypes.canonicalize_dtype(call.dtype), 1, regions, *others)
 
     def shape(self, shape: Shape) -> Shape:
         counts = {axis: len(one) - 1 for axis, one in zip(self.regions.axis, self.regions.boundaries, strict=True)}
@@ -102,7 +93,7 @@ class Pool(Operation):
         return x
 
 
-class MaxPool(Pool, DifferentiatedByJax):
+class MaxPool(Pool):
     @classmethod
     def checked(cls, x: jax.Array, regions: Regions) -> Self:
         return cls.of(pool.MaxPool(x, cells_of(regions), None), regions)
@@ -141,15 +132,14 @@ class AvgPool(Pool):
     def gradient(self, grad: Array, out: Array) -> None:
         _rounded_once(partial(fastnn.fractional_avg_pool_grad, regions=self.regions), grad, out)
 
-    def value_in_jax(self, point: Group, directions: Sequence[Group]) -> jax.Array:
-        x = directions[0][0].astype(_working_dtype(self.source, self.dtype))
-        means, without_overflow = self.means(x), self.means(x * 2.0**-32) * 2.0**32
-        return jnp.where(jnp.isfinite(means), means, without_overflow).astype(self.dtype)
-
-    def gradient_in_jax(self, point: Group, grad: jax.Array, directions: Sequence[Group]) -> Group:
-        grad = grad.astype(_working_dtype(self.source, self.dtype))
+    def derivative(self, point: Group, grad: jax.Array | None, directions: Sequence[Group]) -> Group:
+        work = _working_dtype(self.source, self.dtype)
+        if grad is None:
+            x = directions[0][0].astype(work)
+            means, without_overflow = self.means(x), self.means(x * 2.0**-32) * 2.0**32
+            return [jnp.where(jnp.isfinite(means), means, without_overflow).astype(self.dtype)]
         (source,) = self.input_types(jax.typeof(grad))
-        (result,) = jax.linear_transpose(self.means, source.update(dtype=grad.dtype))(grad)
+        (result,) = jax.linear_transpose(self.means, source.update(dtype=work))(grad.astype(work))
         return [result.astype(self.source)]
 
     def means(self, x: jax.Array) -> jax.Array:
@@ -157,10 +147,9 @@ class AvgPool(Pool):
 
 
 @dataclass(frozen=True)
-class Epilogue(DifferentiatedByJax):
+class Epilogue(Operation):
     """Under `vmap`, the bias has the added axes too."""
 
-    has_bias: bool
     axis: int
     slope: float
     norm: Lrn | None
@@ -175,35 +164,27 @@ class Epilogue(DifferentiatedByJax):
         wide = jax.ShapeDtypeStruct(x.shape, call.work)
         norm = norm and Lrn.checked(wide, norm[0], call.axis, *norm[1:], None)
         return cls(
-            x.dtype, bool(biases), call.axis - x.ndim, call.slope, norm, regions and MaxPool.checked(wide, regions)
+            x.dtype, 1 + len(biases), call.axis - x.ndim, call.slope, norm, regions and MaxPool.checked(wide, regions)
         )
-
-    @property
-    def inputs(self) -> int:
-        return 1 + self.has_bias
 
     def shape(self, shape: Shape) -> Shape:
         return self.pooling.shape(shape) if self.pooling else shape
 
     def steps(self) -> dict[str, Any]:
         norm = self.norm and {name: value for name, value in self.norm.options if name != "axis"}
-        return {
-            "axis": self.axis,
-            "negative_slope": self.slope,
-            "lrn": norm,
-            "regions": self.pooling and self.pooling.regions,
-        }
+        regions = self.pooling and self.pooling.regions
+        return {"axis": self.axis, "negative_slope": self.slope, "lrn": norm, "regions": regions}
 
     def samples(self, arrays: tuple[Array, ...]) -> Iterator[list[Array]]:
-        for index in np.ndindex(arrays[1].shape[:-1] if self.has_bias else ()):
+        for index in np.ndindex(arrays[1].shape[:-1] if self.inputs == 2 else ()):
             yield [array[index] for array in arrays]
 
-    def value(self, *arrays: Array, **_: Any) -> None:
+    def value(self, *arrays: Array) -> None:
         for *inputs, out in self.samples(arrays):
             fastnn.epilogue(*inputs, **self.steps(), out=out)
 
-    def gradient(self, *arrays: Array, **_: Any) -> None:
-        if not self.has_bias:
+    def gradient(self, *arrays: Array) -> None:
+        if self.inputs == 1:
             x, grad, dx = arrays
             return input_grad(grad, x, **self.steps(), out=dx)
         for x, bias, grad, dx, dbias in self.samples(arrays):

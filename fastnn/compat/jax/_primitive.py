@@ -6,8 +6,9 @@ It is linear in all but the point and symmetric in the directions, so its tangen
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial, reduce
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
@@ -16,12 +17,44 @@ from jax.experimental.buffer_callback import buffer_callback
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from fastnn._core.arguments import Shape
+from fastnn._core.dtypes import DType
 from fastnn.compat._aligned import aligned_empty
-from fastnn.compat.jax._base import Group, Operation
 from fastnn.compat.jax._meshes import varying_alike, with_automatic_axes
+
+Group = Sequence[Any]  # one array for each input
 
 _primitive = Primitive("fastnn")
 _primitive.multiple_results = True
+
+
+@dataclass(frozen=True)
+class Operation:
+    """Axes count from the end, so `vmap` can add more. A linear operation has no point: its input is a direction."""
+
+    is_linear: ClassVar[bool] = False
+    value: ClassVar[Callable[..., None]]  # the kernel, of the inputs and `out`
+    gradient: ClassVar[Callable[..., None]]  # the kernel, of the point, the result's gradient and each `out`
+    in_jax: ClassVar[Callable[..., jax.Array]]  # the value in JAX's operations, unless `derivative` is overridden
+    dtype: DType  # of the result
+    inputs: int  # how many
+
+    def shape(self, shape: Shape) -> Shape:
+        return shape
+
+    def input_types(self, *gradient_operands: Any) -> Group:
+        return gradient_operands[: self.inputs]
+
+    def derivative(self, point: Group, grad: jax.Array | None, directions: Sequence[Group]) -> Group:
+        """In JAX's operations: of the value, or with `grad` of the gradient, once along each direction."""
+
+        def along(direction: Group, function: Callable[..., jax.Array], *inputs: jax.Array) -> jax.Array:
+            return jax.jvp(function, inputs, tuple(direction))[1]
+
+        function = self.in_jax
+        for direction in directions:
+            function = partial(along, direction, function)
+        return [function(*point)] if grad is None else list(jax.vjp(function, *point)[1](grad))
 
 
 def apply(operation: Operation, *inputs: jax.Array) -> jax.Array:
@@ -53,17 +86,14 @@ def _results(*operands: Any, operation: Operation, is_gradient: bool) -> Sequenc
 
 def _in_jax(*operands: Any, operation: Operation, is_gradient: bool) -> Sequence[Any]:
     point, grad, *directions = _grouped(operands, operation, is_gradient)
-    if is_gradient:
-        return operation.gradient_in_jax(point, grad[0], directions)
-    return [operation.value_in_jax(point, directions)]
+    return operation.derivative(point, grad[0] if is_gradient else None, directions)
 
 
-def _has_kernel(operands: Group, operation: Operation, is_gradient: bool) -> bool:
+def _kernel(operands: Group, operation: Operation, is_gradient: bool) -> Callable[..., None] | None:
+    """As XLA calls it back. Only values and plain gradients have one."""
     _, _, *directions = _grouped(operands, operation, is_gradient)
-    return not directions or operation.is_linear
-
-
-def _kernel(operation: Operation, is_gradient: bool) -> Callable[..., None]:
+    if directions and not operation.is_linear:
+        return None
     function = operation.gradient if is_gradient else operation.value
     return lambda _, outs, *operands: function(*map(np.asarray, (*operands, *outs)))
 
@@ -74,10 +104,10 @@ def _eagerly(*operands: Any, **options: Any) -> Sequence[Any]:
     operands = tuple(map(jnp.asarray, operands))
     committed = [one for one in operands if one.committed]
     device, *others = {device for one in committed or operands[:1] for device in one.devices()}
-    if others or device.platform != "cpu" or not _has_kernel(operands, **options):
+    if others or device.platform != "cpu" or not (kernel := _kernel(operands, **options)):
         return _in_jax(*operands, **options)
     outs = [aligned_empty(one.shape, one.dtype) for one in _results(*map(jax.typeof, operands), **options)]
-    _kernel(**options)(None, outs, *operands)
+    kernel(None, outs, *operands)
     return jax.device_put(outs, device if committed else None, may_alias=True)  # type: ignore[no-any-return]
 
 
@@ -93,8 +123,8 @@ def _can_call_back(module: Any) -> bool:
 
 def _lowered_on_cpu(context: Any, *operands: Any, **options: Any) -> Any:
     function = partial(_in_jax, **options)
-    if _has_kernel(operands, **options) and _can_call_back(context.module_context):
-        function = buffer_callback(_kernel(**options), list(context.avals_out))
+    if (kernel := _kernel(operands, **options)) and _can_call_back(context.module_context):
+        function = buffer_callback(kernel, list(context.avals_out))
     return mlir.lower_fun(function, multiple_results=True)(context, *operands)
 
 

@@ -4,7 +4,6 @@ Float64 would not serve: JAX has it only in its 64-bit mode, and some devices no
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
@@ -41,9 +40,12 @@ class Scaled:
         half = self.exponent >> 1
         return _shifted(_shifted(self.mantissa, half), self.exponent - half)
 
-    def moved(self, move: Callable[[jax.Array, int], jax.Array]) -> "Scaled":
-        """`move` gets each array, and what stands for zero in it."""
-        return Scaled(move(self.mantissa, 0), move(self.exponent, ZERO_EXPONENT))
+    def padded(self, axis: int, before: int, after: int) -> "Scaled":
+        """With zeros. A negative amount cuts."""
+        amounts = [(0, 0, 0)] * self.mantissa.ndim
+        amounts[axis] = (before, after, 0)
+        mantissa = jax.lax.pad(self.mantissa, np.zeros((), self.mantissa.dtype), amounts)
+        return Scaled(mantissa, jax.lax.pad(self.exponent, np.array(ZERO_EXPONENT, self.exponent.dtype), amounts))
 
     def __mul__(self, other: "Scaled") -> "Scaled":
         return Scaled(self.mantissa * other.mantissa, self.exponent + other.exponent)
@@ -64,7 +66,7 @@ class Scaled:
         mantissa, exponent = 2 * base.mantissa, (base.exponent + self.exponent - 1).astype(base.mantissa.dtype)
         whole, fraction = _log2_of_power(mantissa, exponent, power)
         is_zero = mantissa == 0
-        result = jnp.where(jnp.isfinite(mantissa), jnp.exp2(fraction), _power_of_nonfinite(mantissa, power))
+        result = jnp.where(jnp.isfinite(mantissa), jnp.exp2(fraction), mantissa ** int(np.sign(power)))  # inf or NaN
         return Scaled(jnp.where(is_zero, 0, result), jnp.where(is_zero | (result == 0), ZERO_EXPONENT, whole))
 
 
@@ -83,9 +85,3 @@ def _log2_of_power(mantissa: jax.Array, exponent: jax.Array, power: float) -> tu
     whole = jnp.round(exact + rest)
     fraction = jnp.clip((exact - whole) + rest, -1, 1)
     return jnp.clip(whole, -_LARGEST_EXPONENT, _LARGEST_EXPONENT).astype(np.int32), fraction
-
-
-def _power_of_nonfinite(values: jax.Array, power: float) -> jax.Array | int:
-    if power == 0:
-        return 1
-    return values if power > 0 else 1 / values
