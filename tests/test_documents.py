@@ -3,6 +3,7 @@
 import doctest
 import importlib
 import inspect
+import os
 import re
 import subprocess
 import sys
@@ -121,7 +122,9 @@ def test_every_public_name_is_in_the_reference_with_a_docstring_and_an_example(n
 
 
 def run_example(*arguments):
-    return subprocess.check_output([sys.executable, *arguments], cwd=ROOT / "examples", text=True, timeout=900)
+    one_thread = os.environ | {"OMP_NUM_THREADS": "1"}  # waking the suite's seven would take most of the time
+    command = [sys.executable, *arguments]
+    return subprocess.check_output(command, cwd=ROOT / "examples", env=one_thread, text=True, timeout=900)
 
 
 def test_digits_train_to_the_same_accuracy():

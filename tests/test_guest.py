@@ -48,6 +48,7 @@ def test_importing_under_a_binding_keeps_the_cpus(variable):
     assert output(code, **{variable: BINDINGS[variable]}) == f"{CPUS} True"
 
 
+@pytest.mark.sampled
 @needs_two_cpus
 @needs_openmp
 @pytest.mark.parametrize("variable", BINDINGS)

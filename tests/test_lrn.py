@@ -65,6 +65,7 @@ def test_gradient_matches_the_reference(nn, data, shape):
     check_gradient(nn, grad, x, **data.draw(options(len(shape))))
 
 
+@pytest.mark.sampled(together=2)
 @pytest.mark.parametrize("dtype", ["f4", "f2", "f8"])
 @pytest.mark.parametrize(
     ("shape", "axis", "size"),
@@ -112,6 +113,7 @@ def test_any_power_is_accurate_for_every_mantissa_and_exponent(cpu, dtype, beta)
     check_forward(fastnn, x, **PLAIN | {"beta": beta, "bias": 0, "size": 1})
 
 
+@pytest.mark.sampled(together=2)
 @pytest.mark.parametrize("beta", [0.75, 0.6, 0.999, 0.01])
 @pytest.mark.parametrize("bias", [1.0, 2.0, 3e-7, 1e7, 1e-30])
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
@@ -228,6 +230,7 @@ def test_windows_of_zeros_add_nothing_to_the_gradient(nn, dtype):
     check_gradient(nn, np.ones(7, dtype), np.array([0, 0, 0, 0, 3, 4, 0], dtype), **PLAIN | {"bias": 0, "beta": 0.5})
 
 
+@pytest.mark.sampled(together=2)
 @pytest.mark.parametrize("value", [np.nan, -np.nan, np.inf, 1e30, 1e3])
 @pytest.mark.parametrize(("axis", "size"), [(0, 3), (1, 5), (1, 7), (1, 11), (1, 35), ((0, 1), 3), ((0, 1), 5)])
 @pytest.mark.parametrize(("dtype", "alpha"), [("f4", 1.0), ("f4", 1e-4), ("f8", 1e-2)])

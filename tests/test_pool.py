@@ -51,6 +51,7 @@ def test_average_and_its_gradient_match_the_reference(nn, data, shape, dtype):
     check_average(dx, reference.fractional_avg_pool_grad, grad, regions)
 
 
+@pytest.mark.sampled(together=2)
 @pytest.mark.parametrize("overlapping", [False, True])
 @pytest.mark.parametrize(("dtype", "layout"), [("f4", "c"), ("f4", "fortran"), ("f2", "permuted"), ("f8", "c")])
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import sys
 import pytest
 from interpreters import needs, needs_fork, needs_linux, output
 from operations import digest
+from sampling import only_in_full
 
 THREADS = {"OMP_NUM_THREADS": "3"}
 FORK, FORKSERVER = (pytest.param(method, marks=needs_fork) for method in ("fork", "forkserver"))
@@ -74,7 +75,7 @@ def test_a_fork_after_only_pytorchs_threads_ran(expected, imports):
     assert output(code, **THREADS) == expected
 
 
-@pytest.mark.parametrize("method", [FORK, "spawn"])
+@pytest.mark.parametrize("method", [FORK, *only_in_full("spawn")])
 def test_data_loader_workers(tmp_path, method):
     needs("torch")
     (tmp_path / "images.py").write_text(
@@ -105,6 +106,7 @@ WORK = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("other", WORK)
 @pytest.mark.parametrize("imports", ["fastnn, {}", "{}, fastnn"])
 def test_either_order_of_imports(expected, other, imports):

@@ -97,6 +97,7 @@ def check_products(nn, table, dtype):
         assert_close(-part if turn > 1 else part, math.prod(map(Fraction, line)), length * 2**-52)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", ["f8", "c16", "f4"])
 @given(tables())
 def test_products_in_any_order(nn, dtype, table):

@@ -59,6 +59,7 @@ def test_bools_summed_and_multiplied_as_bools(nn):
     assert nn.reduce_sum(np.array([0, 2, 255], "u1").view(bool)) == 2
 
 
+@pytest.mark.sampled(together=2)
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("dtype", ["f4", "f8", "i1"])
 @pytest.mark.parametrize(
@@ -100,6 +101,7 @@ def test_long_float64_sums_do_not_drift(nn, shape):
     assert_within(nn.reduce_sum(np.full(shape, 0.1), 0), expected, FLOAT64 * expected)
 
 
+@pytest.mark.sampled(together=2)
 @pytest.mark.parametrize(("name", "dtype"), [("sum", "f2"), ("sum", "f4"), ("mean", "f8"), ("euclidean_norm", "f8")])
 @pytest.mark.parametrize("width", [67, 1100])
 def test_columns_of_every_height(cpu, name, dtype, width):

@@ -82,6 +82,7 @@ def test_matches_the_reference_whatever_is_left_out(nn, name, data, shape):
     check(getattr(nn, name)(x, **options), name, x, **options)
 
 
+@pytest.mark.sampled(together=2)
 @pytest.mark.parametrize("name", ["reduce_moments", "reduce_minmax", "reduce_argmax"])
 @pytest.mark.parametrize("dtype", ["f4", "f8", "u1", "i8"])
 @pytest.mark.parametrize(
@@ -141,6 +142,7 @@ def assert_is_rational(moments, lines):
             assert abs(Fraction(float(variance)) - right_variance) <= max(eps, Fraction(1, 10**12)) * right_variance
 
 
+@pytest.mark.sampled(together=2)
 @pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
 @pytest.mark.parametrize("n", [3, 77, 5001, 150_001])
 def test_moments_match_rational_arithmetic(nn, dtype, n):
@@ -294,6 +296,7 @@ def test_out_may_be_the_mask(device):
     assert_same(device.get(fastnn.reduce_all(device.put(x), (), where=mask, out=mask[::-1])), x | ~where)
 
 
+@pytest.mark.sampled(together=2)
 @pytest.mark.parametrize("name", ["reduce_mean", "reduce_argmin", *PAIRS])
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
 @pytest.mark.parametrize("axis", [0, 3, (0, 2, 3)])

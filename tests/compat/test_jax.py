@@ -62,6 +62,7 @@ def with_gradient(function):
     return both
 
 
+@pytest.mark.sampled(together=2)
 @for_each_operation
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
@@ -90,6 +91,7 @@ def test_vmap(operation, mode):
         np.testing.assert_allclose(batched, separate, rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("axes", [(0, None), (None, 0), (0, 0)])
 def test_an_epilogue_has_a_gradient_for_each_bias(mode, axes):

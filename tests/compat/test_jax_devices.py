@@ -66,6 +66,7 @@ def check_the_gradient_of_a_replicated_bias():
     assert jax.grad(lambda bias: rows(jnp.ones((4, 3)), bias).sum())(jnp.zeros(3)).tolist() == [4, 4, 4]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("check_vma", [True, False])
 @pytest.mark.parametrize("specs", [(P("rows"), P()), (P(), P("columns")), (P("rows"), P("columns"))], ids=str)
 def check_shard_map_with_either_operand_replicated(specs, check_vma):
@@ -119,6 +120,7 @@ def check_pmap(function, plain):
     assert_agree(results(function), results(plain))
 
 
+@pytest.mark.sampled
 @for_each_pair
 @for_each_axis_type
 def check_a_batch_stays_sharded(function, plain, kind):
@@ -133,6 +135,7 @@ def check_a_batch_stays_sharded(function, plain, kind):
         assert_agree((y, dx, dbias), on_one_device(plain))
 
 
+@pytest.mark.sampled
 @for_each_pair
 @for_each_axis_type
 def check_sharded_windows_and_cells(function, plain, kind):

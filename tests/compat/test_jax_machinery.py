@@ -116,6 +116,7 @@ TRANSFORMS = {
 }
 
 
+@pytest.mark.sampled
 @for_each_pair
 @pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
 def test_transforms(function, plain, transform):

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from arrays import random
 from interpreters import python
+from sampling import only_in_full
 
 from fastnn.compat import tensorflow as ours
 
@@ -131,7 +132,7 @@ def mirrored_worker(cluster, task):
 
 
 @pytest.mark.parametrize(
-    "scenario", [placed_on_workers, under_a_parameter_server, under_mirrors, under_mirrored_workers]
+    "scenario", [placed_on_workers, under_mirrors, *only_in_full(under_a_parameter_server, under_mirrored_workers)]
 )
 def test_a_cluster_gives_tensorflows_values(scenario):
     code = f"""

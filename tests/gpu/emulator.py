@@ -11,6 +11,7 @@ import threading
 from pathlib import Path
 
 import numpy as np
+from sampling import is_sampled
 
 from fastnn._core.layout import byte_bounds
 from fastnn._gpu import variants
@@ -139,7 +140,6 @@ def regions_of(arguments, parameters):
 class Emulator(Driver):
     array_type, captured_type = DeviceArray, CapturedArray
     lock = threading.Lock()  # a library has one set of fibers
-    checks_limits = limits.HAS_NVRTC and not os.environ.get("FASTNN_TEST_NO_NVRTC")
 
     def __init__(self):
         super().__init__()
@@ -216,11 +216,15 @@ class Emulator(Driver):
     def wait_for_device(self):
         self.streams.finish()
 
+    def checks_limits(self, variant):
+        """NVRTC takes longer over a build than most tests do with it."""
+        return limits.HAS_NVRTC and is_sampled(variant, one_in=8)
+
     def bind(self, variant, name, blocks, fields, shared_bytes=0):
         by_value = variants.parameters(variant, name, fields)
 
         def kernel(*arrays):
-            if self.checks_limits:
+            if self.checks_limits(variant):
                 with self.lock:
                     usage = limits.usages(variant)[name]
                 limits.check(usage, blocks, 8 * len(arrays) + by_value.nbytes, shared_bytes)

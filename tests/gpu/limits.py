@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import re
 import struct
 from importlib.util import find_spec
@@ -11,7 +12,7 @@ from fastnn._gpu import variants
 from fastnn._gpu.driver import THREADS, ceil_div
 from gpu.builds import INCLUDE_OPTION, built_once, texts_of
 
-HAS_NVRTC = find_spec("cupy") is not None
+HAS_NVRTC = find_spec("cupy") is not None and not os.environ.get("FASTNN_TEST_NO_NVRTC")
 # Of a block, on every GPU that we support.
 SHARED_BYTES, REGISTERS, PARAMETER_BYTES = 48 << 10, 64 << 10, 4096
 # The attributes in a kernel's section `.nv.info`, and the format of those whose size is given.

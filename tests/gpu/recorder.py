@@ -7,6 +7,7 @@ from fastnn._devices import BACKENDS
 from fastnn._gpu import GpuBackend
 from fastnn._gpu.variants import Variant
 from gpu.emulator import DeviceArray, Emulator
+from gpu.limits import HAS_NVRTC
 
 
 class Launch(NamedTuple):
@@ -16,9 +17,9 @@ class Launch(NamedTuple):
 
 
 @contextlib.contextmanager
-def recording(checks_limits=Emulator.checks_limits):
+def recording(checks_limits=HAS_NVRTC):
     driver, launches, before = Emulator(), [], BACKENDS.get(DeviceArray)
-    driver.checks_limits = checks_limits
+    driver.checks_limits = lambda _: checks_limits
     driver.launch = lambda build, name, blocks, threads, arguments, _: launches.append(Launch(build, name, arguments))
     BACKENDS[DeviceArray] = GpuBackend(driver)
     try:

@@ -8,6 +8,7 @@ import arrays as ar
 import numpy as np
 import pytest
 from operations import REDUCTIONS
+from sampling import covering
 
 import fastnn
 from fastnn._core.dtypes import Element
@@ -68,16 +69,6 @@ def every_build():
     return sorted({launch.build for launch in first + huge})
 
 
-def covering(builds, together):
-    """Few builds, among which any so many of a file's macros that occur together still do."""
-    unseen = {
-        build: {(build.file, *some) for some in itertools.combinations(build.macros, together)} for build in builds
-    }
-    while unseen[best := max(unseen, key=lambda build: len(unseen[build]))]:
-        yield best
-        unseen = {build: left - unseen[best] for build, left in unseen.items()}
-
-
 def budget(build):
     """The registers of a thread, in the builds for dense arrays of float32 and the half types."""
     macros = dict(macro[2:].split("=") for macro in build.macros)
@@ -94,15 +85,18 @@ def budget(build):
     return 128 if has_more_slots else 64
 
 
+def features_of(build, capability):
+    """The sample has each source on each architecture, each macro, and each macro under each budget that binds."""
+    features = {(build.file, capability)}
+    if capability == 90:
+        features.update(build.macros)
+        if budget(build) < 255:
+            features.update((build.file, macro, budget(build)) for macro in build.macros)
+    return features
+
+
 BUILDS = every_build()
-# There are too many reducers to try each with every element type, but each is tried, and with float32.
-USUAL = {(build, 90) for build in covering([one for one in BUILDS if one.file != "reduce.cu"], 2)}
-USUAL |= {
-    (build, 90)
-    for build in BUILDS
-    if build.file == "reduce.cu" and budget(build) == 40 and "-DELEMENT=float" in build.macros
-}
-USUAL |= {(build, 70) for build in covering(BUILDS, 1)}
+USUAL = covering({case: features_of(*case) for case in itertools.product(BUILDS, (70, 90))})
 
 
 @pytest.fixture(scope="module")
@@ -123,7 +117,7 @@ def test_every_source_is_asked_for():
         pytest.param(
             *case,
             id="".join([case[0].file, *case[0].macros, f"-{case[1]}"]),
-            marks=[pytest.mark.slow] * (case not in USUAL),
+            marks=[pytest.mark.full] * (case not in USUAL),
         )
         for case in itertools.product(BUILDS, (70, 90))
     ],

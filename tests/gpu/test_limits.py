@@ -1,4 +1,4 @@
-"""Launches fit the limits of NVRTC's binaries. The emulator and the recorder check that for each one."""
+"""Launches fit the limits of NVRTC's binaries. The recorder checks that for each one, and the emulator for a sample."""
 
 from pathlib import Path
 
@@ -13,13 +13,14 @@ from gpu import limits
 from gpu.emulator import DeviceArray, Emulator
 from gpu.recorder import recording
 
-pytestmark = pytest.mark.skipif(not Emulator.checks_limits, reason="needs CuPy, for NVRTC")
+pytestmark = pytest.mark.skipif(not limits.HAS_NVRTC, reason="needs CuPy, for NVRTC")
 FAULTY = Variant(str(Path(__file__).with_name("faulty.cu")), ("-DINDEX=int",))
 ROOM = limits.SHARED_BYTES - 2 * 1024  # beside the kernel's tables
 
 
 def launch(name="two_tables", blocks=1, words=1, shared_bytes=ROOM):
     driver = Emulator()
+    driver.checks_limits = lambda _: True
     y = driver.empty((256,), np.dtype("f4"))
     driver.bind(FAULTY, name, blocks, [0] * words, shared_bytes)(y)
     return y

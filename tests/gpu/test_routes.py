@@ -125,6 +125,7 @@ def test_a_view_is_read_in_place(name, kind):
     assert launches[0].arguments[0].ctypes.data == view.ctypes.data
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("kind", VIEWS)
 @pytest.mark.parametrize(("shape", "dtype"), [((3, 9, 30, 21), "f4"), ((2, 70, 9, 16), "f2")])
 def test_a_view_gives_the_bits_of_its_copy(gpu, shape, dtype, kind):
