@@ -28,6 +28,7 @@ cdef inline item[:, ::1] rows_at(item* first, int64_t rows, int64_t length, int6
     tile._data = <char*>first
     tile.shape[0], tile.strides[0] = rows, pitch_bytes
     tile.shape[1], tile.strides[1] = length, sizeof(item)
+    tile.suboffsets[0] = tile.suboffsets[1] = -1  # else a slice of both axes would start in column 0
     return tile
 
 
