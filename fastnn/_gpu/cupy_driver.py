@@ -2,10 +2,10 @@
 
 import threading
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import cache, lru_cache
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import cupy
 from cupy_backends.cuda.libs import nvrtc
@@ -15,10 +15,10 @@ from numpy.typing import NDArray
 from fastnn._core.backend import Array, Kernel
 from fastnn._core.layout import byte_bounds
 from fastnn._gpu import variants
-from fastnn._gpu.declarations import Fields
-from fastnn._gpu.driver import DEFAULT_STREAM, THREADS, Driver, Event
+from fastnn._gpu.declarations import Fields, constant
 from fastnn._gpu.variants import Variant
 
+_BLOCK = (constant("indexing.cuh", "THREADS"),)
 _OLDEST_CUPY = "14.1.0"
 _extent = lru_cache(256)(byte_bounds)
 _LOADING = threading.Lock()  # CuPy's first use of NVRTC fails in two threads at once
@@ -78,14 +78,21 @@ class CapturedArray(cupy.ndarray):  # type: ignore[misc]
     """A result that lies in a graph of PyTorch's. fastnn works on it in PyTorch's current stream."""
 
 
-class CupyDriver(Driver):
+class CupyDriver:
+    """Everything acts on the current device, and on its current stream unless another's handle is given."""
+
     array_type, captured_type = cupy.ndarray, CapturedArray
+    held: ClassVar[dict[Any, list[Array]]] = {}  # other libraries' arrays, by the event that ends their use
     # With no Python in between, since every call needs them.
     empty = staticmethod(cupy.ndarray)
-    address = staticmethod(attrgetter("data.ptr"))  # type: ignore[assignment]
-    device_of = staticmethod(attrgetter("data.device_id"))  # type: ignore[assignment]
+    address: Callable[[Array], int] = staticmethod(attrgetter("data.ptr"))
+    device_of: Callable[[Array], int] = staticmethod(attrgetter("data.device_id"))
+
+    def scratch(self, size: int) -> Array:
+        return cupy.ndarray((max(size, 1),), cupy.uint8)
 
     def view(self, exported: Any) -> Array:
+        """Of a DLPack capsule, an object that exports one for the current stream, or a CUDA array interface."""
         is_interface = not hasattr(exported, "__dlpack__") and hasattr(exported, "__cuda_array_interface__")
         return cupy.asarray(exported) if is_interface else cupy.from_dlpack(exported)
 
@@ -96,15 +103,13 @@ class CupyDriver(Driver):
             )
         return cupy.asarray(array)
 
-    def graph_memory(self) -> AbstractContextManager[Any]:
-        return cupy.cuda.using_allocator(cupy.cuda.malloc_async)  # type: ignore[no-any-return]
+    def graph_memory(self) -> Any:
+        """Within it, a capturing stream's allocations belong to its graph. The pool would hand them out again."""
+        return cupy.cuda.using_allocator(cupy.cuda.malloc_async)
 
-    def allocating(self, allocate: Callable[[int], Array]) -> AbstractContextManager[Any]:
-        def memory(size: int) -> Any:
-            array = allocate(size)
-            return array.data
-
-        return cupy.cuda.using_allocator(memory)  # type: ignore[no-any-return]
+    def allocating(self, allocate: Callable[[int], Array]) -> Any:
+        """Within it, new arrays lie in what `allocate` gives for their size in bytes."""
+        return cupy.cuda.using_allocator(lambda size: allocate(size).data)
 
     def may_overlap(self, a: Array, b: Array) -> bool:
         # By address: CuPy's own test misses two views that came separately from another library.
@@ -112,26 +117,27 @@ class CupyDriver(Driver):
         b_low, b_high = _extent(0, b.shape, b.strides, b.itemsize)
         return bool(a_low - b_high < self.address(b) - self.address(a) < a_high - b_low)
 
-    def using(self, device: int) -> AbstractContextManager[Any]:
-        return cupy.cuda.Device(device)  # type: ignore[no-any-return]
+    def using(self, device: int) -> Any:
+        return cupy.cuda.Device(device)
 
     def current_device(self) -> int:
         return int(cupy.cuda.runtime.getDevice())
 
     def current_stream(self) -> Hashable:
+        """Unlike a handle, it tells the threads' own default streams apart."""
         handle = cupy.cuda.get_current_stream().ptr
         return (handle, threading.get_ident() if handle == cupy.cuda.runtime.streamPerThread else 0)
 
     def stream_handle(self) -> int:
         return int(cupy.cuda.get_current_stream().ptr)
 
-    def on_stream(self, stream: int) -> AbstractContextManager[Any]:
+    def on_stream(self, stream: int) -> Any:
         return on_stream(self.current_device(), stream)
 
-    def record(self, stream: int) -> Event:
-        return _stream(stream).record(cupy.cuda.Event(disable_timing=True))  # type: ignore[no-any-return]
+    def record(self, stream: int) -> Any:
+        return _stream(stream).record(cupy.cuda.Event(disable_timing=True))
 
-    def make_wait(self, stream: int, event: Event) -> None:
+    def make_wait(self, stream: int, event: Any) -> None:
         _stream(stream).wait_event(event)
 
     def wait_for_device(self) -> None:
@@ -140,18 +146,19 @@ class CupyDriver(Driver):
     def bind(
         self, variant: Variant, name: str, blocks: int, fields: Fields | list[int], shared_bytes: int = 0
     ) -> Kernel:
+        """A launch that lacks only its arrays."""
         with _LOADING:
-            function, grid, block = _kernel(variant, name, self.current_device()), (blocks,), (THREADS,)
+            function, grid = _kernel(variant, name, self.current_device()), (blocks,)
         struct = variants.parameters(variant, name, fields)
         by_value = cupy.cuda.function.CNumpyArray(struct)  # or CuPy spends 4 µs on this in every launch
-        return lambda *arrays: function(grid, block, (*arrays, by_value), shared_mem=shared_bytes)
+        return lambda *arrays: function(grid, _BLOCK, (*arrays, by_value), shared_mem=shared_bytes)
 
     def is_capturing(self) -> bool:
         return bool(cupy.cuda.get_current_stream().is_capturing())
 
     def captures(self, stream: int | None) -> bool:
-        # The default stream never does, and to ask it is an error while a blocking stream captures.
-        return stream not in (None, DEFAULT_STREAM) and bool(_stream(stream).is_capturing())
+        # The default stream, 0, never does, and to ask it is an error while a blocking stream captures.
+        return stream not in (None, 0) and bool(_stream(stream).is_capturing())
 
 
 def _check_build() -> None:

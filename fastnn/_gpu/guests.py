@@ -36,13 +36,13 @@ class GuestBackend(GpuBackend):
             # First, so that the wait for CuPy's stream covers the last use of the memory that its pool hands out.
             result = self.new_result(device, new) if out is None else out
             for stream in others:
-                driver.order(stream, working)
+                owners.order(driver, stream, working)
             try:
                 with driver.on_stream(working):
                     return super().on_device(device, compute, inputs, result, new)
             finally:
                 for stream in others:
-                    driver.order(working, stream)
+                    owners.order(driver, working, stream)
                 if not driver.captures(working):  # a graph's inputs are the caller's to keep and to order
                     self.protect(inputs, working)
 
@@ -59,12 +59,15 @@ class GuestBackend(GpuBackend):
 
     def protect(self, inputs: tuple[Array, ...], working: int) -> None:
         """From the owners whose stream is unknown, and so cannot be made to wait."""
-        self.driver.release_finished()
+        held = self.driver.held
+        for event in list(held):
+            if event.done:
+                held.pop(event, None)  # another thread may have been first
         exposed = {number: owner for number, owner in enumerate(self.input_owners) if owner and owner.hides_stream}
         if any(owner.may_write for owner in exposed.values()):
             self.driver.record(working).synchronize()
         elif exposed:
-            self.driver.keep_until_finished([inputs[number] for number in exposed], working)
+            held[self.driver.record(working)] = [inputs[number] for number in exposed]
 
     def detached(self, array: Array) -> Array:
         """For work of unknown length in CuPy's stream: the view if that is the owner's stream, and else a copy."""

@@ -6,8 +6,9 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from fastnn._core.backend import Array
-from fastnn._gpu.driver import DEFAULT_STREAM, Driver
+from fastnn._gpu.driver import Driver
 
+_DEFAULT_STREAM = 0
 _UNORDERED = -1  # as DLPack's stream
 _LEGACY_STREAM = 1  # the protocols' name for the default stream
 _REFUSALS = (BufferError, RuntimeError, TypeError, ValueError)
@@ -31,13 +32,19 @@ class Owner(NamedTuple):
 PYTORCH = Owner(is_pytorch=True)
 
 
+def order(driver: Driver, first: int, then: int) -> None:
+    """Of two streams. No event may cross the edge of a capture, and none need: what is captured does not run now."""
+    if first != then and driver.captures(first) == driver.captures(then):
+        driver.make_wait(then, driver.record(first))
+
+
 def borrow(driver: Driver, foreign: Any) -> tuple[Owner, Array]:
     """A view, with the owner's pending work ordered before the current stream's. The reverse is left to the caller."""
     owner, array = _handed_over(driver, foreign)
     device = driver.device_of(array)
     if (stream := owner.stream(device)) is not None:
         with driver.using(device):
-            driver.order(stream, driver.stream_handle())
+            order(driver, stream, driver.stream_handle())
     return owner, array
 
 
@@ -78,7 +85,7 @@ def _from_dlpack(driver: Driver, foreign: Any) -> Array:
     # TensorFlow refuses to be given a stream. Without one, DLPack means the default stream.
     array = driver.view(foreign.__dlpack__())
     with driver.using(driver.device_of(array)):
-        driver.order(DEFAULT_STREAM, driver.stream_handle())
+        order(driver, _DEFAULT_STREAM, driver.stream_handle())
     return array
 
 
@@ -91,4 +98,4 @@ def _from_interface(driver: Driver, foreign: Any) -> tuple[Owner, Array]:
         with driver.using(driver.device_of(array)):
             if not driver.is_capturing():
                 driver.wait_for_device()
-    return Owner(DEFAULT_STREAM if stream == _LEGACY_STREAM else stream), array
+    return Owner(_DEFAULT_STREAM if stream == _LEGACY_STREAM else stream), array

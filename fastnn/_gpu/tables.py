@@ -8,6 +8,7 @@ from fastnn._core.plans import PoolPlan
 from fastnn._gpu.driver import Driver
 
 _UNIT_AXIS = [0, 1, 0]  # the tables of an axis of length 1
+_IN_GRAPHS: dict[int, Array] = {}  # kept for good, since nothing says when a graph is gone
 
 
 class Tables:
@@ -31,7 +32,8 @@ class Tables:
         """For the current stream."""
         driver, stream = self.driver, self.driver.current_stream()
         if self.copies and driver.is_capturing():
-            return driver.keep_for_graphs(next(iter(self.copies.values())))
+            copy = next(iter(self.copies.values()))
+            return _IN_GRAPHS.setdefault(id(copy), copy)
         if stream not in self.copies:
             parts: list[NDArray[np.int32]] = [np.array(_UNIT_AXIS, np.int32)]
             for boundaries in self.pooled:

@@ -15,7 +15,7 @@ from sampling import is_sampled
 
 from fastnn._core.layout import byte_bounds
 from fastnn._gpu import variants
-from fastnn._gpu.driver import THREADS, Driver
+from fastnn._gpu.driver import THREADS
 from gpu import limits
 from gpu.builds import INCLUDE_PATH, built_once, texts_of
 from gpu.streams import Streams
@@ -137,14 +137,15 @@ def regions_of(arguments, parameters):
     return regions
 
 
-class Emulator(Driver):
+class Emulator:
+    """Has the methods of `CupyDriver`."""
+
     array_type, captured_type = DeviceArray, CapturedArray
     lock = threading.Lock()  # a library has one set of fibers
 
     def __init__(self):
-        super().__init__()
         self.current, self.uploads, self.stream, self.in_graph = 0, 0, 0, False
-        self.streams, self.allocate = Streams(), None
+        self.streams, self.allocate, self.held = Streams(), None, {}
 
     def view(self, exported):
         """What stands for a capsule is an array, which also stands for an interface's address."""
@@ -161,6 +162,9 @@ class Emulator(Driver):
         array = memory[-memory.ctypes.data % 256 :][:size].view(dtype).reshape(shape).view(DeviceArray)
         array.ordinal = self.current
         return array
+
+    def scratch(self, size):
+        return self.empty((max(size, 1),), np.dtype(np.uint8))
 
     def upload(self, array):
         self.uploads += 1

@@ -55,7 +55,7 @@ def test_each_call_fits_cupys_signature(function, positional, keywords):
 
 # The type of each expression in the file that holds an object of CuPy's.
 TYPES = {
-    r"array|a|b": cupy.ndarray,
+    r"array|a|b|allocate\(size\)": cupy.ndarray,
     r"stream|_stream\(\w+\)|cupy.cuda.get_current_stream\(\)": cupy.cuda.Stream.null,
     r"cupy.RawModule\(.*\)": cupy.RawModule,
 }
@@ -69,6 +69,14 @@ def test_each_attribute_exists_on_its_own_owner():
             assert hasattr(known[0] if known else eval(owner, vars(cupy_driver)), node.attr), ast.unparse(node)
     assert {"done", "synchronize"} <= set(dir(cupy.cuda.Event))
     assert "shared_mem" in cupy.RawKernel.__call__.__doc__
+
+
+def test_the_emulator_has_all_that_the_driver_has():
+    emulator = Emulator()
+    for name, member in vars(cupy_driver.CupyDriver).items():
+        assert name.startswith("_") or hasattr(emulator, name)
+        if inspect.isfunction(member):
+            assert list(signature(member).parameters)[1:] == list(signature(getattr(emulator, name)).parameters)
 
 
 def test_a_launch_loads_the_compiled_file(tmp_path, monkeypatch):
@@ -143,7 +151,8 @@ def test_one_stream_waits_for_an_event_of_another(monkeypatch):
     note("record"), note("wait_event")
     monkeypatch.setattr(cupy.cuda, "Event", lambda **_: "event")
     monkeypatch.setattr(cupy.cuda.Stream, "is_capturing", lambda self: {5: False, 6: True}[self.ptr])
-    driver.order(5, 0), driver.order(5, 6), driver.order(6, 0)
+    for first, then in (5, 0), (5, 6), (6, 0):
+        owners.order(driver, first, then)
     assert seen == [("record", 5, "event"), ("wait_event", 0, "event")]
 
 
