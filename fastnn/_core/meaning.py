@@ -52,7 +52,9 @@ def refuse_own_arithmetic(name: str, value: Any, way_out: str = "pass {}") -> No
         refuse_own_arithmetic(f"{name}.data", value.data, way_out.format(f"np.ma.array({{}}, mask={name}.mask)"))
     elif numbers := _numbers_of(value):
         kind = f"{type(value).__module__.partition('.')[0]}.{type(value).__name__}"
-        advice = way_out.format(numbers.format(name)) + ", with one unit for all that are added" * ("unit" in numbers)
+        advice = way_out.format(numbers.format(name))
+        if "unit" in numbers:
+            advice += ", with one unit for all that are added"
         raise TypeError(f"{name} is a {kind}, whose values would be misread as plain numbers; {advice}")
 
 
@@ -107,9 +109,10 @@ def _held_by(name: str, value: Any, is_second: bool, may_be_masked: bool) -> Any
     if is_lazy:
         return value.compute()
     if tables.is_table(value):
-        for column in tables.foreign_columns(value):
+        extensions = tables.extension_columns(value)
+        for column in extensions:
             refuse_own_arithmetic("column", column, f"in {name}, replace each such column by {{}}")
-        return tables.as_numbers(name, value)
+        return tables.as_numbers(name, value, extensions)
     if (hasattr(kind, "__dlpack__") and not tables.is_arrow(value)) or hasattr(value, "__cuda_array_interface__"):
         return value  # which may be on another device
     if hasattr(value, "__array__"):
@@ -182,8 +185,9 @@ def _about_labels(name: str, value: Any) -> str:
 def _about_mask(name: str, value: Any, masked: Any) -> str:
     gap = "False" if name.startswith("where") else "np.nan"
     steps = f"np.asanyarray({name})" if masked is not value else name
-    steps += ".astype(float)" * (gap != "False" and masked.dtype.kind in "biu")
-    preparation = f", after {name} = {steps}" * (steps != name)
+    if gap == "np.nan" and masked.dtype.kind in "biu":
+        steps += ".astype(float)"
+    preparation = "" if steps == name else f", after {name} = {steps}"
     return f"{name} is masked, but only a reduction's x may be; pass {name}.filled({gap}){preparation}"
 
 
