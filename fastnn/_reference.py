@@ -6,6 +6,7 @@ They compute in the dtype that they are given, and check nothing.
 import itertools
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -19,61 +20,50 @@ Values = NDArray[Any]
 Ints = int | tuple[int, ...]
 
 
-def window_sums(values: Values, size: Ints, axis: Ints, origin: Ints, mirrored: bool = False) -> Values:
-    axes = as_tuple(axis)
-    for one, length, shift in zip(
-        axes, for_each_axis("size", size, len(axes)), for_each_axis("origin", origin, len(axes)), strict=True
-    ):
-        before, after = length // 2 + shift, (length - 1) // 2 - shift
-        if mirrored:
-            before, after = after, before
-        rows = np.moveaxis(values, one, 0)
-        sums, n = np.zeros_like(rows), len(rows)
-        for step in range(-min(before, n - 1), min(after, n - 1) + 1):
-            sums[max(-step, 0) : n - max(step, 0)] += rows[max(step, 0) : n + min(step, 0)]
-        values = np.moveaxis(sums, 0, one)
-    return values
+@dataclass(kw_only=True)
+class _Lrn:
+    axis: Ints
+    size: Ints
+    alpha: float = 1e-4
+    beta: float = 0.75
+    bias: float = 1.0
+    norm_by_size: bool = True
+    origin: Ints = 0
+
+    def __post_init__(self) -> None:
+        self.axes = as_tuple(self.axis)
+        self.sizes = for_each_axis("size", self.size, len(self.axes))
+        self.origins = for_each_axis("origin", self.origin, len(self.axes))
+        self.scale = self.alpha / math.prod(self.sizes) if self.norm_by_size else self.alpha
+
+    def window_sums(self, values: Values, mirrored: bool = False) -> Values:
+        for axis, size, origin in zip(self.axes, self.sizes, self.origins, strict=True):
+            before, after = size // 2 + origin, (size - 1) // 2 - origin
+            if mirrored:
+                before, after = after, before
+            rows = np.moveaxis(values, axis, 0)
+            sums, n = np.zeros_like(rows), len(rows)
+            for step in range(-min(before, n - 1), min(after, n - 1) + 1):
+                sums[max(-step, 0) : n - max(step, 0)] += rows[max(step, 0) : n + min(step, 0)]
+            values = np.moveaxis(sums, 0, axis)
+        return values
+
+    def norm_and_power(self, x: Values) -> tuple[Values, Values]:
+        norm = self.bias + self.scale * self.window_sums(x * x)
+        is_zero = norm == 0
+        norm[is_zero] = 1
+        return norm, np.where(is_zero, 0, norm**-self.beta)
 
 
-def _norm_and_power(
-    x: Values, size: Ints, axis: Ints, alpha: float, beta: float, bias: float, norm_by_size: bool, origin: Ints
-) -> tuple[float, Values, Values]:
-    scale = alpha / math.prod(for_each_axis("size", size, len(as_tuple(axis)))) if norm_by_size else alpha
-    norm = bias + scale * window_sums(x * x, size, axis, origin)
-    is_zero = norm == 0
-    norm[is_zero] = 1
-    return scale, norm, np.where(is_zero, 0, norm**-beta)
+def lrn(x: Values, size: Ints = 5, **keywords: Any) -> Values:
+    return x * _Lrn(size=size, **keywords).norm_and_power(x)[1]
 
 
-def lrn(
-    x: Values,
-    size: Ints = 5,
-    *,
-    axis: Ints,
-    alpha: float = 1e-4,
-    beta: float = 0.75,
-    bias: float = 1.0,
-    norm_by_size: bool = True,
-    origin: Ints = 0,
-) -> Values:
-    return x * _norm_and_power(x, size, axis, alpha, beta, bias, norm_by_size, origin)[2]
-
-
-def lrn_grad(
-    grad: Values,
-    x: Values,
-    size: Ints = 5,
-    *,
-    axis: Ints,
-    alpha: float = 1e-4,
-    beta: float = 0.75,
-    bias: float = 1.0,
-    norm_by_size: bool = True,
-    origin: Ints = 0,
-) -> Values:
-    scale, norm, power = _norm_and_power(x, size, axis, alpha, beta, bias, norm_by_size, origin)
-    shared = window_sums(grad * x * power / norm, size, axis, origin, mirrored=True)
-    return grad * power - 2 * scale * beta * x * shared  # type: ignore[no-any-return]
+def lrn_grad(grad: Values, x: Values, size: Ints = 5, **keywords: Any) -> Values:
+    lrn = _Lrn(size=size, **keywords)
+    norm, power = lrn.norm_and_power(x)
+    shared = lrn.window_sums(grad * x * power / norm, mirrored=True)
+    return grad * power - 2 * lrn.scale * lrn.beta * x * shared  # type: ignore[no-any-return]
 
 
 def bias_add(x: Values, bias: Values, *, axis: int, scale: Values | None = None) -> Values:

@@ -95,13 +95,13 @@ class Regions:
 
     def output_shape(self, shape: Sequence[int]) -> Shape:
         """The shape that pooling gives an array of this shape."""
-        return resized("shape", _checked_shape(shape), self._cells.by_axis(len(_checked_shape(shape))), pooling=True)
+        shape = _checked_shape(shape)
+        return resized("shape", shape, self._cells.by_axis(len(shape)), pooling=True)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: Any = None) -> None:
         raise AttributeError("Regions cannot be changed")
 
-    def __delattr__(self, name: str) -> None:
-        raise AttributeError("Regions cannot be changed")
+    __delattr__ = __setattr__
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Regions):
@@ -136,10 +136,8 @@ def resized(name: str, shape: Shape, boundaries: dict[int, Boundaries], pooling:
         length, cells = int(one[-1]), len(one) - 1
         needed, result[axis] = (length, cells) if pooling else (cells, length)
         if shape[axis] != needed:
-            raise ValueError(
-                f"{name} has length {shown(shape[axis])} on axis {axis} of {shown(shape)}, "
-                f"but the regions need {needed}"
-            )
+            found = f"{name} has length {shown(shape[axis])} on axis {axis} of {shown(shape)}"
+            raise ValueError(f"{found}, but the regions need {needed}")
     return tuple(result)
 
 
@@ -229,9 +227,9 @@ def _finite_seed(seed: Any) -> Any:
 def _cell_counts(lengths: list[int], ratio: Any, output_size: Any) -> list[int]:
     if (ratio is None) == (output_size is None):
         raise ValueError(f"exactly one of ratio={shown(ratio)} and output_size={shown(output_size)} must be given")
-    name, given = "ratio", ratio
+    name = "output_size" if ratio is None else "ratio"
     if ratio is None:
-        name, given = "output_size", integers("output_size", output_size)
+        given: Any = integers("output_size", output_size)
     else:
         given = tuple(real("ratio", one) for one in ratio[:4]) if is_sequence(ratio) else real("ratio", ratio)
     counts = []
@@ -285,13 +283,7 @@ def _checked_boundaries(given: Any) -> Boundaries:
     if values.size and values.dtype.kind not in "iu":
         huge = values.dtype == object and all(type(one) is int for one in values.flat)
         raise (ValueError if huge else TypeError)(f"boundaries {shown(given)} must be integers, and {rule}")
-    if (
-        values.ndim != 1
-        or values.size < 2
-        or values[0] != 0
-        or not values.size - 1 <= int(values[-1]) <= LONGEST_POOLED_AXIS
-    ):
-        raise ValueError(f"boundaries {shown(given)} {rule}")
-    if not (values[1:] > values[:-1]).all():
+    length = int(values[-1]) if values.ndim == 1 and values.size and values[0] == 0 else 0
+    if not (1 <= values.size - 1 <= length <= LONGEST_POOLED_AXIS and (values[1:] > values[:-1]).all()):
         raise ValueError(f"boundaries {shown(given)} {rule}")
     return values.astype(np.int64, copy=False)

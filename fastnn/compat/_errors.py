@@ -1,5 +1,7 @@
-"""Errors that a program written for the peer catches, and one written for fastnn too."""
+"""The drop-ins' errors."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 
 
@@ -17,9 +19,18 @@ def _blank(first: type, second: type, arguments: tuple[object, ...]) -> Exceptio
 
 
 def also(error: Exception, other: type[Exception]) -> Exception:
-    """The same error, of a class that is `other` as well."""
+    """The same error, of a class that is `other` as well: so a program written for the peer catches it too."""
     if isinstance(error, other):
         return error
     twin = _blank(type(error), other, error.args)
     vars(twin).update(vars(error))
     return twin.with_traceback(error.__traceback__)
+
+
+@contextmanager
+def needing_extra(extra: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        advice = f"install the extra fastnn-kernels[{extra}], as in `pip install '.[{extra}]'`"
+        raise ModuleNotFoundError(f"this needs {error.name}: {advice}", name=error.name) from error

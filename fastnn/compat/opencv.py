@@ -56,22 +56,15 @@ class LRNLayer:
             if self.norm_region == "WITHIN_CHANNEL":
                 per_pixel = batch * channels * (2 * size**2 + 2)
             else:
-                per_pixel = batch * (2 * min(radius, channels) + 4 * channels) + (2 * channels - size) * (
-                    radius < channels
-                )
+                per_pixel = batch * (2 * min(radius, channels) + 4 * channels)
+                if radius < channels:
+                    per_pixel += 2 * channels - size
             total += height * width * per_pixel
         return total
 
     def _normalise(self, x: Array) -> Array:
-        return fastnn.lrn(
-            x,
-            self.local_size,
-            axis=_AXES[self.norm_region],
-            alpha=self.alpha,
-            beta=self.beta,
-            bias=self.bias,
-            norm_by_size=self.norm_by_size,
-        )
+        size, axis, by_size = self.local_size, _AXES[self.norm_region], self.norm_by_size
+        return fastnn.lrn(x, size, axis=axis, alpha=self.alpha, beta=self.beta, bias=self.bias, norm_by_size=by_size)
 
 
 def _listed(name: str, values: Array) -> Sequence[Array]:

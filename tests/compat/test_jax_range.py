@@ -54,8 +54,7 @@ def check_bounds(dtype, exact_dtype, norm, bound):
     x, grad = x.astype(exact_dtype), grad.astype(exact_dtype)
     exact, gradient = _reference.lrn(x, axis=1, **norm), partial(_reference.lrn_grad, axis=1, **norm)
     assert_within(y, exact, np.abs(exact), bound)
-    defaults = {"alpha": 1e-4, "beta": 0.75, "bias": 1.0, "norm_by_size": True, "origin": 0}
-    own_term = np.abs(grad) * _reference._norm_and_power(x, axis=1, **defaults | norm)[2]
+    own_term = np.abs(grad) * _reference._Lrn(axis=1, **norm).norm_and_power(x)[1]
     assert_within(dx, gradient(grad, x), 2 * own_term - gradient(np.abs(grad), np.abs(x)), 2 * bound)
 
 

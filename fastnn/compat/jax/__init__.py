@@ -9,7 +9,7 @@ from fastnn._core.arguments import Integers
 from fastnn._core.dtypes import element_of, native
 from fastnn._dispatch import as_array
 from fastnn._regions import Regions
-from fastnn.compat._extras import needing_extra
+from fastnn.compat._errors import needing_extra
 
 with needing_extra("jax"):
     import jax

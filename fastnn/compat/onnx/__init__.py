@@ -22,7 +22,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from fastnn.compat._extras import needing_extra
+from fastnn.compat._errors import needing_extra
 
 if TYPE_CHECKING:
     from fastnn.compat.onnx._reference_ops import OPS

@@ -6,8 +6,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from fastnn.compat._errors import also
-from fastnn.compat._extras import needing_extra
+from fastnn.compat._errors import also, needing_extra
 from fastnn.compat.onnx._feeds import Feeds
 
 with needing_extra("onnx"):

@@ -18,16 +18,18 @@ class _TensorFlow:
     """The module, which whoever passes a tensor has imported."""
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(sys.modules.get("tensorflow"), name)
+        return vars(self).setdefault(name, getattr(sys.modules.get("tensorflow"), name))
 
 
 tf: Any = _TensorFlow()
 
 
 def holds_tensor(value: Any, depth: int = MOST_AXES) -> bool:
-    """Or a variable, also in a nested list."""
+    """Or a variable, also in a nested list. The usual cases come first, since `tf.is_tensor` is slow."""
     if type(value) in _NEVER_TENSORS or isinstance(value, np.generic) or sys.modules.get("tensorflow") is None:
-        return False  # which `tf.is_tensor` is slow to say
+        return False
+    if isinstance(value, tf.Tensor):
+        return True
     if not isinstance(value, list | tuple):
         return tf.is_tensor(value) or isinstance(value, tf.experimental.ExtensionType | tf.distribute.DistributedValues)
     if depth == 0 or _NEVER_TENSORS.issuperset(map(type, value)):

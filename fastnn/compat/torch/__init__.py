@@ -5,7 +5,7 @@ import warnings
 from typing import Any, TypeVar
 
 from fastnn._core.arguments import flag
-from fastnn.compat._extras import needing_extra
+from fastnn.compat._errors import needing_extra
 
 with needing_extra("torch"):
     import torch
@@ -196,7 +196,7 @@ def _why_nothing_was_swapped(model: nn.Module, fuse: bool) -> str:
     if reasons:
         found = f"no layer that it can swap: {'; '.join(sorted(reasons))}"
     else:
-        found = f"no LocalResponseNorm{', MaxPool2d' * fuse} or FractionalMaxPool layer to swap"
+        found = f"no LocalResponseNorm{', MaxPool2d' if fuse else ''} or FractionalMaxPool layer to swap"
     return (
         f"accelerate found {found}. "
         "A call of F.local_response_norm must be changed to fastnn.compat.torch.local_response_norm"

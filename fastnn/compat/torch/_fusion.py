@@ -19,7 +19,8 @@ _NEW_RESULTS = (nn.Conv2d, nn.ConvTranspose2d, nn.BatchNorm2d, nn.GroupNorm, nn.
 
 
 def _pair(option: Any) -> list[Any]:
-    return list(option) * (3 - len(option)) if isinstance(option, (tuple, list)) else [option, option]
+    values = list(option) if isinstance(option, (tuple, list)) else [option]
+    return values * 2 if len(values) == 1 else values
 
 
 def _window_and_stride(pool: Any) -> tuple[list[Any], list[Any]]:
