@@ -6,12 +6,12 @@ import os
 import random
 import zlib
 
-import pytest
-
 FULL = bool(os.environ.get("FASTNN_TEST_FULL"))
 
 
 def only_in_full(*values):
+    import pytest  # here, since the emulator also serves scripts that have none
+
     return [pytest.param(value, marks=pytest.mark.full) for value in values]
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from fastnn._core.arguments import Shape
 from fastnn._core.dtypes import Element
+from fastnn._core.plans import Activation
 from fastnn._gpu.declarations import Fields, constant
 from fastnn._gpu.variants import PACK_BYTES, Storage, own_build
 
@@ -26,6 +27,11 @@ def axes(innermost_first: Sequence[Axis]) -> Fields:
         "rank": len(innermost_first),
         "axis": [{"length": divisor(length), "stride": stride} for length, stride in innermost_first],
     }
+
+
+def strides_of(shape: Sequence[int]) -> list[int]:
+    """Of a dense array, in elements."""
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
 def merged(outermost_first: Iterable[Axis]) -> list[Axis]:
@@ -66,6 +72,19 @@ class Operand(NamedTuple):
     @property
     def format(self) -> Fields:
         return {"type": self.type, "strides": axes(merged(self.axes))}
+
+
+def activation_fields(activation: Activation | None, bias: Operand) -> Fields | None:
+    if activation is None:
+        return None
+    channels = {"inner": divisor(activation.inner), "channels": divisor(bias.size)}
+    return {
+        "bias": {"format": bias.format, "rounding": activation.rounding, **channels},
+        "has_bias": activation.has_bias,
+        "wide_slope": activation.slope,
+        "narrow_slope": activation.slope if activation.work == Element.FLOAT32 else 0,
+        "unused": None,
+    }
 
 
 def storage_of(*operands: Operand) -> Storage:

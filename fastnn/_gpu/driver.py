@@ -13,6 +13,7 @@ else:
     Driver = Any
 
 THREADS = constant("indexing.cuh", "THREADS")  # in every block
+SHARED_BYTES = 48 << 10  # that every GPU grants a block
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -25,8 +26,3 @@ def blocks_for(threads: int) -> int:
 
 def power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
-
-
-def team_for(items: int) -> int:
-    """The fewest lanes of a warp, a power of two, that have at most one item each; or all 32."""
-    return min(power_of_two(items), 32)

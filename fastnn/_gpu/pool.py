@@ -1,84 +1,77 @@
-"""Launching cuda/pool.cu, for the plans that the kernel for small cells does not serve."""
+"""The pool engine: an accumulator over cells, and the gather back. Here are the launches of cuda/pool.cu."""
 
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from fastnn._core.backend import Array, Kernel
-from fastnn._core.plans import Operator, PoolPlan
+from fastnn._core.dtypes import Element
+from fastnn._core.plans import PoolPlan
 from fastnn._gpu import small_pool
-from fastnn._gpu.arguments import Operand, general_storage_of
-from fastnn._gpu.driver import Driver, blocks_for, ceil_div, team_for
-from fastnn._gpu.reduce import reducer_for
+from fastnn._gpu.arguments import Operand, activation_fields, divisor, general_storage_of, strides_of
+from fastnn._gpu.driver import Driver, blocks_for, ceil_div, power_of_two
 from fastnn._gpu.tables import Tables
 from fastnn._gpu.variants import WORK_TYPES, variant
-from fastnn._gpu.words import Words, activation_words, divisor, formats, table
 
-ARGMAX_CELLS = 3 << 19  # whose argmax is stored at a time: 12 MiB, which a large GPU's second-level cache holds
-_ELEMENTS_PER_LANE = 32  # of a cell, before a team shares it
+MOST_WINNERS = 3 << 19  # that are stored at a time: 12 MiB, which a large GPU's second-level cache holds
+_ELEMENTS_PER_MEMBER = 32  # of a cell, before a team shares it
 
 Box = Sequence[range]
 
 
 def prepare(driver: Driver, plan: PoolPlan, *operands: Operand) -> Kernel:
+    tables = Tables(driver, plan)
     if small_pool.serves(plan):
-        return small_pool.prepare(driver, plan, *operands)
-    tables, grad_work = Tables(driver, plan), WORK_TYPES[plan.grad_work]
+        return small_pool.prepare(driver, plan, tables, *operands)
+    lengths = [length for length, _ in plan.axes]
+    counts = [length if boundaries is None else len(boundaries) - 1 for length, boundaries in plan.axes]
+    team = min(power_of_two(ceil_div(math.prod(lengths) // math.prod(counts), _ELEMENTS_PER_MEMBER)), 32)
 
-    def bind(name: str, arrays: Sequence[Operand], box: Box, stored: Box, team: int = 1, **macros: str) -> Kernel:
-        storage = general_storage_of(*arrays)
-        geometry, packs = _geometry(plan, tables, box, stored, storage.pack)
-        words = [*formats(arrays[0], arrays[-1]), team, *geometry, *activation_words(plan.activation, operands[-2])]
+    def bind(name: str, source: Operand, out: Operand, box: Box, winners: Box, **macros: str | int) -> Kernel:
+        storage, members = general_storage_of(source, out), team if name == "pool" else 1
+        fields = _geometry(plan, counts, box, winners, storage.pack)
+        fields |= {"source": source.format, "out": out.format, "team": divisor(members), "pooled": tables.axes}
+        fields["activation"] = activation_fields(plan.activation, operands[-2])
         build = variant("pool.cu", storage, ACTIVATES=plan.activation is not None, **macros)
-        return driver.bind(build, name, blocks_for(packs * team), words)
+        return driver.bind(build, name, blocks_for(fields["packs"] * members), fields)
+
+    source, out, work, grad_work = operands[0], operands[-1], WORK_TYPES[plan.work], WORK_TYPES[plan.grad_work]
+    cells, positions = list(map(range, counts)), list(map(range, lengths))
+    if plan.kernel == "max_pool_grad":
+        launches = [
+            (
+                bind("pool", source, source, cells, cells, ACCUMULATOR=f"FirstLargest<{work}>"),
+                bind("pool_gradient", operands[1], out, positions, cells, WORK=grad_work, AVERAGE=False),
+            )
+            for cells, positions in _parts(plan, counts)
+        ]
+
+        def run(x: Array, grad: Array, dx: Array) -> None:
+            winners, regions = driver.scratch(8 * min(operands[1].size, MOST_WINNERS)), tables()
+            for find, gather in launches:
+                find(x, x, winners, regions)
+                gather(grad, winners, dx, regions)
+
+        return run
 
     if plan.kernel == "avg_pool_grad":
-        positions = [range(length) for length, _ in plan.axes]
-        launch = bind("average_gradient", operands, positions, positions, GRAD=grad_work)
-    elif plan.kernel != "max_pool_grad":
-        operator = {"max_pool": Operator.MAX, "avg_pool": Operator.MEAN}[plan.kernel]
-        cells = list(map(range, _cell_counts(plan)))
-        fold = bind(
-            "pool", operands, cells, cells, _team(plan), FOLD=reducer_for(operator, plan.types[0], plan.types[-1]).name
-        )
-        return lambda *arrays: fold(arrays[0], *arrays[-2:], tables())  # without a bias, x stands for it
+        launch = bind("pool_gradient", source, out, positions, cells, WORK=grad_work, AVERAGE=True)
     else:
-        parts = [
-            (
-                bind("find_argmax", operands[:1], cells, cells, _team(plan), WORK=WORK_TYPES[plan.work]),
-                bind("max_gradient", operands[1:], positions, cells, GRAD=grad_work),
-            )
-            for cells, positions in _parts(plan)
-        ]
-        argmax_bytes = 8 * min(operands[1].size, ARGMAX_CELLS)
-
-        def launch(x: Array, grad: Array, out: Array, regions: Array) -> None:
-            argmax = driver.scratch(argmax_bytes)
-            for find, gather in parts:
-                find(x, argmax, regions)
-                gather(grad, out, regions, argmax)
-
-    return lambda *arrays: launch(*arrays, tables())
+        total = "WideSum<Exact>" if source.type == Element.FLOAT64 else "Exact"
+        accumulator = {"max_pool": f"Largest<{work}>", "avg_pool": total}[plan.kernel]
+        launch = bind("pool", source, out, cells, cells, ACCUMULATOR=accumulator)
+    return lambda *arrays: launch(arrays[0], *arrays[-2:], tables())  # a single input stands for both
 
 
-def _cell_counts(plan: PoolPlan) -> list[int]:
-    return [length if boundaries is None else len(boundaries) - 1 for length, boundaries in plan.axes]
-
-
-def _team(plan: PoolPlan) -> int:
-    cell = math.prod(length for length, _ in plan.axes) // math.prod(_cell_counts(plan))
-    return team_for(ceil_div(cell, _ELEMENTS_PER_LANE))
-
-
-def _parts(plan: PoolPlan) -> Iterator[tuple[Box, Box]]:
+def _parts(plan: PoolPlan, counts: list[int]) -> Iterator[tuple[Box, Box]]:
     """Boxes of positions that cover the array, each with the box of the cells that hold them."""
-    counts = _cell_counts(plan)
-    extents, halos = counts.copy(), [plan.overlapping and boundaries is not None for _, boundaries in plan.axes]
-    # Carried axes are cut first, since that needs no halo; but the contiguous one last.
+    extents, halos = counts.copy(), [int(plan.overlapping and boundaries is not None) for _, boundaries in plan.axes]
+    # Axes that need no halo are cut first, but the contiguous one last.
     for axis in sorted(range(len(counts)), key=lambda axis: (axis == len(counts) - 1, halos[axis])):
         spans = [min(extent + halo, count) for extent, halo, count in zip(extents, halos, counts, strict=True)]
-        if math.prod(spans) > ARGMAX_CELLS:
-            extents[axis] = max(ARGMAX_CELLS * spans[axis] // math.prod(spans) - halos[axis], 1)
+        if math.prod(spans) > MOST_WINNERS:
+            extents[axis] = max(MOST_WINNERS * spans[axis] // math.prod(spans) - halos[axis], 1)
     for starts in itertools.product(*map(range, [0] * len(counts), counts, extents)):
         cells, positions = [], []
         for (_, boundaries), start, extent, count, halo in zip(plan.axes, starts, extents, counts, halos, strict=True):
@@ -88,27 +81,22 @@ def _parts(plan: PoolPlan) -> Iterator[tuple[Box, Box]]:
         yield cells, positions
 
 
-def _strides(extents: Sequence[int]) -> list[int]:
-    return [math.prod(extents[axis + 1 :]) for axis in range(len(extents))]
-
-
-def _geometry(plan: PoolPlan, tables: Tables, box: Box, stored: Box, pack: int) -> tuple[Words, int]:
-    """Geometry in pool.cu, and the box's number of packs."""
-    lengths = [length for length, _ in plan.axes]
-    full, cell, stored_stride = (
-        _strides(lengths),
-        _strides(_cell_counts(plan)),
-        _strides([len(span) for span in stored]),
-    )
-    lanes = pack if plan.axes[-1][1] is None else 1
-    extents = [*(len(span) for span in box[:-1]), ceil_div(len(box[-1]), lanes)]
-    missing = 3 - len(plan.index_order)
-    slots = {place: missing + slot for slot, place in enumerate(plan.index_order)}
-    axes = (
-        [box[a].start, *divisor(extents[a]), slots.get(a, -1), full[a], cell[a], stored[a].start, stored_stride[a]]
-        for a in reversed(range(len(box)))
-    )
-    pooled = [[1, 0, 0, 0]] * missing + [[lengths[a], full[a], cell[a], stored_stride[a]] for a in plan.index_order]
-    words = [len(box), int(plan.overlapping), math.prod(extents), lanes, len(box[-1]), *table(axes, 7, 9)]
-    words += table(([*axis, *starts] for axis, starts in zip(pooled, tables.starts, strict=True)), 3, 6)
-    return words, math.prod(extents)
+def _geometry(plan: PoolPlan, counts: list[int], box: Box, winners: Box, pack: int) -> dict[str, Any]:
+    lanes, missing = pack if plan.axes[-1][1] is None else 1, 3 - len(plan.index_order)
+    extents = [*map(len, box[:-1]), ceil_div(len(box[-1]), lanes)]
+    shapes = [length for length, _ in plan.axes], counts, list(map(len, winners))
+    strides = [{"position": a, "cell": b, "winner": c} for a, b, c in zip(*map(strides_of, shapes), strict=True)]
+    pooled = {axis: missing + place for place, axis in enumerate(plan.index_order)}
+    first_winner = sum(span.start * one["winner"] for span, one in zip(winners, strides, strict=True))
+    return {
+        "packs": math.prod(extents),
+        "row": len(box[-1]),
+        "rank": len(box),
+        "lanes": lanes,
+        "box": [
+            {"start": box[a].start, "extent": divisor(extents[a]), "pooled": pooled.get(a, -1), "strides": strides[a]}
+            for a in reversed(range(len(box)))
+        ],
+        "origin": {"position": 0, "cell": 0, "winner": -first_winner},
+        "pooled_strides": [None] * missing + [strides[axis] for axis in plan.index_order],
+    }

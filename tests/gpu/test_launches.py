@@ -52,8 +52,8 @@ def test_regions_are_uploaded_once_for_each_device(gpu):
 
 @pytest.mark.parametrize("cells", [8, 30, 200])
 @pytest.mark.parametrize("axis", [(0, 1, 2), (1,), (0, 3)])
-def test_argmax_is_stored_in_parts(gpu, monkeypatch, cells, axis):
-    monkeypatch.setattr(pool, "ARGMAX_CELLS", cells)
+def test_winners_are_stored_in_parts(gpu, monkeypatch, cells, axis):
+    monkeypatch.setattr(pool, "MOST_WINNERS", cells)
     x = random((7, 6, 5, 9), "f8")
     regions = fastnn.fractional_regions(x.shape, 1.5, axis=axis, overlapping=True, rng=0)
     grad = random(regions.output_shape(x.shape))

@@ -48,7 +48,7 @@ def total(shape, axis, view=()):
 
 
 SMALL_LRN, GENERAL_LRN = ["small_lrn"] * 2, ["lrn"] * 4
-SMALL_POOL, GENERAL_POOL = ["small_pool"] * 4, ["pool", "find_argmax", "max_gradient", "pool", "average_gradient"]
+SMALL_POOL, GENERAL_POOL = ["small_pool"] * 4, ["pool", "pool", "pool_gradient", "pool", "pool_gradient"]
 
 
 @pytest.mark.parametrize(

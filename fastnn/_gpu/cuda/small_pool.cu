@@ -4,10 +4,11 @@
 //
 // A block takes a tile of cells. It reads the box of positions that they cover into shared memory, and folds each
 // cell there. For the gradient, the tile has a halo of one cell, and each position then gathers from its cells.
-// Each step works on four lanes: with ADJACENT, neighbours along `inner`, and otherwise four planes.
-#include "channels.cuh"
+// A thread reads PASSES rows of the box, and works on a slot of four lanes: with ADJACENT, neighbours along `inner`,
+// and otherwise four planes.
+#include "cells.cuh"
 
-constexpr int LANES = 4, PASSES = GRADIENT ? 6 : 4;  // the rows of a box that a thread reads
+constexpr int LANES = 4;
 constexpr int RESIDENT_BLOCKS = STRIDED || sizeof(Index) > 4 ? 1 : GRADIENT ? 4 : 6;
 
 template <class T> using Lanes = Aligned<T, LANES>;
@@ -19,9 +20,9 @@ struct Grid {
     Divisor step, columns;
 };
 
-struct Axis {
-    int length, cells, tile_cells, overlap;
-    int boundaries, cell_of;  // where these start in the tables
+struct TiledAxis {
+    PooledAxis pooled;
+    int tile_cells;
     Divisor tiles;
 };
 
@@ -29,9 +30,9 @@ struct Parameters {
     Format x, grad, out;
     i64 planes, inner, sheets;  // the sheets are of a tile
     Divisor depth, layers;      // in a tile, and the tiles along `inner`
-    Axis rows, columns;
+    TiledAxis rows, columns;
     Grid box, cells, owned;  // the last has the positions whose gradients a tile writes
-    Either<ACTIVATES, Activation, NoActivation> activation;
+    Activation activation;
 };
 
 // Part of an axis of some length.
@@ -39,32 +40,22 @@ struct Range {
     int start, end, length;
 };
 
-// A tile along one axis.
-struct Span {
-    const Axis& axis;
-    const int* tables;
-    Range box, cells, owned;
+// A tile along one axis: its cells, the positions that they cover, and those whose gradients it writes.
+struct Side : Cells {
+    Range cells, box, owned;
 
-    INLINE Span(const Axis& axis, const int* tables, Index& tile) : axis(axis), tables(tables) {
-        const int own = axis.tiles.peel(tile) * axis.tile_cells;
-        cells = {greater(own - GRADIENT * axis.overlap, 0), lesser(own + axis.tile_cells, axis.cells), axis.cells};
+    INLINE Side(const TiledAxis& tiled, const int* tables, Index& tile) : Cells{tiled.pooled, tables} {
+        const int own = tiled.tiles.peel(tile) * tiled.tile_cells, halo = GRADIENT ? axis.overlap : 0;
+        cells = {greater(own - halo, 0), lesser(own + tiled.tile_cells, axis.cells), axis.cells};
         owned = {start(own), start(cells.end), axis.length};
         box = {start(cells.start), lesser(owned.end + axis.overlap, axis.length), axis.length};
-    }
-    INLINE int start(int cell) const { return tables[axis.boundaries + cell]; }
-    INLINE int width(int cell) const {
-        return lesser((tables + (axis.boundaries + cell))[1] + axis.overlap, axis.length) - start(cell);
-    }
-    INLINE int last_cell(int position) const { return tables[axis.cell_of + position]; }
-    INLINE bool is_shared(int position) const {
-        return last_cell(greater(position - axis.overlap, 0)) != last_cell(position);
     }
 };
 
 struct Tile {
     const Parameters& p;
     Index rest, layer;
-    Span columns, rows;
+    Side columns, rows;
 
     INLINE Tile(const Parameters& p, const int* tables)
         : p(p),
@@ -129,15 +120,16 @@ struct Cell {
             const int row = (n + 1) / TAPS, column = (n + 1) % TAPS;
             const int slot = corner + (row ? lesser(row, height - 1) * row_step : 0) +
                              (column ? lesser(column, width - 1) * column_step : 0);
+            const bool is_new = (!row || row < height) && (!column || column < width);
             const Lanes<float> values = box[slot];
-            for_each_item<LANES>(
-                [&](int i) { body(i, values[i], slot, (!row || row < height) && (!column || column < width)); });
+            for_each_item<LANES>([&](int i) { body(i, values[i], slot, is_new); });
         });
     }
 
     INLINE Lanes<float> maximum() const {
+        using Largest = Extreme<float, true>;
         Lanes<float> best = box[corner];
-        for_each_other([&](int i, float value, int, bool) { best[i] = larger_or_nan(best[i], value); });
+        for_each_other([&](int i, float value, int, bool) { best[i] = Largest{value}.join({best[i]}).value; });
         return best;
     }
 
@@ -154,17 +146,16 @@ struct Cell {
         return {Winners::pair(slots[0], slots[1]), Winners::pair(slots[2], slots[3])};
     }
 
-    // The scaled sum serves where the plain one overflows.
+    // A scaled sum serves where the plain one overflows: `WideSum` would need float64.
     INLINE Lanes<float> mean() const {
         constexpr float DOWN = 1.f / 16;
         Lanes<float> sums = box[corner], scaled;
         for_each_item<LANES>([&](int i) { scaled[i] = sums[i] * DOWN; });
         for_each_other([&](int i, float value, int, bool is_new) {
-            if (is_new) sums[i] += value, scaled[i] = fmaf(value, DOWN, scaled[i]);
+            if (is_new) sums[i] += value, scaled[i] = mul_add(value, DOWN, scaled[i]);
         });
         for_each_item<LANES>([&](int i) {
-            const bool is_finite = sums[i] - sums[i] == 0;
-            sums[i] = share(is_finite ? sums[i] : scaled[i]) * (is_finite ? 1 : 1 / DOWN);
+            sums[i] = share(is_finite(sums[i]) ? sums[i] : scaled[i]) * (is_finite(sums[i]) ? 1 : 1 / DOWN);
         });
         return sums;
     }
@@ -172,7 +163,7 @@ struct Cell {
     // total / the number of elements, by a Newton step. A true division is a call, which takes many registers.
     INLINE float share(float total) const {
         const float count = height * width, inverse = quick_reciprocal(count), rough = total * inverse;
-        return total - total == 0 ? fmaf(fmaf(-rough, count, total), inverse, rough) : total;
+        return is_finite(total) ? fmaf(fmaf(-rough, count, total), inverse, rough) : total;
     }
 };
 
@@ -185,7 +176,7 @@ INLINE void read_box(Lanes<float>* box, const Array<ELEMENT>& x, const void* bia
     const int step = grid.step.value;
     Lanes<float> values[PASSES];
     for_each_item<PASSES>([&](int n) { values[n] = walk.load(x, lesser(walk.row + n * step, rows.end - 1)); });
-    for_each_item<LANES * ACTIVATES>([&](int i) {
+    for_each_item<ACTIVATES ? LANES : 0>([&](int i) {
         const float own = tile.p.activation.bias_at<float>(bias, ADJACENT ? walk.starts[0] + i : walk.starts[i]);
         for_each_item<PASSES>([&](int n) { values[n][i] += own; });
     });
@@ -198,7 +189,7 @@ INLINE void read_box(Lanes<float>* box, const Array<ELEMENT>& x, const void* bia
 // Calls body(cell, walk) for this thread's cells.
 template <class Body> INLINE void for_each_cell(const Lanes<float>* box, const Tile& tile, Body body) {
     const Parameters& p = tile.p;
-    const Span &rows = tile.rows, &columns = tile.columns;
+    const Side &rows = tile.rows, &columns = tile.columns;
     Walk walk(tile, p.cells, rows.cells, columns.cells);
     if (!walk.is_busy) return;
     const int left = columns.start(walk.column) - columns.box.start, width = columns.width(walk.column);
@@ -212,20 +203,20 @@ template <class Body> INLINE void for_each_cell(const Lanes<float>* box, const T
 // Each position adds what its cells give it, in their index order.
 INLINE void gather(const Array<ELEMENT>& dx, const Tile& tile, const Lanes<float>* terms, const Winners* winners) {
     const Parameters& p = tile.p;
-    const Span &rows = tile.rows, &columns = tile.columns;
+    const Side &rows = tile.rows, &columns = tile.columns;
     Walk walk(tile, p.owned, rows.owned, columns.owned);
     if (!walk.is_busy) return;
-    const int column = columns.last_cell(walk.column) - columns.cells.start;
-    const bool has_left = columns.is_shared(walk.column);
+    const int column = columns.last_holding(walk.column) - columns.cells.start;
+    const bool has_left = columns.first_holding(walk.column) != columns.last_holding(walk.column);
 #pragma unroll 1
     for (; walk.row < rows.owned.end; walk.row += int(p.owned.step.value)) {
-        const bool has_upper = rows.is_shared(walk.row);
+        const bool has_upper = rows.first_holding(walk.row) != rows.last_holding(walk.row);
         const int own = walk.slot(p.box, walk.row - rows.box.start, walk.column - columns.box.start);
-        const int last = walk.slot(p.cells, rows.last_cell(walk.row) - rows.cells.start, column);
+        const int last = walk.slot(p.cells, rows.last_holding(walk.row) - rows.cells.start, column);
         Pack<float, LANES> totals{};
         for_each_item<4>([&](int n) {
-            const bool is_upper = n < 2, is_left = n % 2 == 0,
-                       exists = (!is_upper || has_upper) && (!is_left || has_left);
+            const bool is_upper = n < 2, is_left = n % 2 == 0;
+            const bool exists = (!is_upper || has_upper) && (!is_left || has_left);
             const int cell = last - (is_upper && has_upper) * p.cells.pitch - (is_left && has_left) * walk.column_step;
             const Lanes<float> term = terms[cell];
             const Winners chosen = AVERAGE ? Winners{} : winners[cell];
@@ -245,14 +236,14 @@ KERNEL small_pool(const void* x_data, const void* grad_data, void* out_data, con
     ARRAY(out);
     constexpr bool READS_X = !(GRADIENT && AVERAGE);
     const Tile tile(p, tables);
-    const auto box = (Lanes<float>*)dynamic_shared_memory(), terms = box + READS_X * PASSES * THREADS;
+    const auto box = (Lanes<float>*)dynamic_shared_memory(), terms = box + (READS_X ? PASSES * THREADS : 0);
     const auto winners = (Winners*)(terms + int(p.sheets) * p.cells.sheet_size);
     if (READS_X) read_box(box, x, grad_data, tile), __syncthreads();
 
     for_each_cell(box, tile, [&](const Cell& cell, const Walk& walk) {
         if (!GRADIENT) {
             Lanes<float> results = AVERAGE ? cell.mean() : cell.maximum();
-            for_each_item<LANES>([&](int i) { results[i] = p.activation(results[i]); });
+            if (ACTIVATES) for_each_item<LANES>([&](int i) { results[i] = p.activation(results[i]); });
             return walk.store(out, results);
         }
         const int slot = walk.slot(p.cells, walk.row - tile.rows.cells.start, walk.column - tile.columns.cells.start);
