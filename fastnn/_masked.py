@@ -6,7 +6,6 @@ import numpy as np
 
 from fastnn._core import masks
 from fastnn._core.meaning import is_masked
-from fastnn._core.plans import Operator
 from fastnn._devices import adopt_all
 from fastnn._ops.call import Operation
 from fastnn._ops.execution import CACHE
@@ -28,7 +27,7 @@ def reduce_masked(operation: Operation, values: tuple[Any, ...], arguments: tupl
     reduction, operands = (Reduce, (x,)) if keeps_all else (ReduceWhere, (x, keep))
     results = CACHE.run(backend, reduction, operands, options, targets if is_pair else targets[0], True)
     everywhere = np.broadcast_to(keep, x.shape)
-    is_left = CACHE.run(backend, Reduce, (everywhere,), (Operator.ANY, call.axes, options[2], None), None)
+    is_left = CACHE.run(backend, Reduce, (everywhere,), ("any", call.axes, options[2], None), None)
 
     if out is None:
         return tuple(masks.masked(one, is_left) for one in results) if call.second else masks.masked(results, is_left)

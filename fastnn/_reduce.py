@@ -7,15 +7,8 @@ from numpy.typing import DTypeLike
 
 from fastnn._core.arguments import Integers
 from fastnn._core.backend import Array
-from fastnn._core.plans import Operator
 from fastnn._dispatch import dispatch
 from fastnn._ops.reduce import Reduce, ReduceWhere
-
-# Finding a member on its class would take a tenth of a small call.
-_SUM, _MEAN, _PROD, _NORM = Operator.SUM, Operator.MEAN, Operator.PROD, Operator.NORM
-_MIN, _MAX, _ALL, _ANY = Operator.MIN, Operator.MAX, Operator.ALL, Operator.ANY
-_MINMAX, _ARGMIN, _ARGMAX = Operator.MINMAX, Operator.ARGMIN, Operator.ARGMAX
-_VAR, _STD, _MOMENTS = Operator.VAR, Operator.STD, Operator.MOMENTS
 
 
 def _reduce(x: Array, where: Array | None, options: tuple[Any, ...], out: Any) -> Any:
@@ -58,7 +51,7 @@ def reduce_sum(
     >>> fastnn.reduce_sum([[1, np.nan], [3, 4]], axis=1, skipna=True, where=[False, True])
     array([0., 4.])
     """
-    return _reduce(x, where, (_SUM, axis, keepdims, dtype, skipna), out)
+    return _reduce(x, where, ("sum", axis, keepdims, dtype, skipna), out)
 
 
 def reduce_mean(
@@ -78,7 +71,7 @@ def reduce_mean(
     >>> fastnn.reduce_mean([[1, 2], [3, 4]], axis=1)
     array([1.5, 3.5])
     """
-    return _reduce(x, where, (_MEAN, axis, keepdims, dtype, skipna), out)
+    return _reduce(x, where, ("mean", axis, keepdims, dtype, skipna), out)
 
 
 def reduce_prod(
@@ -98,7 +91,7 @@ def reduce_prod(
     >>> fastnn.reduce_prod([[1, 2], [3, 4]], axis=1)
     array([ 2, 12])
     """
-    return _reduce(x, where, (_PROD, axis, keepdims, dtype, skipna), out)
+    return _reduce(x, where, ("prod", axis, keepdims, dtype, skipna), out)
 
 
 def reduce_euclidean_norm(
@@ -120,7 +113,7 @@ def reduce_euclidean_norm(
     >>> fastnn.reduce_euclidean_norm([[3e200, 4e200]], axis=1)
     array([5.e+200])
     """
-    return _reduce(x, where, (_NORM, axis, keepdims, dtype, skipna), out)
+    return _reduce(x, where, ("euclidean_norm", axis, keepdims, dtype, skipna), out)
 
 
 def reduce_min(
@@ -139,7 +132,7 @@ def reduce_min(
     >>> fastnn.reduce_min([[1, 5], [3, 4]], axis=0)
     array([1, 4])
     """
-    return _reduce(x, where, (_MIN, axis, keepdims, None, skipna), out)
+    return _reduce(x, where, ("min", axis, keepdims, None, skipna), out)
 
 
 def reduce_max(
@@ -158,7 +151,7 @@ def reduce_max(
     >>> fastnn.reduce_max([[1, 5], [3, 4]], axis=0)
     array([3, 5])
     """
-    return _reduce(x, where, (_MAX, axis, keepdims, None, skipna), out)
+    return _reduce(x, where, ("max", axis, keepdims, None, skipna), out)
 
 
 def reduce_all(
@@ -176,7 +169,7 @@ def reduce_all(
     >>> fastnn.reduce_all([[1, 0], [3, 4]], axis=1)
     array([False,  True])
     """
-    return _reduce(x, where, (_ALL, axis, keepdims, None), out)
+    return _reduce(x, where, ("all", axis, keepdims, None), out)
 
 
 def reduce_any(
@@ -194,7 +187,7 @@ def reduce_any(
     >>> fastnn.reduce_any([[1, 0], [0, 0]], axis=1)
     array([ True, False])
     """
-    return _reduce(x, where, (_ANY, axis, keepdims, None), out)
+    return _reduce(x, where, ("any", axis, keepdims, None), out)
 
 
 def reduce_minmax(
@@ -213,7 +206,7 @@ def reduce_minmax(
     >>> fastnn.reduce_minmax([[1, 5], [3, 4]], axis=0)
     (array([1, 4]), array([3, 5]))
     """
-    return _reduce(x, where, (_MINMAX, axis, keepdims, None, skipna), out)  # type: ignore[no-any-return]
+    return _reduce(x, where, ("minmax", axis, keepdims, None, skipna), out)  # type: ignore[no-any-return]
 
 
 def reduce_argmin(
@@ -235,7 +228,7 @@ def reduce_argmin(
     >>> fastnn.reduce_argmin([[1, 5], [1, 4]], axis=0)
     array([0, 1])
     """
-    return _reduce(x, where, (_ARGMIN, axis, keepdims, None, skipna), out)
+    return _reduce(x, where, ("argmin", axis, keepdims, None, skipna), out)
 
 
 def reduce_argmax(
@@ -254,7 +247,7 @@ def reduce_argmax(
     >>> fastnn.reduce_argmax([[[1, 9], [4, 4]], [[9, 0], [4, 8]]], axis=(0, 2))
     array([1, 3])
     """
-    return _reduce(x, where, (_ARGMAX, axis, keepdims, None, skipna), out)
+    return _reduce(x, where, ("argmax", axis, keepdims, None, skipna), out)
 
 
 def reduce_var(
@@ -278,7 +271,7 @@ def reduce_var(
     >>> fastnn.reduce_var([[1, 4], [3, 3]], axis=1, ddof=1)
     array([4.5, 0. ])
     """
-    return _reduce(x, where, (_VAR, axis, keepdims, dtype, skipna, ddof), out)
+    return _reduce(x, where, ("var", axis, keepdims, dtype, skipna, ddof), out)
 
 
 def reduce_std(
@@ -299,7 +292,7 @@ def reduce_std(
     >>> fastnn.reduce_std([[299, 301, np.nan]], axis=1, skipna=True)
     array([1.])
     """
-    return _reduce(x, where, (_STD, axis, keepdims, dtype, skipna, ddof), out)
+    return _reduce(x, where, ("std", axis, keepdims, dtype, skipna, ddof), out)
 
 
 def reduce_moments(
@@ -320,4 +313,4 @@ def reduce_moments(
     >>> fastnn.reduce_moments([[1, 4], [3, 3]], axis=1)
     (array([2.5, 3. ]), array([2.25, 0.  ]))
     """
-    return _reduce(x, where, (_MOMENTS, axis, keepdims, dtype, skipna, ddof), out)  # type: ignore[no-any-return]
+    return _reduce(x, where, ("moments", axis, keepdims, dtype, skipna, ddof), out)  # type: ignore[no-any-return]

@@ -14,12 +14,10 @@ from arrays import random
 
 import fastnn
 from fastnn._core.dtypes import Element
-from fastnn._core.plans import Operator
 from fastnn._cpu.runtime import threads
 from fastnn._cpu.runtime.instruction_sets import INSTRUCTION_SETS
-from fastnn._devices import adopt
 from fastnn._ops.execution import Cache
-from fastnn._ops.reduce import RULES, Reduce
+from fastnn._ops.reduce import Reduce
 
 PACKAGE = Path(fastnn.__file__).parent
 needs_sources = pytest.mark.skipif(not (PACKAGE / "_cpu/simd").exists(), reason="a built package has no headers")
@@ -69,24 +67,18 @@ def test_imports_only_go_down():
     assert upwards == []
 
 
-def test_every_operator_has_a_rule():
-    assert RULES.keys() == set(Operator)
+def test_the_cpu_refuses_a_formula_that_it_has_no_row_loop_for(cpu):
+    x, out = np.ones((3, 4), "f4"), np.zeros(4, "f4")
+    plan = Reduce(x, "prod", 0, False, x.dtype).plan((0, 1))
+    with pytest.raises(KeyError, match="MedianOf"):
+        cpu.prepare(dataclasses.replace(plan, formula="MedianOf"))(x, out)
 
 
-@pytest.mark.parametrize("dtype", ["f4", "i4", "c8"])
-def test_a_back_end_refuses_an_operator_that_it_does_not_know(device, dtype):
-    x, out = device.put(np.ones((3, 4), dtype)), device.put(np.zeros(4, dtype))
-    plan = Reduce(x, Operator.PROD, 0, False, x.dtype).plan((0, 1))
-    with pytest.raises(KeyError, match="median"):
-        adopt("x", x)[0].prepare(dataclasses.replace(plan, operator="median"))(x, out)
-
-
-@pytest.mark.parametrize("dtype", ["f4", "i4"])
-def test_dask_refuses_an_operator_that_it_does_not_know(monkeypatch, dtype):
-    x = pytest.importorskip("dask.array").ones(4, dtype=dtype)
-    monkeypatch.setitem(RULES, "median", RULES[Operator.SUM])
-    with pytest.raises(KeyError, match="median"):
-        fastnn._dispatch.dispatch(Reduce, (x,), ("median", None, False, None), None)
+def test_the_cpu_refuses_a_record_whose_state_is_too_small(cpu):
+    x, out = np.ones((3, 4), "f4"), np.zeros(4, "f4")
+    plan = Reduce(x, "mean", 0, False, x.dtype).plan((0, 1))
+    with pytest.raises(ValueError, match="5 fields"):
+        cpu.prepare(dataclasses.replace(plan, words=4))(x, out)
 
 
 def test_an_instruction_set_has_its_own_vectors(cpu):
@@ -103,7 +95,7 @@ def test_the_cpu_is_asked_for_every_feature():
 @needs_sources
 @pytest.mark.parametrize("vector_bytes", [32, 128])
 def test_a_vector_width_without_its_instructions_does_not_compile(vector_bytes):
-    command = [os.environ.get("CXX", "c++"), "-E", f"-DFASTNN_VECTOR_BYTES={vector_bytes}", "-xc++", "simd.hpp"]
+    command = [os.environ.get("CXX", "c++"), "-E", "-I../../_math", f"-DFASTNN_VECTOR_BYTES={vector_bytes}", "simd.hpp"]
     done = subprocess.run(command, cwd=PACKAGE / "_cpu/simd", capture_output=True, text=True)
     assert done.returncode != 0
     assert "no code for this vector width" in done.stderr
@@ -127,6 +119,6 @@ def test_a_call_is_prepared_again_once_newer_ones_have_filled_the_cache(capacity
 
     cache, prepared = Cache(capacity), []
     for length in (1, 2, 1, 3, 2, 1, 3, 2):
-        options = (Operator.SUM, None, False, None)
+        options = ("sum", None, False, None)
         assert fastnn._dispatch.dispatch(Noted, (np.ones(length),), options, None, cache) == length
     assert prepared == expected

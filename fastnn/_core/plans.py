@@ -4,14 +4,13 @@
 """
 
 import math
-from dataclasses import dataclass, field, replace
-from enum import StrEnum
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fastnn._core.dtypes import DType, Element, Kind
+from fastnn._core.dtypes import DType, Element
 
 
 class Activation(NamedTuple):
@@ -112,58 +111,34 @@ class StagedPlan(Plan):
         return max((one.number + 1 for one in buffers), default=0), max(sizes, default=0)
 
 
-class Operator(StrEnum):
-    """A back end finds one by this name, and raises for a name that it does not know."""
-
-    SUM = "sum"
-    MEAN = "mean"
-    PROD = "prod"
-    NORM = "euclidean_norm"
-    MIN = "min"
-    MAX = "max"
-    ALL = "all"
-    ANY = "any"
-    MINMAX = "minmax"
-    ARGMIN = "argmin"
-    ARGMAX = "argmax"
-    VAR = "var"
-    STD = "std"
-    MOMENTS = "moments"
-    # What a chunk hands on, as two complex128 results: the mean, and what it lacks by rounding;
-    # the sum of squared deviations, and the count times their unit, which is 2**-700, 1 or 2**700.
-    PARTIAL_MOMENTS = "partial_moments"
-
-
-VARIANCES = (Operator.VAR, Operator.STD, Operator.MOMENTS, Operator.PARTIAL_MOMENTS)
+class ResultOptions(NamedTuple):
+    ddof: float
+    lowest: int  # these two are the bits of the ends of the result's dtype, if that is an integer one
+    highest: int
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class ReducePlan(Plan):
-    """Its arrays are x, the mask if it has one, and one result or two."""
+    """Its arrays are x, the mask if it has one, and one result or two. See _ops/reductions.py for the first fields."""
 
-    operator: Operator
-    lengths: tuple[int, ...]  # of axes that are kept and reduced in turn
-    ends_reduced: bool
-    places: tuple[int, ...]  # what a step along each adds to the index that argmin and argmax give; else empty
-    divisor: int  # the count for a mean or a variance, else 1
-    ddof: float
+    formula: str
+    words: int
+    finds_place: bool
+    gpu_lanes: int
+    held: Element  # the type of the values that the formula takes
+    axes: tuple[tuple[int, int], ...]  # kept and reduced in turn: a length, and 0 or what a step adds to a place
+    first_place: int
+    count: int  # of the values of each result
+    options: ResultOptions
     skipna: bool
     has_mask: bool
-    of_nothing: tuple[float, float]  # the minimum and the maximum
-    parts: int = 1  # 2 if the last axis holds those of complex numbers
+    hands_on: bool  # so the result is states, and dense
+    joins_states: bool = False  # so x is `count` of those, and dense
 
     @property
     def results(self) -> int:
         return len(self.types) - 1 - self.has_mask
 
-    def in_parts(self) -> "ReducePlan":
-        """The same work on real numbers, if it is a complex sum, mean, norm or variance."""
-        operator, lengths, types = self.operator, self.lengths, list(self.types)
-        has_complex_result = operator in (Operator.SUM, Operator.MEAN, Operator.MOMENTS)
-        if types[0].kind != Kind.COMPLEX or not (has_complex_result or operator in (Operator.NORM, *VARIANCES)):
-            return self
-        for number in [0, 1 + self.has_mask][: 1 + has_complex_result]:
-            types[number] = types[number].part
-        are_reduced = operator == Operator.NORM
-        lengths = (*lengths[:-1], 2 * lengths[-1]) if self.ends_reduced == are_reduced else (*lengths, 2)
-        return replace(self, types=tuple(types), lengths=lengths, ends_reduced=are_reduced, parts=2)
+    @property
+    def ends_reduced(self) -> bool:
+        return self.axes[-1][1] > 0

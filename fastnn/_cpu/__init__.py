@@ -14,7 +14,7 @@ from fastnn._core.arguments import Shape
 from fastnn._core.backend import Array, Backend
 from fastnn._core.dtypes import DType
 from fastnn._core.layout import Order
-from fastnn._core.plans import Plan, ReducePlan, StagedPlan
+from fastnn._core.plans import Plan, StagedPlan
 from fastnn._cpu.maps import may_share_file
 from fastnn._cpu.runtime import threads
 from fastnn._cpu.runtime.instruction_sets import INSTRUCTION_SETS
@@ -54,7 +54,7 @@ class CpuBackend(Backend):
     def prepare(self, plan: Plan) -> Callable[..., None]:
         if isinstance(plan, StagedPlan):
             return StagedKernel(plan, self.job_for).run
-        return Kernel(partial(self.job_for, plan.in_parts() if isinstance(plan, ReducePlan) else plan)).run
+        return Kernel(partial(self.job_for, plan)).run
 
     def job_for(self, plan: Plan) -> tuple[Any, tuple[Any, ...]]:
         """A job, and the operands through which it sees its arrays."""

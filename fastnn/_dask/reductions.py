@@ -1,4 +1,4 @@
-"""Reductions as graphs: a tree of tasks for each chunk of the result."""
+"""Reductions as graphs. Each chunk hands on its accumulator's state, and a tree of tasks joins those."""
 
 import itertools
 import operator
@@ -10,57 +10,59 @@ from dask.base import tokenize
 from dask.task_spec import Task, TaskRef
 
 from fastnn._core import masks
-from fastnn._core.arguments import Shape
+from fastnn._core.arguments import Shape, as_tuple
 from fastnn._core.backend import Array
 from fastnn._core.dtypes import DType
 from fastnn._core.meaning import is_masked
-from fastnn._core.plans import Operator
 from fastnn._dask.chunks import as_declared
-from fastnn._dask.graph import Graph, alone, as_array, on_one_device
-from fastnn._dask.trees import Chunk, Tree, tree_for
+from fastnn._dask.graph import Graph, alone, as_array, on_one_device, run
 from fastnn._ops.local import spans
-from fastnn._ops.reduce import Reduce
+from fastnn._ops.reduce import JoinStates, Origin, Reduce, ReduceWhere
 
 _FAN_IN = 8
 
 
 class Partial(NamedTuple):
-    state: Any
+    values: Any  # states, or at the root the results
     is_left: Array | None  # whether any value was, for each result; None where no chunk is masked
 
 
 @dataclass(frozen=True)
-class Tasks:
-    """A tree's steps, with a masked chunk's mask as one more `where`."""
+class Tree:
+    """The tasks of one call. A masked chunk's mask is one more `where`."""
 
-    tree: Tree
-    name: str  # these four are of the first input, as it is declared
+    name: str
+    axes: tuple[int, ...]
     dtype: DType
+    skipna: bool
+    ddof: float
+    x_name: str  # these four are of the first input, as it is declared
+    x_dtype: DType
     may_be_masked: bool
     is_masked: bool
 
-    def leaf(self, origin: Shape, x: Array, *where: Array) -> Partial:
-        x = as_declared(self.name, self.dtype, x, self.may_be_masked, may_float=self.tree.work.kind in "fc")
-        where = tuple(as_declared("where", np.dtype(bool), one) for one in where)
-        if not (self.is_masked or is_masked(x)):
-            return Partial(self.tree.leaf(Chunk(origin, *on_one_device(x, *where))), None)
-        x = np.ma.asanyarray(x)
-        keep = np.broadcast_to(masks.kept(x, where[0] if where else None, self.tree.skipna), x.shape)
-        (is_left,) = self.tree.fold(Operator.ANY, Chunk(origin, keep))
-        return Partial(self.tree.leaf(Chunk(origin, np.asarray(x), keep)), is_left)
+    def leaf(self, origin: Origin | None, x: Array, *where: Array) -> Partial:
+        """Without an origin, the chunk has all the values of its results, and gives those."""
+        x = as_declared(self.x_name, self.x_dtype, x, self.may_be_masked, may_float=self.dtype.kind not in "biu")
+        where, is_left = tuple(as_declared("where", np.dtype(bool), one) for one in where), None
+        if self.is_masked or is_masked(x):
+            keep = masks.kept(np.ma.asanyarray(x), where[0] if where else None, self.skipna)
+            x, where = np.asarray(x), (keep,)
+            is_left = run(Reduce, ("any", self.axes, False, None), np.broadcast_to(keep, x.shape)).ravel()
+        options = (self.name, self.axes, False, self.dtype, self.skipna, self.ddof, origin)
+        values = run(ReduceWhere if where else Reduce, options, *on_one_device(x, *where))
+        return Partial(values.reshape(len(values), -1) if origin else values, is_left)
 
-    def branch(self, *partials: Partial) -> Partial:
+    def branch(self, is_root: bool, *partials: Partial) -> Partial:
         states, flags = zip(*partials, strict=True)
-        is_left = None if any(one is None for one in flags) else np.any(flags, 0)
-        return Partial(self.tree.branch(*states), is_left)
+        values = run(JoinStates, (self.x_dtype, self.name, self.dtype, self.ddof, is_root), np.stack(states))
+        return Partial(values, None if any(one is None for one in flags) else np.any(flags, 0))
 
-    def root(self, shape: Shape, *partials: Partial) -> Any:
-        state, is_left = self.branch(*partials)
-        results = tuple(
-            one.reshape(shape)[()] if is_left is None else masks.masked(one.reshape(shape), is_left.reshape(shape))
-            for one in self.tree.results(state)
-        )
-        return results if len(results) == 2 else results[0]
+
+def _results(shape: Shape, root: Partial) -> Any:
+    values = [one.reshape(shape) for one in as_tuple(root.values)]
+    results = [one[()] if root.is_left is None else masks.masked(one, root.is_left.reshape(shape)) for one in values]
+    return tuple(results) if len(results) == 2 else results[0]
 
 
 def _chunked_like(x: Array, mask: Array) -> Array:
@@ -71,12 +73,14 @@ def _chunked_like(x: Array, mask: Array) -> Array:
 
 def reduce(call: Reduce, arrays: list[Array], *metas: Array) -> Any:
     x = arrays[0]
-    tasks = Tasks(tree_for(call), call.names[0], x.dtype, call.honours_masks, is_masked(x._meta))
+    declared = call.names[0], x.dtype, call.honours_masks, is_masked(x._meta)
+    tree = Tree(call.name, call.axes, call.dtype, call.skipna, call.ddof, *declared)
     wheres = [_chunked_like(x, mask) for mask in arrays[1:]]
-    name = f"reduce_{call.operator}-{tokenize([array.name for array in arrays], repr(tasks), call.shape)}"
+    name = f"reduce_{call.name}-{tokenize([array.name for array in arrays], repr(tree), call.shape)}"
     starts = [[span.start for span in spans(sizes)] for sizes in x.chunks]
     filled = [[number for number, size in enumerate(sizes) if size] for sizes in x.chunks]
     chunks = [(1,) if axis in call.axes else [size for size in x.chunks[axis] if size] for axis in call.result_axes]
+    is_joined = any(len(filled[axis]) > 1 for axis in call.axes)
     graph: Graph = {}
 
     def add(key: tuple[Any, ...], *task: Any) -> Any:
@@ -84,20 +88,21 @@ def reduce(call: Reduce, arrays: list[Array], *metas: Array) -> Any:
         return TaskRef(key)
 
     def leaf(block: tuple[int, ...]) -> Any:
-        origin = tuple(map(operator.getitem, starts, block))
+        # Chunks of one shape share their prepared call, unless it depends on where they lie.
+        origin = (x.shape, tuple(map(operator.getitem, starts, block))) if call.reduction.finds_place else ((), ())
         own = [TaskRef((mask.name, *(i * (n > 1) for i, n in zip(block, mask.shape, strict=True)))) for mask in wheres]
-        return add((f"leaf-{name}", *block), tasks.leaf, origin, TaskRef((x.name, *block)), *own)
+        return add((f"leaf-{name}", *block), tree.leaf, origin if is_joined else None, TaskRef((x.name, *block)), *own)
 
     for index in itertools.product(*(range(len(sizes)) for sizes in chunks)):
-        place = dict(zip(call.result_axes, index, strict=True))
-        blocks = [numbers if axis in call.axes else [numbers[place[axis]]] for axis, numbers in enumerate(filled)]
-        partials = list(map(leaf, itertools.product(*blocks)))
-        while len(partials) > _FAN_IN:
-            partials = [
-                add((f"branch-{name}", *index, len(partials), start), tasks.branch, *partials[start : start + _FAN_IN])
-                for start in range(0, len(partials), _FAN_IN)
+        along = dict(zip(call.result_axes, index, strict=True))
+        blocks = [numbers if axis in call.axes else [numbers[along[axis]]] for axis, numbers in enumerate(filled)]
+        level = list(map(leaf, itertools.product(*blocks)))
+        while (count := len(level)) > 1:
+            level = [
+                add((f"join-{name}", *index, count, i), tree.branch, count <= _FAN_IN, *level[i : i + _FAN_IN])
+                for i in range(0, count, _FAN_IN)
             ]
-        add((name, *index), tasks.root, tuple(sizes[i] for sizes, i in zip(chunks, index, strict=True)), *partials)
+        add((name, *index), _results, tuple(sizes[i] for sizes, i in zip(chunks, index, strict=True)), level[0])
     roots = as_array(name, graph, chunks, [x, *wheres], metas[0])
     if call.second is None:
         return roots

@@ -10,7 +10,7 @@ import numpy as np
 from fastnn._core.arguments import Shape
 from fastnn._core.backend import Array, Backend, Compute, Kernel
 from fastnn._core.dtypes import DType
-from fastnn._core.plans import LrnPlan, Plan, ReducePlan, StagedPlan
+from fastnn._core.plans import LrnPlan, Plan, StagedPlan
 from fastnn._gpu import activate, bias, large_lrn, lrn, pool, reduce, stages
 from fastnn._gpu.arguments import MOST_STRIDES, Operand, merged
 from fastnn._gpu.driver import Driver
@@ -94,7 +94,6 @@ class GpuBackend(Backend):
     def bind(self, plan: Plan, arrays: tuple[Array, ...]) -> Kernel:
         """The launches for arrays that lie like these."""
         if all(map(self.is_addressable, arrays)):
-            plan = reduce.in_parts(plan) if isinstance(plan, ReducePlan) else plan
             layouts = ((array.shape, array.strides, array.itemsize, self.address(array)) for array in arrays)
             operands = (Operand.of(type, *layout) for type, layout in zip(plan.types, layouts, strict=True))
             return _KERNELS[plan.kernel](self.driver, plan, *operands)

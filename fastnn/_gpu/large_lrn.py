@@ -9,7 +9,7 @@ from fastnn._core.arguments import Shape
 from fastnn._core.backend import Array, Backend, Kernel
 from fastnn._core.dtypes import DType, Element, working_float
 from fastnn._core.limits import scratch_limit
-from fastnn._core.plans import LrnPlan, Operator
+from fastnn._core.plans import LrnPlan
 from fastnn._gpu import large_windows, lrn
 from fastnn._gpu.large_windows import Box, Field, WindowSums, index
 from fastnn._ops.execution import CACHE
@@ -80,7 +80,7 @@ class LargeWindowLrn:
 
     def convert(self, array: Array, dtype: DType, out: Array | None = None) -> Array:
         """By a sum over no axis: fastnn's own kernels round once, keep subnormals and know bfloat16."""
-        return CACHE.run(self.backend, Reduce, (array,), (Operator.SUM, (), False, dtype), out)
+        return CACHE.run(self.backend, Reduce, (array,), ("sum", (), False, dtype), out)
 
     def read(self, array: Array, box: Box) -> Array:
         return self.convert(array[index(box)], self.work)

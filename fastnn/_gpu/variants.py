@@ -37,6 +37,7 @@ _OWN_BUILDS: dict[Element | None, str] = {
 }
 NARROW_FLOATS = (Element.FLOAT16, Element.BFLOAT16, Element.FLOAT32)  # which have kernels for small windows and cells
 WORK_TYPES = {
+    Element.INT32: "int",
     Element.INT64: "i64",
     Element.UINT64: "u64",
     Element.FLOAT32: "float",

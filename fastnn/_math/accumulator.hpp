@@ -82,7 +82,7 @@ template <class A> struct Counted {
     static INLINE Counted of(Vec<Input> value) { return {A::of(value), splat<Lane>(1)}; }
     INLINE Counted join(const Counted& other) const { return {values.join(other.values), count + other.count}; }
     template <class B> static INLINE Counted from(Counted<B> narrower) {
-        return {widened<A>(narrower.values), narrower.count};
+        return {widened<A>(narrower.values), cast<Lane>(narrower.count)};
     }
 };
 template <class A> INLINE Counted<A> settled(Counted<A> state) { return {settled(state.values), state.count}; }

@@ -25,6 +25,16 @@ template <class T, bool LARGEST> struct Extreme {
     INLINE Extreme join(Extreme other) const { return {extreme<LARGEST>(other.value, value)}; }
 };
 
+// Of the values' bits, less the sign of a floating one: so only a zero gives 0.
+template <class S, bool LARGEST> struct ExtremeBits : Like<Extreme<UInt<S>, LARGEST>, ExtremeBits<S, LARGEST>> {
+    using Input = S;
+    template <class V> static INLINE ExtremeBits of(V value) {
+        if constexpr (is_complex<S>) return {{{(bits_of(value.real) | bits_of(value.imag)) << 1}}};
+        else if constexpr (is_floating<S>) return {{{bits_of(value) << 1}}};
+        else return {{{bits_of(value)}}};
+    }
+};
+
 // An integer that rises with the value, or falls unless LARGEST. NaN ranks highest, and both zeros alike.
 template <class S, bool LARGEST> INLINE Vec<Int<S>> rank_of(Vec<S> value) {
     using Ranks = Vec<Int<S>>;
@@ -45,6 +55,11 @@ template <class T> struct FirstHighest {
     Vec<T> rank, place;
 
     static INLINE FirstHighest identity() { return {lowest<T>(), splat(NOWHERE)}; }
+    // From a chain that counted `step` places as one, from `first` on, and had a NOWHERE of its own.
+    static INLINE FirstHighest renumbered(Vec<T> rank, Vec<T> place, T nowhere, T first, T step) {
+        const Vec<UInt<T>> steps = step == 1 ? bits_of(place) : bits_of(place) * UInt<T>(step);
+        return {rank, select(exceeds(splat(nowhere), place), (Vec<T>)(steps + UInt<T>(first)), splat(NOWHERE))};
+    }
     INLINE FirstHighest join(FirstHighest other) const {
         const auto wins =
             exceeds(other.rank, rank) | (opposite(exceeds(rank, other.rank)) & exceeds(place, other.place));

@@ -11,7 +11,7 @@ from fastnn._core.arguments import axes_of, integers
 from fastnn._core.backend import Array
 from fastnn._core.dtypes import NUMBERS, DType, Element, Kind, element_of
 from fastnn._core.layout import Order, compact
-from fastnn._core.plans import BiasPlan, Operator
+from fastnn._core.plans import BiasPlan
 from fastnn._ops.call import Options
 from fastnn._ops.local import LocalCall
 from fastnn._ops.reduce import Reduce
@@ -85,4 +85,4 @@ class BiasAddGrad(Reduce):
     def __init__(self, grad: Array, axis: int | tuple[int, ...], dtype: DType | None) -> None:
         result = dtypes.result_dtype(dtype, grad.dtype, element_of("grad", grad.dtype, NUMBERS).kind)
         others = set(range(len(grad.shape))) - {one_axis(axis, len(grad.shape))}
-        super().__init__(grad, Operator.SUM, tuple(others), False, result)
+        super().__init__(grad, "sum", tuple(others), False, result)

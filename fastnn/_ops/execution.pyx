@@ -16,13 +16,12 @@ import numpy as np
 from fastnn._core.dtypes import native
 from fastnn._core.layout import Layout, overlaps_itself, share_memory
 from fastnn._core.meaning import is_masked, refuse_own_arithmetic
-from fastnn._core.plans import Operator
 from fastnn._regions import Cells
 
 cnp.import_array()
 
 cdef uint64_t MIXER = 0x9E3779B97F4A7C15
-cdef object OPERATOR = Operator, CELLS = Cells
+cdef object CELLS = Cells
 
 cdef enum Tag:
     INTEGER, REAL, TUPLE, CONSTANT, DTYPE
@@ -251,7 +250,9 @@ cdef bint put_plain(Key* key, value) except -1:
         for item in <tuple>value:
             if not put_plain(key, item):
                 return False
-    elif value is None or type(value) is bool or type(value) is OPERATOR or type(value) is CELLS:
+    elif value is None or type(value) is bool or type(value) is CELLS:
+        put(key, CONSTANT, <size_t><void*>value)
+    elif type(value) is str and len(<str>value) < 32:
         put(key, CONSTANT, <size_t><void*>value)
     elif isinstance(value, cnp.dtype):
         put_dtype(key, value)

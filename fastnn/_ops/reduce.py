@@ -1,148 +1,143 @@
 """Reductions over any axes."""
 
+import itertools
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from fastnn._core import dtypes
-from fastnn._core.arguments import axes_of, flag, integers, real
+from fastnn._core.arguments import Shape, axes_of, flag, integers, real
 from fastnn._core.backend import Array
-from fastnn._core.dtypes import ANY_KIND, REALS_AND_BOOL, DType, Element, Kind, element_of
-from fastnn._core.layout import Order, merge_axes
-from fastnn._core.plans import VARIANCES, Operator, ReducePlan
+from fastnn._core.dtypes import DType, Element, Kind, element_of
+from fastnn._core.layout import Order, stand_in
+from fastnn._core.plans import ReducePlan, ResultOptions
 from fastnn._ops.call import Call, Options, Result
+from fastnn._ops.reductions import REDUCTIONS
 
-_SHORTEST_BLOCK = 64  # elements that are worth taking out of index order
+_SMALLEST_BLOCK = 48  # elements, of the innermost axes that an engine takes at once
 
-
-def _widened(dtype: DType) -> DType:
-    return np.dtype({"b": np.int64, "i": np.int64, "u": np.uint64}.get(dtype.kind, dtype))
-
-
-def _real(dtype: DType) -> DType:
-    return np.finfo(dtype).dtype if dtype.kind == "c" else dtypes.floating(dtype)
-
-
-class Rule(NamedTuple):
-    """What NumPy's function of an operator's name does."""
-
-    result: Callable[[DType], DType]  # the default, for an input's dtype
-    of_nothing: float | None  # None is an error
-    kinds: tuple[Kind, ...] = ANY_KIND
-    on_bools: Operator | None = None  # the operator's meaning for a bool result
-    takes_scalar_axis: bool = True  # 0 or -1, on an array of no axes
-    second: Callable[[DType], DType] | None = None  # for the first result's dtype, if there are two
-
-
-RULES = {
-    Operator.SUM: Rule(_widened, 0, on_bools=Operator.ANY),
-    Operator.MEAN: Rule(dtypes.floating, math.nan, takes_scalar_axis=False),
-    Operator.PROD: Rule(_widened, 1, on_bools=Operator.ALL),
-    Operator.NORM: Rule(_real, 0, takes_scalar_axis=False),
-    Operator.MIN: Rule(dtypes.native, None, REALS_AND_BOOL, Operator.ALL),
-    Operator.MAX: Rule(dtypes.native, None, REALS_AND_BOOL, Operator.ANY),
-    Operator.ALL: Rule(lambda _: np.dtype(bool), 1),
-    Operator.ANY: Rule(lambda _: np.dtype(bool), 0),
-    Operator.MINMAX: Rule(dtypes.native, None, REALS_AND_BOOL, second=dtypes.native),
-    Operator.ARGMIN: Rule(lambda _: np.dtype(np.int64), None, REALS_AND_BOOL),
-    Operator.ARGMAX: Rule(lambda _: np.dtype(np.int64), None, REALS_AND_BOOL),
-    Operator.VAR: Rule(_real, math.nan, takes_scalar_axis=False),
-    Operator.STD: Rule(_real, math.nan, takes_scalar_axis=False),
-    Operator.MOMENTS: Rule(dtypes.floating, math.nan, takes_scalar_axis=False, second=_real),
-    Operator.PARTIAL_MOMENTS: Rule(lambda _: np.dtype(np.complex128), 0, REALS_AND_BOOL, second=dtypes.native),
-}
+# Where a chunk lies: the shape of the whole array, and the index of its first element. Only places depend on it.
+Origin = tuple[Shape, Shape]
 
 
 class Reduce(Call):
+    """Given an origin, x is a chunk, and the result is its states: `words` arrays of uint64, for `JoinStates`."""
+
     honours_masks = True
 
     @staticmethod
-    def parse(operator: Operator, axis: Any, keepdims: Any, dtype: Any, skipna: Any = False, ddof: Any = 0) -> Options:
+    def parse(name: str, axis: Any, keepdims: Any, dtype: Any, skipna: Any = False, ddof: Any = 0) -> Options:
         axis, ddof = None if axis is None else integers("axis", axis), real("ddof", ddof)
         if not ddof >= 0:
             raise ValueError(f"ddof={ddof} must be 0 or more")
-        return operator, axis, flag("keepdims", keepdims), dtypes.requested(dtype), flag("skipna", skipna), ddof
+        return name, axis, flag("keepdims", keepdims), dtypes.requested(dtype), flag("skipna", skipna), ddof
 
     def __init__(
         self,
         x: Array,
-        operator: Operator,
+        name: str,
         axis: int | tuple[int, ...] | None,
         keepdims: bool,
         dtype: DType | None,
         skipna: bool = False,
         ddof: float = 0,
+        origin: Origin | None = None,
     ) -> None:
-        rule, shape = RULES[operator], x.shape
-        self.input_shape, self.source = shape, element_of("x", x.dtype, rule.kinds)
-        default = rule.result(x.dtype)
-        lowest = self.source.kind if rule.result is _widened else element_of("the result", default).kind
+        asked, shape = REDUCTIONS[name], x.shape
+        self.name, self.input_shape, self.source = name, shape, element_of("x", x.dtype, asked.kinds)
+        default = asked.dtype(x.dtype)
+        lowest = self.source.kind if asked.for_integers else element_of("the result", default).kind
         self.dtype = dtypes.result_dtype(dtype, default, lowest)
-        self.operator = rule.on_bools if rule.on_bools and self.dtype == bool else operator
+        instead = {"b": asked.for_bools, "i": asked.for_integers, "u": asked.for_integers}.get(self.dtype.kind)
+        self.reduction = REDUCTIONS[instead or name]
 
-        if not shape and axis in (0, -1) and rule.takes_scalar_axis:
+        if not shape and axis in (0, -1) and asked.takes_scalar_axis:
             axis = ()
         self.axes = tuple(range(len(shape)) if axis is None else sorted(axes_of(axis, len(shape))))
         self.count = math.prod(shape[one] for one in self.axes)
-        if rule.of_nothing is None and not self.count:
-            raise ValueError(f"axis={axis} of x with shape {shape} is empty, but {operator} needs a value")
-        self.fill = rule.of_nothing or 0
+        if asked.of_nothing is None and not self.count:
+            raise ValueError(f"axis={axis} of x with shape {shape} is empty, but {name} needs a value")
+        self.fill = asked.of_nothing or 0
         self.result_axes = [one for one in range(len(shape)) if keepdims or one not in self.axes]
         self.shape = tuple(1 if one in self.axes else shape[one] for one in self.result_axes)
-        self.second = Result(self.shape, rule.second(self.dtype), self.fill) if rule.second else None
-        self.skipna, self.ddof = skipna and self.source.kind in (Kind.FLOATING, Kind.COMPLEX), ddof
-        self.finds_place = operator in (Operator.ARGMIN, Operator.ARGMAX)
+        self.second = Result(self.shape, asked.second_dtype(self.dtype), self.fill) if asked.second_dtype else None
+        self.skipna, self.ddof, self.origin = skipna and self.source.kind >= Kind.FLOATING, ddof, origin
+        self.words = self.reduction.words * (2 if self.source.kind == Kind.COMPLEX else 1)
+        if origin:
+            self.shape, self.dtype, self.second = (self.words, *self.shape), np.dtype(np.uint64), None
 
     def work_order(self, order: Order) -> Order:
-        """An index is only cheap to follow along axes that are in index order. If few are, all are put so."""
-        block, inner = 1, len(order)
-        for axis in reversed(order if self.finds_place else ()):
+        """Engines take the three innermost groups of kept or reduced axes at once, so those should not be tiny.
+
+        If they are, the next group of reduced axes moves in to join the inner one: (R, K, R, K) becomes (R, R, K, K).
+        """
+        order = self._with_places_in_order(order) if self.reduction.finds_place else order
+        long = [axis for axis in reversed(order) if self.input_shape[axis] > 1]
+        if len(long) < 3:
+            return order
+        groups = [list(group) for _, group in itertools.groupby(long, self.axes.__contains__)]
+        if long[0] in self.axes:
+            groups.insert(0, [])
+        while len(groups) > 3 and self._size_of(groups[0] + groups[1] + groups[2]) < _SMALLEST_BLOCK:
+            groups[:4] = groups[0] + groups[2], groups[1] + groups[3]
+        regrouped = itertools.chain(*groups)
+        return tuple(next(regrouped) if axis in long else axis for axis in reversed(order))[::-1]
+
+    def _with_places_in_order(self, order: Order) -> Order:
+        """A place is only cheap to follow along axes that are in index order. If few are, all are put so."""
+        inner = len(order)
+        for position, axis in reversed(list(enumerate(order))):
             if axis in self.axes and self.input_shape[axis] > 1:
-                if axis > inner and block < _SHORTEST_BLOCK:
+                if axis > inner and self._size_of(order[position + 1 :]) < _SMALLEST_BLOCK:
                     reduced = iter(self.axes)
                     return tuple(next(reduced) if one in self.axes else one for one in order)
                 inner = axis
-            block *= self.input_shape[axis]
         return order
 
+    def _size_of(self, axes: list[int] | Order) -> int:
+        return math.prod(self.input_shape[axis] for axis in axes)
+
     def result_order(self, order: Order) -> Order:
-        return tuple(self.result_axes.index(axis) for axis in order if axis in self.result_axes)
+        own = tuple(self.result_axes.index(axis) for axis in order if axis in self.result_axes)
+        return (0, *(axis + 1 for axis in own)) if self.origin else own
 
     def plan(self, order: Order) -> ReducePlan:
-        axes = [(self.input_shape[axis], axis in self.axes) for axis in order]
-        merged = (self.with_places(order) if self.finds_place else merge_axes(axes, lambda _: True)) or [(1, False)]
-        has_mask, of_nothing = len(self.names) > 1, (math.nan, math.nan)
-        if self.dtype.kind in "biu":
-            of_nothing = (1, 0) if self.dtype == bool else (np.iinfo(self.dtype).max, np.iinfo(self.dtype).min)
-        results = (element_of("the result", one.dtype) for one in self.results())
+        has_mask = len(self.names) > 1
+        results = [element_of("the result", one.dtype) for one in self.results()]
+        whole, corner = self.origin if self.origin and self.reduction.finds_place else (self.input_shape, None)
+        steps = {axis: math.prod(whole[one] for one in self.axes if one > axis) for axis in self.axes}
+        axes = [(self.input_shape[axis], steps.get(axis, 0)) for axis in order]
+        source = self.source
+        if source.kind == Kind.COMPLEX and not (has_mask or self.skipna or self.origin):
+            source, results[0], axes = self._in_parts(results[0], axes)
+        axes = _merged(axes, self.reduction.finds_place)
+        limits = np.iinfo(self.dtype) if self.dtype.kind in "iu" else None
         return ReducePlan(
             kernel="reduce",
-            types=(self.source, *[Element.BOOL] * has_mask, *results),
-            operator=self.operator,
-            lengths=tuple(length for length, _ in merged),
-            ends_reduced=bool(merged[-1][1]),
-            places=tuple(int(step) for _, step in merged if self.finds_place),
-            divisor=self.count if self.operator in (Operator.MEAN, *VARIANCES) else 1,
-            ddof=self.ddof,
+            types=(source, *[Element.BOOL] * has_mask, *results),
+            formula=self.reduction.formula,
+            held=_held(source, self.reduction.keeps_integers),
+            words=self.words,
+            finds_place=self.reduction.finds_place,
+            gpu_lanes=self.reduction.gpu_lanes,
+            axes=tuple(axes),
+            first_place=sum(corner[axis] * steps[axis] for axis in self.axes) if corner else 0,
+            count=self.count,
+            options=ResultOptions(self.ddof, *((limits.min % 2**64, limits.max) if limits else (0, 1))),
             skipna=self.skipna,
             has_mask=has_mask,
-            of_nothing=of_nothing,
+            hands_on=self.origin is not None,
         )
 
-    def with_places(self, order: Order) -> list[tuple[int, Any]]:
-        """Merged axes, and their steps in the index: 0 if kept. An axis of length 1 parts two that do not merge."""
-        merged: list[tuple[int, int]] = []
-        for axis in (axis for axis in order if self.input_shape[axis] > 1):
-            length = self.input_shape[axis]
-            step = math.prod(self.input_shape[one] for one in self.axes if one > axis) * (axis in self.axes)
-            if merged and merged[-1][1] == length * step:
-                length *= merged.pop()[0]
-            elif merged and merged[-1][1] and step:
-                merged.append((1, 0))
-            merged.append((length, step))
-        return merged
+    def _in_parts(self, result: Element, axes: list[tuple[int, int]]) -> tuple[Element, Element, list[tuple[int, int]]]:
+        """With no gaps, the parts of complex numbers can be one more axis of real ones: kept, or for a norm reduced."""
+        if self.name in ("sum", "mean"):
+            return self.source.part, result.part, [*axes, (2, 0)]
+        if self.name == "euclidean_norm":
+            return self.source.part, result, [*axes, (2, 1)]
+        return self.source, result, axes
 
 
 class ReduceWhere(Reduce):
@@ -155,3 +150,48 @@ class ReduceWhere(Reduce):
         pairs = zip(reversed(where.shape), reversed(x.shape), strict=False)
         if len(where.shape) > len(x.shape) or any(own not in (1, length) for own, length in pairs):
             raise ValueError(f"where has shape {where.shape}, but must broadcast to that of x: {x.shape}")
+
+
+class JoinStates(Reduce):
+    """Of (chunks, words, outputs), from chunks of the source's dtype. It gives the results, or one state for all."""
+
+    names = ("states",)
+
+    def __init__(self, states: Array, source: DType, name: str, dtype: DType, ddof: float, is_last: bool) -> None:
+        chunks, _, outputs = states.shape
+        x = stand_in((chunks, 1, outputs), source)
+        super().__init__(x, name, (0, 1), False, dtype, False, ddof, None if is_last else (x.shape, (0, 0, 0)))
+
+    def work_order(self, order: Order) -> Order:
+        return 0, 1, 2
+
+    def plan(self, order: Order) -> ReducePlan:
+        plan = super().plan(order)
+        held = _held(self.source, self.reduction.keeps_integers)
+        types = (Element.UINT64, *(element_of("the result", one.dtype) for one in self.results()))
+        return replace(plan, types=types, held=held, axes=((self.input_shape[2], 0),), joins_states=True)
+
+
+def _held(source: Element, keeps_integers: bool) -> Element:
+    if source.kind == Kind.COMPLEX:
+        return Element.COMPLEX128
+    if source.kind == Kind.FLOATING or not keeps_integers:
+        return dtypes.working_float(source)
+    if source.size < 4 or source == Element.INT32:
+        return Element.INT32
+    return Element.UINT64 if source == Element.UINT64 else Element.INT64
+
+
+def _merged(axes: list[tuple[int, int]], finds_place: bool) -> list[tuple[int, int]]:
+    """Kept and reduced axes in turn. If places matter, an axis of length 1 parts two whose steps do not merge."""
+    merged: list[tuple[int, int]] = []
+    for length, step in axes:
+        if length == 1:
+            continue
+        if merged and bool(step) == bool(merged[-1][1]):
+            if not finds_place or merged[-1][1] == length * step:
+                length *= merged.pop()[0]
+            else:
+                merged.append((1, 0))
+        merged.append((length, step))
+    return merged or [(1, 0)]

@@ -1,208 +1,235 @@
-// Folding rows of an array into totals, with any terms of reducers.hpp.
+// The reduce engine's row loops, for any accumulator. They fold rows into chains, and join the chains to totals.
 #pragma once
 
-#include "reducers.hpp"
+#include "reduce_steps.hpp"
 
 namespace fastnn {
 
 constexpr int BAND = 8;  // rows that are read at a time
 
-// One total for each output. Field f of total i is lane f * pitch + i; the pitch has a vector of terms of slack.
-struct States {
+// One total for each output. Field f of total i is lane f * pitch + i; the pitch has a vector of slack.
+struct Totals {
     void* data;
     int64_t pitch;
 };
 
-// `count` slabs, `step` bytes apart, each of `length` adjacent elements in every row.
-struct Slabs {
-    int64_t count, step, length;
-    int64_t ahead;  // bytes between a prefetch and its use
-    Places places;  // of the rows, or of a run's elements
-    const Selection* selection;
+// The index of the first row or element among all that are reduced, and the step to each next.
+struct Places {
+    int64_t first, step;
 };
+
+// What a call of a row loop folds: in each of `count` slabs, a band of rows of `length` elements.
+struct Slabs {
+    const void *rows[BAND], *masks[BAND];  // in the first slab
+    int band;
+    int64_t count, length;
+    int64_t pitch, mask_pitch;  // bytes from slab to slab
+    int64_t ahead;              // bytes between a prefetch and its use
+    Places places;
+    bool is_first;             // so the totals are overwritten, and need no initial value
+    bool skips_nan, has_mask;  // which only a loop for gaps looks at
+};
+
+template <class A, class M> INLINE A blend(M mask, const A& a, const A& b) {
+    return from_fields<A>([&](int f) INLINED { return mask ? field_of(a, f) : field_of(b, f); });
+}
+
+template <class Total> INLINE Total total_at(Totals totals, int64_t i) {
+    using T = typename Total::Lane;
+    return from_fields<Total>([&](int f) INLINED { return load((const T*)totals.data + f * totals.pitch + i); });
+}
+
+template <class Total> INLINE void join_to(Totals totals, int64_t i, Total more, bool is_first) {
+    using T = typename Total::Lane;
+    if (!is_first) more = total_at<Total>(totals, i).join(more);
+    unrolled(FIELDS<Total>, [&](int f) INLINED { store((T*)totals.data + f * totals.pitch + i, field_of(more, f)); });
+}
+
+// The values of the others come `later` by so many places.
+template <class Total> void join_totals(Totals totals, Totals others, int64_t count, int64_t later, bool is_first) {
+    using T = typename Total::Lane;
+    const auto other = [&](int64_t i) INLINED {
+        Total total = total_at<Total>(others, i);
+        if constexpr (same<Total, FirstHighest<i64>>) total.place += later;
+        return total;
+    };
+    int64_t i = 0;
+    for (; i + lanes<T> <= count; i += lanes<T>) join_to(totals, i, other(i), is_first);
+    if (i < count) join_to(totals, i, blend(first_lanes<T>(count - i), other(i), Total::identity()), is_first);
+}
 
 // Lane i of the result is lane i ^ (BYTES / the lane's size) of v.
 template <int BYTES, class V> INLINE V swap_neighbours(V v) {
     if constexpr (BYTES < 4) {
-        const auto pairs = (Vec<std::conditional_t<BYTES == 1, uint16_t, uint32_t>>)v;
+        const auto pairs = (Vec<Either<BYTES == 1, uint16_t, uint32_t>>)v;
         return (V)(pairs << 8 * BYTES | pairs >> 8 * BYTES);
     } else {
         return (V)permute((Vec<float>)v, lane_numbers<int32_t>() ^ BYTES / 4);
     }
 }
 
-template <class State, class M> INLINE State blend(M mask, State a, State b) {
-    return State::of([&](int f) INLINED { return mask ? a[f] : b[f]; });
-}
-
-// With `fresh`, totals are overwritten and need no initial value.
-template <class Total> struct Totals {
-    using T = typename Total::Lane;
-    using State = typename Total::State;
-    static constexpr int L = lanes<T>;
-
-    static INLINE State read(States states, int64_t i) {
-        return State::of([&](int f) INLINED { return load((const T*)states.data + f * states.pitch + i); });
-    }
-    static INLINE void add(States states, int64_t i, State state, bool fresh) {
-        if (!fresh) state = Total::combine(read(states, i), state);
-        unrolled(State::COUNT, [&](int f) INLINED { store((T*)states.data + f * states.pitch + i, state[f]); });
-    }
-    // The values of the others come `later` by so many places.
-    static void merge(States states, States others, int64_t first, int64_t count, int64_t later, bool fresh) {
-        const auto other = [&](int64_t i) INLINED { return Total::moved(read(others, first + i), later); };
-        int64_t i = 0;
-        for (; i + L <= count; i += L) add(states, i, other(i), fresh);
-        if (i < count) add(states, i, blend(first_lanes<T>(count - i), other(i), Total::identity()), fresh);
-    }
+// A chain's worth of a vector of runs. Its last vector may overlap the others, and counts where `is_new`.
+template <class T> struct Segment {
+    int64_t first_run, start, last;  // `last` counts from `start`
+    Mask<T> is_new;
 };
 
-template <class Reading, class D> void finish(void* results, States states, int64_t count, const Ending* given) {
-    const Ending ending = *given;
-    using Of = Totals<typename Reading::Total>;
-    const auto put = [&](D* to, int64_t i) INLINED {
-        const auto values = Reading::read(Of::read(states, i), ending);
-        if constexpr (is_complex<D>) unrolled(Of::L, [&](int l) INLINED { to[l] = {values[0][l], values[1][l]}; });
-        else store_as(to, values);
-    };
-    int64_t i = 0;
-    for (D* to = (D*)results; i + Of::L <= count; i += Of::L) prefetch(to + i, 2048), put(to + i, i);
-    if (i == count) return;
-    D last[std::max<int>(Of::L, 64 / sizeof(D))];
-    put(last, i);
-    copy_short((D*)results + i, last, (count - i) * sizeof(D));
-}
-
-template <class Terms> struct Folds {
-    using S = typename Terms::Source;
-    using Chain = typename Terms::Chain;
-    using Total = typename Terms::Total;
+// For elements of type E. Where `is_doubtful(chain)`, the same values are folded again into a chain of type Careful.
+template <class E, class Chain, class Total, bool HAS_GAPS, bool IS_SHORT, class Careful = Chain> struct Folds {
     using T = typename Chain::Lane;
-    using State = typename Chain::State;
+    using Again = Folds<E, Careful, Total, HAS_GAPS, IS_SHORT>;
     static constexpr int L = lanes<T>;
-    static constexpr int WAYS = State::COUNT > 4   ? 1
-                                : State::COUNT > 2 ? 2
-                                                   : 4;  // independent chains, to hide their latency
-    static constexpr int SIDE = std::min(L, WAYS);       // runs that are read at a time
+    // Independent chains hide their latency. Integers with gaps are too rare to be worth the code.
+    static constexpr int WAYS = FIELDS<Chain> > 5 || (HAS_GAPS && is_whole<E>) ? 1 : FIELDS<Chain> > 2 ? 2 : 4;
+    static constexpr int SIDE = std::min(L, WAYS);  // runs that are read at a time
+    // The vectors of a chain along a run. 16 bits hold the sum of 256 bytes.
+    static constexpr int LONGEST = same<Chain, Total> || finds_place<Chain> ? 1 << 20
+                                   : IS_SHORT                               ? 16
+                                   : sizeof(T) == 2                         ? 256 / L
+                                                                            : 128;
 
-    static INLINE void add_chain(States states, int64_t i, State chain, Places places, bool fresh) {
-        using U = typename Total::Lane;
-        T spilled[State::COUNT][L];
-        unrolled(State::COUNT, [&](int f) INLINED { store(spilled[f], chain[f]); });
-        unrolled(L / lanes<U>, [&](int part) INLINED {
-            const auto field = [&](int f) INLINED {
-                if constexpr (same<T, U>) return chain[f];
-                else return load_as<U>(spilled[f] + part * lanes<U>);
-            };
-            const auto total = Terms::total(Fields<U, State::COUNT>::of(field), places);
-            Totals<Total>::add(states, i + part * lanes<U>, total, fresh);
-        });
+    struct Row {
+        const E* values;
+        const uint8_t* mask;
+        INLINE Row operator+(int64_t i) const { return {values + i, mask + i}; }
+    };
+    static INLINE Row row_of(const Slabs& s, int64_t slab, int r) {
+        return {(const E*)((const char*)s.rows[r] + slab * s.pitch), (const uint8_t*)s.masks[r] + slab * s.mask_pitch};
     }
 
-    // The contiguous axis is kept, so lanes are outputs. A row may be read to the end of its last vector.
-    static void fold_rows(States states, const void* const* rows, int count, const Slabs s, bool fresh) {
-        const Selection selection = *s.selection;
-        const auto fold = [&](auto ways, int64_t output, int64_t bytes, auto clip) INLINED {
-            State sums[ways];
-            const auto for_row = [&](int r, auto body) INLINED {
-                const S* from = (const S*)((const char*)rows[r] + bytes);
-                for (size_t line = 0; line < ways * L * sizeof(S); line += 64) prefetch(from, s.ahead + line);
-                unrolled(ways, [&](int v) INLINED { sums[v] = body(v, Terms::lift(from + v * L, selection)); });
-            };
-            for_row(0, [](int, State term) INLINED { return term; });
-#pragma GCC unroll 1
-            for (int r = 1; r < count; r++) {
-                if (r == 4) unrolled(ways, [&](int v) INLINED { sums[v] = Chain::settle(sums[v]); });
-                for_row(r, [&](int v, State term) INLINED { return Chain::combine(sums[v], Chain::moved(term, r)); });
-            }
-            unrolled(ways, [&](int v) INLINED { add_chain(states, output + v * L, clip(sums[v]), s.places, fresh); });
-        };
-        for (int64_t slab = 0, output = 0; slab < s.count; slab++, output += s.length) {
-            int64_t i = 0;
-            for (; i + WAYS * L <= s.length; i += WAYS * L)
-                fold(Constant<WAYS>{}, output + i, slab * s.step + i * sizeof(S),
-                     [](State sum) INLINED { return sum; });
-            for (; i < s.length; i += L)
-                fold(Constant<1>{}, output + i, slab * s.step + i * sizeof(S), [&](State sum) INLINED {
-                    return blend(first_lanes<T>(std::min<int64_t>(s.length - i, L)), sum, Chain::identity());
-                });
+    static INLINE Chain term(Row row, const Slabs& s) {
+        const auto values = load_values<typename Chain::Input>(row.values);
+        if constexpr (!HAS_GAPS) return Chain::of(values);
+        else {
+            Mask<T> is_left_out = is_nan(values) & splat<Int<T>>(-s.skips_nan);
+            if (s.has_mask) is_left_out |= load_as<Int<T>>(row.mask) == 0;
+            return blend(is_left_out, Chain::identity(), Chain::of(values));
         }
     }
 
-    // Turns N states into one whose lane i is the fold of all the lanes of state i.
-    template <int N> static INLINE State fold_lanes(State* runs) {
+    // A total with wider lanes takes the chain's fields as they are, a part of their lanes at a time.
+    static INLINE void join_chain(Totals totals, int64_t i, const Chain& chain, Places places, bool is_first) {
+        using U = typename Total::Lane;
+        unrolled(L / lanes<U>, [&](int part) INLINED {
+            const auto field = [&](int f) INLINED { return load_as<U>((const T*)&chain + f * L + part * lanes<U>); };
+            Total total;
+            if constexpr (finds_place<Chain>)
+                total = Total::renumbered(field(0), field(1), Chain::NOWHERE, places.first, places.step);
+            else if constexpr (same<T, U>) total = widened<Total>(chain);
+            else total = from_fields<Total>(field);
+            join_to(totals, i + part * lanes<U>, total, is_first);
+        });
+    }
+
+    // N vectors from element i on, of each of a band's rows. Of a single vector, only the first `live` lanes count.
+    template <int N> static INLINE void fold_band(Totals totals, const Slabs& s, int64_t slab, int64_t i, int live) {
+        Chain chains[N];
+        const auto for_row = [&](int r, auto body) INLINED {
+            const Row row = row_of(s, slab, r) + i;
+            for (size_t line = 0; line < N * L * sizeof(E); line += 64) prefetch(row.values, s.ahead + line);
+            unrolled(N, [&](int v) INLINED { chains[v] = body(v, term(row + v * L, s)); });
+        };
+        for_row(0, [](int, Chain first) INLINED { return first; });
+#pragma GCC unroll 1
+        for (int r = 1; r < s.band; r++) {
+            if (r == 4) unrolled(N, [&](int v) INLINED { chains[v] = settled(chains[v]); });
+            for_row(r, [&](int v, Chain next) INLINED { return join_terms(chains[v], moved(next, T(r))); });
+        }
+        if (N == 1 && live < L) chains[0] = blend(first_lanes<T>(live), chains[0], Chain::identity());
+        unrolled(N, [&](int v) INLINED {
+            if constexpr (!same<Chain, Careful>)
+                if (is_doubtful(chains[v])) return Again::refold_band(totals, s, slab, i + v * L, live);
+            join_chain(totals, slab * s.length + i + v * L, chains[v], s.places, s.is_first);
+        });
+    }
+    static NOT_INLINED void refold_band(Totals totals, const Slabs& s, int64_t slab, int64_t i, int live) {
+        fold_band<1>(totals, s, slab, i, live);
+    }
+
+    // The contiguous axis is kept, so lanes are outputs. A row may be read to the end of its last vector.
+    static void fold_rows(Totals totals, const Slabs& __restrict s) {
+        for (int64_t slab = 0; slab < s.count; slab++) {
+            int64_t i = 0;
+            for (; WAYS > 1 && i + WAYS * L <= s.length; i += WAYS * L) fold_band<WAYS>(totals, s, slab, i, L);
+            for (; i < s.length; i += L) fold_band<1>(totals, s, slab, i, std::min<int64_t>(s.length - i, L));
+        }
+    }
+
+    // Turns N chains into one whose lane i joins all the lanes of chain i.
+    template <int N> static INLINE Chain join_lanes(Chain* runs) {
         if constexpr (N == 1) {
             return runs[0];
         } else {
             const Mask<T> upper = (lane_numbers<Int<T>>() & N / 2) != 0;
 #pragma GCC unroll 4
             for (int i = 0; i < N / 2; i++) {
-                const State a = runs[i], b = runs[i + N / 2], crossed = blend(upper, a, b);
-                const auto swapped = [&](int f) INLINED { return swap_neighbours<N / 2 * sizeof(T)>(crossed[f]); };
-                runs[i] = Chain::combine(blend(upper, b, a), State::of(swapped));
+                const Chain a = runs[i], b = runs[i + N / 2], crossed = blend(upper, a, b);
+                const auto swapped = [&](int f)
+                                         INLINED { return swap_neighbours<N / 2 * sizeof(T)>(field_of(crossed, f)); };
+                runs[i] = join_terms(blend(upper, b, a), from_fields<Chain>(swapped));
             }
-            return fold_lanes<N / 2>(runs);
+            return join_lanes<N / 2>(runs);
         }
     }
 
-    // A chain's worth of each run. Its last vector starts at `last`, and counts where `is_new`.
+    // The vectors other than the last have `whole` elements.
     template <class Count>
-    static INLINE void fold_segment(States states, const char* data, const Slabs& s, Count whole, int64_t last,
-                                    Mask<T> is_new, int64_t count, Places places, bool fresh) {
-        const auto lift = [selection = *s.selection](const S* from) INLINED { return Terms::lift(from, selection); };
-        State runs[L];
+    static INLINE void fold_segment(Totals totals, const Slabs& s, const Segment<T>& segment, Count whole) {
+        const auto term_at = [&](Row row, int64_t i) INLINED { return moved(term(row + i, s), T(i)); };
+        Chain runs[L];
 #pragma GCC unroll 1
         for (int side = 0; side < L; side += SIDE) {
-            const S* from[SIDE];  // beyond the last run, that run again
-            State sums[SIDE];
-            const auto each = [&](auto body) INLINED { unrolled(SIDE, body); };
-            each([&](int r) INLINED {
-                from[r] = (const S*)(data + std::min<int64_t>(side + r, count - 1) * s.step);
-                sums[r] = blend(is_new, Chain::moved(lift(from[r] + last), last), Chain::identity());
-                if (whole || r * L * sizeof(S) % 64 == 0) prefetch(from[r] + last, s.ahead);
+            Row rows[SIDE];  // beyond the last run, that run again
+            Chain chains[SIDE];
+            const auto each_run = [&](auto body) INLINED { unrolled(SIDE, body); };
+            each_run([&](int r) INLINED {
+                rows[r] = row_of(s, std::min(segment.first_run + side + r, s.count - 1), 0) + segment.start;
+                chains[r] = blend(segment.is_new, term_at(rows[r], segment.last), Chain::identity());
+                if (whole || r * L * sizeof(E) % 64 == 0) prefetch(rows[r].values + segment.last, s.ahead);
             });
-            int64_t i = side < count ? 0 : int64_t(whole);
-            for (; i + 4 * L <= whole; i += 4 * L)
-                each([&](int r) INLINED {
-                    const auto pair = [&](const S* at)
-                                          INLINED { return Chain::combine(lift(at), Chain::moved(lift(at + L), L)); };
-                    for (size_t line = 0; line < 4 * L * sizeof(S); line += 64) prefetch(from[r] + i, s.ahead + line);
-                    const State four =
-                        Chain::combine(pair(from[r] + i), Chain::moved(pair(from[r] + i + 2 * L), 2 * L));
-                    sums[r] = Chain::settle(Chain::combine(sums[r], Chain::moved(four, i)));
-                });
+            int64_t i = segment.first_run + side < s.count ? 0 : int64_t(whole);
+            if constexpr (WAYS > 1)
+                for (; i + 4 * L <= whole; i += 4 * L)
+                    each_run([&](int r) INLINED {
+                        const Row row = rows[r] + i;
+                        for (size_t line = 0; line < 4 * L * sizeof(E); line += 64)
+                            prefetch(row.values, s.ahead + line);
+                        const Chain low = join_terms(term_at(row, 0), term_at(row, L));
+                        const Chain high = join_terms(term_at(row, 2 * L), term_at(row, 3 * L));
+                        chains[r] = settled(join_terms(chains[r], moved(join_terms(low, high), T(i))));
+                    });
 #pragma GCC unroll 1
             for (const int64_t end = whole; i < end; i += L)
-                each([&](int r) INLINED {
-                    prefetch(from[r] + i, s.ahead);  // a line that is left out stalls the whole stream
-                    sums[r] = Chain::combine(sums[r], Chain::moved(lift(from[r] + i), i));
+                each_run([&](int r) INLINED {
+                    prefetch(rows[r].values + i, s.ahead);  // a line that is left out stalls the whole stream
+                    chains[r] = join_terms(chains[r], term_at(rows[r], i));
+                    if (WAYS == 1) chains[r] = settled(chains[r]);
                 });
-            if (4 * L > Chain::UNSETTLED) each([&](int r) INLINED { sums[r] = Chain::settle(sums[r]); });
-            each([&](int r) INLINED { runs[side + r] = Chain::moved(sums[r], lane_numbers<T>()); });
+            each_run([&](int r) INLINED { runs[side + r] = moved(settled(chains[r]), lane_numbers<T>()); });
         }
-        add_chain(states, 0, fold_lanes<L>(runs), places, fresh);
+        const Chain chain = join_lanes<L>(runs);
+        if constexpr (!same<Chain, Careful>)
+            if (is_doubtful(chain)) return Again::refold_segment(totals, s, segment, whole);
+        const Places places{s.places.first + segment.start * s.places.step, s.places.step};
+        join_chain(totals, segment.first_run, chain, places, s.is_first && !segment.start);
+    }
+    static NOT_INLINED void refold_segment(Totals totals, const Slabs& s, Segment<T> segment, int64_t whole) {
+        fold_segment(totals, s, segment, whole);
     }
 
-    // The contiguous axis is reduced: each run folds to a vector, and L of those to one vector of outputs.
-    // A run that is shorter than a vector is read to the vector's end.
-    static void fold_runs(States states, const void* data, const Slabs s, bool fresh) {
-        const auto for_each_group = [&](auto body) INLINED {
-            for (int64_t first = 0; first < s.count; first += L)
-                body(States{(typename Total::Lane*)states.data + first, states.pitch},
-                     (const char*)data + first * s.step, s.count - first);
-        };
-        if (s.length <= L)
-            return for_each_group([&](States outputs, const char* runs, int64_t count) INLINED {
-                fold_segment(outputs, runs, s, Constant<0>{}, 0, first_lanes<T>(s.length), count, s.places, fresh);
-            });
-        const Mask<T> is_new = ~first_lanes<T>(-s.length & (L - 1));
-        for_each_group([&](States outputs, const char* runs, int64_t count) INLINED {
-            for (int64_t start = 0; start < s.length; start += Chain::LONGEST * L) {
-                const int64_t n = std::min<int64_t>(Chain::LONGEST * L, s.length - start);
-                fold_segment(outputs, runs + start * sizeof(S), s, (n - 1) & -L, n - L, n % L ? is_new : ~Mask<T>{},
-                             count, {s.places.first + start * s.places.step, s.places.step}, fresh && !start);
+    // The contiguous axis is reduced, so each slab is one run. It folds to a vector, and L of those to one vector of
+    // outputs. A run that is shorter than a vector is read to the vector's end.
+    static void fold_runs(Totals totals, const Slabs& __restrict s) {
+        const Mask<T> is_new = s.length < L ? first_lanes<T>(s.length) : ~first_lanes<T>(-s.length & (L - 1));
+        if (WAYS > 1 && s.length <= L) {
+            for (int64_t run = 0; run < s.count; run += L) fold_segment(totals, s, {run, 0, 0, is_new}, Constant<0>{});
+            return;
+        }
+        for (int64_t run = 0; run < s.count; run += L)
+            for (int64_t start = 0; start < s.length; start += LONGEST * L) {
+                const int64_t n = std::min<int64_t>(LONGEST * L, s.length - start), last = s.length < L ? 0 : n - L;
+                fold_segment(totals, s, {run, start, last, n % L ? is_new : ~Mask<T>{}}, (n - 1) & -L);
             }
-        });
     }
 };
 

@@ -1,257 +1,244 @@
-// What each reduction does with values. Terms are combined in short chains, and the chains are added to totals.
-// The two may have different accumulators: a chain's is cheap, and a total's holds for any length. An accumulator has
-//   Lane, State          the type of its lanes, and a few vectors that stand for the values seen so far
-//   identity()           the state of no values
-//   combine(a, b)        joins two states
-//   settle(s)            follows after every four terms of a lane
-//   moved(s, n)          the state of the same values, had they come n places later
+// The row loops of each reduction. All have a general one for each type that values are held in, which can leave
+// values out. The compiler takes long over each, so only common element types have a quicker one of their own.
 #pragma once
 
-#include "elements.hpp"
+#include <string_view>
+
+#include "reduce_rows.hpp"
 
 namespace fastnn {
 
-template <class T, int N> struct Fields {
-    static constexpr int COUNT = N;
-    Vec<T> field[N];
-    INLINE Vec<T>& operator[](int i) { return field[i]; }
-    INLINE const Vec<T>& operator[](int i) const { return field[i]; }
-    template <class Field> static INLINE Fields of(Field make) {
-        Fields fields;
-        unrolled(N, [&](int i) INLINED { fields[i] = make(i); });
-        return fields;
+struct Request {
+    const char* formula;
+    ElementType element, held, result;
+    int64_t count;  // of the values of each result
+    bool has_gaps;
+    bool joins_states;  // so `held` has 64 bits, and nothing is folded
+    ResultOptions options;
+};
+
+struct Finisher {
+    ElementType type;
+    void (*finish)(void* results, Totals, int64_t outputs, const Request&);
+};
+
+// What the engine needs, with the types taken out.
+struct Reducer {
+    ElementType element;            // that rows must be of
+    int lanes, lane_bytes, fields;  // the first is of chains, and the others of totals
+    void (*fold_rows)(Totals, const Slabs&), (*fold_runs)(Totals, const Slabs&);
+    void (*join)(Totals, Totals others, int64_t count, int64_t later, bool is_first);
+    bool (*is_decided)(Totals, int64_t outputs);  // null unless further values can leave the results as they are
+    Finisher results[2];
+    int state_fields;
+    void (*hand_on)(Totals states, Totals, int64_t outputs, const Request&);
+};
+
+template <class T> ElementType type_of() {
+    for (int type = 0;; type++) {
+        bool is_it = false;
+        with_type(ElementType(type), [&](auto element) { is_it = same<decltype(element), T>; });
+        if (is_it) return ElementType(type);
     }
-};
+}
 
-template <class T, int N = 1> struct Accumulator {
-    using Lane = T;
-    using State = Fields<T, N>;
-    static constexpr int LONGEST = 128;  // chain along a run, in vectors, which are combined in fours
-    static constexpr int UNSETTLED = 4;  // terms that a state may take in before it has to settle
-    static INLINE State identity() { return {}; }
-    static INLINE State settle(State state) { return state; }
-    template <class Places> static INLINE State moved(State state, Places) { return state; }
-};
+template <class R, class Total> INLINE auto state_at(Totals totals, int64_t i, int64_t count) {
+    return widened<typename R::State>(with_count<typename R::Total>(total_at<Total>(totals, i), count));
+}
 
-template <class T, int N = 1> struct Add : Accumulator<T, N> {
-    using State = Fields<T, N>;
-    static constexpr int LONGEST = sizeof(T) == 2 ? 256 / lanes<T> : 128;  // 16 bits hold 256 bytes
-    static INLINE State combine(State a, State b) {
-        if constexpr (std::is_integral_v<T>) return State::of([&](int i) INLINED { return a[i] + b[i]; });
-        else return State::of([&](int i) INLINED { return add_elsewhere(a[i], b[i]); });
+template <class R, class Total, int NUMBER, class D>
+void finish(void* results, Totals totals, int64_t outputs, const Request& given) {
+    constexpr int L = lanes<typename Total::Lane>;
+    const Request request = given;  // which no result can then alias
+    const auto put = [&](D* to, int64_t i) INLINED {
+        const auto values =
+            one_result<NUMBER>(R::result(state_at<R, Total>(totals, i, request.count), request.options));
+        if constexpr (is_complex<D>) unrolled(L, [&](int l) INLINED { to[l] = {values.real[l], values.imag[l]}; });
+        else store_as(to, values);
+    };
+    int64_t i = 0;
+    for (D* to = (D*)results; i + L <= outputs; i += L) prefetch(to + i, 2048), put(to + i, i);
+    if (i == outputs) return;
+    D last[std::max<int>(L, 64 / sizeof(D))];
+    put(last, i);
+    copy_short((D*)results + i, last, (outputs - i) * sizeof(D));
+}
+
+template <class R, class Total, int NUMBER> Finisher finisher(ElementType wanted) {
+    using Values = decltype(one_result<NUMBER>(R::result(typename R::State{}, {})));
+    if constexpr (same<Values, Complex<Doubles>>) {
+        return {COMPLEX128, finish<R, Total, NUMBER, Complex<double>>};
+    } else {
+        if constexpr (same<Values, Doubles> && FIELDS<Total> <= 3)  // cheap enough for a second pass to show
+            if (wanted == FLOAT32) return {FLOAT32, finish<R, Total, NUMBER, float>};
+        return {type_of<LaneOf<Values>>(), finish<R, Total, NUMBER, LaneOf<Values>>};
     }
-};
+}
 
-// Field i is a sum, and field N + i its rounding errors.
-template <int N> struct CompensatedAdd : Accumulator<double, 2 * N> {
-    using State = Fields<double, 2 * N>;
-    // Dekker's two-sum. It misses some of the error only if b is the larger, and then less than b's own last digit.
-    static INLINE State combine(State a, State b) {
-        State sum = State::of([&](int i) INLINED { return a[i] + b[i]; });
-        for (int i = 0; i < N; i++) sum[N + i] += b[i] - (sum[i] - a[i]);
-        return sum;
+template <class R, class Total> void hand_on(Totals states, Totals totals, int64_t outputs, const Request& request) {
+    using T = typename R::State::Lane;
+    for (int64_t i = 0; i < outputs; i += lanes<T>) {
+        const auto state = state_at<R, Total>(totals, i, request.count);
+        unrolled(FIELDS<typename R::State>, [&](int f) INLINED {
+            Widest<T>* to = (Widest<T>*)states.data + f * states.pitch + i;
+            for (int lane = 0; lane < lanes<T>; lane += lanes<Widest<T>>)
+                store(to + lane, load_as<Widest<T>>((const T*)&state + f * lanes<T> + lane));
+        });
     }
-    static INLINE Vec<double> total(const State& state, int i) {
-        return is_finite(state[N + i]) ? state[i] + state[N + i] : state[i];
-    }
-};
+}
 
-struct WrappingMultiply : Accumulator<uint64_t> {
-    static INLINE State identity() { return {splat<uint64_t>(1)}; }
-    static INLINE State combine(State a, State b) { return {a[0] * b[0]}; }
-};
-
-template <class T, bool LARGEST> struct Extreme : Accumulator<T> {
-    using State = Fields<T, 1>;
-    using Limits = std::numeric_limits<T>;
-    static constexpr int LONGEST = 1 << 20;
-    static INLINE State identity() {
-        if constexpr (Limits::has_infinity) return {splat<T>(LARGEST ? -Limits::infinity() : Limits::infinity())};
-        else return {splat<T>(LARGEST ? Limits::min() : Limits::max())};
-    }
-    static INLINE State combine(State a, State b) { return {extreme<LARGEST>(b[0], a[0])}; }
-};
-
-// Each lane multiplies a different subset of the values, and could overflow where their product does not. So the state
-// is a real or complex mantissa and, in its last field, an int64 exponent. A few factors between 2**-149 and 2**128
-// cannot leave the range of float64, so it is enough to take the exponent out when the state settles.
-template <int PARTS> struct Multiply : Accumulator<double, PARTS + 1> {
-    using State = Fields<double, PARTS + 1>;
-    using Ints = Bits<double>;
-    static INLINE State identity() { return {splat(1.0)}; }
-    static INLINE State combine(State a, State b) {
-        State product{a[0] * b[0]};
-        if constexpr (PARTS == 2) product = {a[0] * b[0] - a[1] * b[1], a[0] * b[1] + a[1] * b[0]};
-        product[PARTS] = (Vec<double>)((Ints)a[PARTS] + (Ints)b[PARTS]);
-        return product;
-    }
-    // The larger part ends up between 2**-52 and 8, and from 1/2 to 1 unless it was subnormal or nearly the largest.
-    static INLINE State settle(State state) {
-        const auto unit_of = [](Vec<double> v) INLINED { return (Vec<double>)((Ints)v & uint64_t(0x7ff) << 52); };
-        const Vec<double> larger = bound<true>(unit_of(state[0]), unit_of(state[PARTS - 1]));
-        const auto unit = (Ints)bound<false>(PARTS == 2 ? larger : unit_of(state[0]), splat(0x1p1021));
-        for (int i = 0; i < PARTS; i++) state[i] *= (Vec<double>)((uint64_t(2 * 1023 - 1) << 52) - unit);
-        state[PARTS] = (Vec<double>)((Ints)state[PARTS] + (unit >> 52) - 1022);
-        return state;
-    }
-};
-
-template <int PARTS> struct MultiplyMantissas : Multiply<PARTS> {
-    static constexpr int UNSETTLED = 16;
-};
-
-// For totals, which never settle. The mantissa stays near that of the latest chain.
-template <int PARTS> struct MultiplyTotals : Multiply<PARTS> {
-    using State = Fields<double, PARTS + 1>;
-    static INLINE State combine(State a, State b) { return Multiply<PARTS>::combine(Multiply<PARTS>::settle(a), b); }
-};
-
-// What terms need to know of a call.
-struct Selection {
-    int64_t largest;  // a float whose bits, less the sign, are above this stands for a missing value
-    int64_t flags;    // for 64-bit integers, the bytes from each to a flag that says if it counts; 0 if all do
-    int64_t flip;     // all ones, to find the place of the smallest
-};
-
-// The index of a chain's first term, and the step to each next.
-struct Places {
-    int64_t first, step;
-};
-
-// Terms have a Source, the type of the array's elements; a Chain and a Total; lift(p), the state of one vector;
-// and total(chain), which makes a total of a chain's fields once they are in the total's lanes.
-
-template <class S, class C, class T = C> struct Values {
-    using Source = S;
-    using Chain = C;
-    using Total = T;
-    static INLINE typename C::State of(Vec<typename C::Lane> v) { return {v}; }
-    static INLINE typename C::State lift(const S* from, Selection) { return {load_as<typename C::Lane>(from)}; }
-    template <class F> static INLINE typename T::State total(F chain, Places) {
-        return T::State::of([&](int f) INLINED { return f < F::COUNT ? chain[f] : Vec<typename T::Lane>{}; });
-    }
-};
-
-template <class S, int N = 1> using Sums = Values<S, Add<double, N>, CompensatedAdd<N>>;
-
-// The sum of float64 values can overflow where their mean does not, so huge ones are scaled and summed apart.
-struct MeanParts : Sums<double, 2> {
-    static INLINE Chain::State lift(const double* from, Selection) { return of(load(from)); }
-    static INLINE Chain::State of(Vec<double> v) {
-        const Vec<double> huge = magnitude(v) > 0x1p900 ? v : Vec<double>{};
-        return {magnitude(v) > 0x1p900 ? Vec<double>{} : v, huge * 0x1p-128};
-    }
-};
-
-struct Squares : Sums<float> {
-    static INLINE Chain::State lift(const float* from, Selection) {
-        return {load_as<double>(from) * load_as<double>(from)};
-    }
-};
-
-// Only float64 has squares that float64 cannot hold. Tiny and huge values are scaled and summed apart (Blue's method).
-struct ScaledSquares : Sums<double, 3> {
-    static constexpr double UP = 0x1p600, DOWN = 0x1p-600;
-    static INLINE Chain::State lift(const double* from, Selection) {
-        const Vec<double> v = load(from), zero{};
-        const auto tiny = magnitude(v) < 0x1p-400, huge = magnitude(v) > 0x1p400;
-        const Vec<double> low = (tiny ? v : zero) * UP, middle = (tiny | huge) ? zero : v;
-        const Vec<double> high = (huge ? v : zero) * DOWN;
-        return {low * low, middle * middle, high * high};
-    }
-};
-
-using Factors = Values<float, Multiply<1>, MultiplyTotals<1>>;
-
-// Even two float64 factors can leave the range, so each gives up its exponent first.
-struct WideFactors : Values<double, MultiplyMantissas<1>, MultiplyTotals<1>> {
-    static INLINE Chain::State lift(const double* from, Selection) { return Chain::settle({load(from)}); }
-};
-
-struct ComplexFactors : Values<Complex<double>, MultiplyMantissas<2>, MultiplyTotals<2>> {
-    static INLINE Chain::State lift(const Source* from, Selection) {
-        return Chain::settle({build<double>([&](int i) INLINED { return from[i].real; }),
-                              build<double>([&](int i) INLINED { return from[i].imag; })});
-    }
-};
-
-// The bits without the signs, since -0.0 is false. `any` is their maximum, and `all` their minimum.
-template <class S, bool ANY> struct Magnitudes : Values<S, Extreme<UInt<S>, ANY>> {
-    using T = UInt<S>;
-    static INLINE Fields<T, 1> lift(const S* from, Selection) {
-        const auto both = [&](int i) INLINED { return ((const T*)from)[2 * i] | ((const T*)from)[2 * i + 1]; };
-        if constexpr (sizeof(S) == 16) return {build<T>(both) << 1};
-        else return {load((const T*)from) & T(is_complex<S> ? 0x7fffffff7fffffff : T(-1) >> 1)};
-    }
-};
-
-// What readings need to know of a call.
-struct Ending {
-    double count;  // of terms, for a mean or a variance; else 1
-    double ddof;
-    double of_nothing[2];         // the minimum and the maximum
-    bool takes_root, adds_pairs;  // of variances; a pair is of the parts of complex numbers
-};
-
-// Readings turn a Total's state into a vector of results.
-
-template <class T> struct Itself {
-    using Total = T;
-    static INLINE auto read(typename T::State state, const Ending&) { return state[0]; }
-};
-
-struct IntegerMean : Itself<Add<uint64_t>> {
-    static INLINE auto read(Total::State state, const Ending& e) {
-        return cast<double>((Vec<int64_t>)state[0]) / e.count;
-    }
-};
-
-struct Mean : Itself<CompensatedAdd<1>> {
-    template <class N> static INLINE Vec<double> over(Total::State state, N count) {
-        return Total::total(state, 0) / count;
-    }
-    static INLINE auto read(Total::State state, const Ending& e) {
-        return e.count == 1 ? Total::total(state, 0) : over(state, e.count);
-    }
-};
-
-struct UncompensatedMean : Itself<Add<double>> {
-    static INLINE auto read(Total::State state, const Ending& e) { return Mean::read({state[0]}, e); }
-};
-
-struct MeanOfParts : Itself<CompensatedAdd<2>> {
-    template <class N> static INLINE Vec<double> over(Total::State state, N count) {
-        return Total::total(state, 0) / count + Total::total(state, 1) / count * 0x1p128;
-    }
-    static INLINE auto read(Total::State state, const Ending& e) { return over(state, e.count); }
-};
-
-struct Root : Itself<CompensatedAdd<1>> {
-    static INLINE auto read(Total::State state, const Ending&) { return square_root(Total::total(state, 0)); }
-};
-
-struct ScaledRoot : Itself<CompensatedAdd<3>> {
-    static INLINE auto read(Total::State state, const Ending&) {
-        constexpr double UP = ScaledSquares::UP, DOWN = ScaledSquares::DOWN;
-        const Vec<double> low = Total::total(state, 0), middle = Total::total(state, 1), high = Total::total(state, 2);
-        const Vec<double> larger = high != 0 ? high : middle != 0 ? middle : low;
-        const Vec<double> smaller = high != 0 ? middle : middle != 0 ? low : Vec<double>{};
-        const Vec<double> scale = high != 0 ? splat(UP) : middle != 0 ? splat(1.0) : splat(DOWN);
-        return square_root(larger + smaller * DOWN * DOWN) * scale;
-    }
-};
-
-template <int PARTS> struct Product : Itself<MultiplyTotals<PARTS>> {
-    static INLINE auto read(Fields<double, PARTS + 1> state, const Ending&) {
-        using Ints = Vec<int64_t>;
-        const Ints exponent = extreme<true>(extreme<false>((Ints)state[PARTS], Ints{} + 2040), Ints{} - 2040);
-        const auto half = (Ints)((Bits<double>)(exponent + 2040) >> 1) - 1020;
-        const auto scaled = [&](int i) INLINED {
-            return state[i] * (Vec<double>)((half + 1023) << 52) * (Vec<double>)((exponent - half + 1023) << 52);
+template <class R, class Total> Reducer without_folds(const Request& request) {
+    using T = typename Total::Lane;
+    Reducer found{request.held, lanes<T>, sizeof(T), FIELDS<Total>};
+    found.join = join_totals<Total>;
+    found.state_fields = FIELDS<typename R::State>, found.hand_on = hand_on<R, Total>;
+    found.results[0] = finisher<R, Total, 0>(request.result);
+    if constexpr (is_pair<decltype(R::result(typename R::State{}, {}))>)
+        found.results[1] = finisher<R, Total, 1>(request.result);
+    if constexpr (R::STOPS_EARLY)
+        found.is_decided = [](Totals totals, int64_t outputs) {
+            for (int64_t i = 0; i < outputs; i++)
+                if (!R::is_decided(from_fields<Total>([&](int) { return splat(((T*)totals.data)[i]); }))[0])
+                    return false;
+            return true;
         };
-        if constexpr (PARTS == 1) return scaled(0);
-        else return Fields<double, 2>::of(scaled);
-    }
-};
+    return found;
+}
+
+template <class R, class E, class Chain, class Total, bool HAS_GAPS, class Careful = Chain>
+Reducer with_folds(const Request& request) {
+    using Loops = Folds<E, Chain, Total, HAS_GAPS, R::HAS_SHORT_CHAINS, Careful>;
+    Reducer found = without_folds<R, Total>(request);
+    found.element = type_of<E>(), found.lanes = Loops::L;
+    found.fold_rows = Loops::fold_rows, found.fold_runs = Loops::fold_runs;
+    return found;
+}
+
+// For elements of type E, of which none is left out.
+template <class R, class E, class Chain = Uncounted<typename R::Chain>, class Total = Uncounted<typename R::Total>>
+Reducer quick(const Request& request) {
+    return with_folds<R, E, Chain, Total, false>(request);
+}
+
+// Calls body with a value of the one of these types that `type` names, if any.
+template <class... Types, class Body> Reducer for_type(ElementType type, Body body) {
+    Reducer found{};
+    ((type == type_of<Types>() ? void(found = body(Types{})) : void()), ...);
+    return found;
+}
+
+template <template <class> class R, class... Held> Reducer general(const Request& request) {
+    return for_type<Held...>(request.held, [&](auto held) {
+        using S = decltype(held);
+        if (request.joins_states) return without_folds<R<Widest<S>>, typename R<Widest<S>>::State>(request);
+        return with_folds<R<S>, S, typename R<S>::Chain, typename R<S>::Total, true>(request);
+    });
+}
+
+template <template <class, class> class R> Reducer general_variance(const Request& request) {
+    return for_type<float, double, Complex<double>>(request.held, [&](auto held) {
+        using S = decltype(held);
+        using Careful = R<S, InUnits<Differences>>;
+        using Joined = R<Widest<S>, InUnits<Differences>>;
+        using Chain = typename R<S, PlainDifferences>::Chain;
+        if (request.joins_states) return without_folds<Joined, typename Joined::State>(request);
+        return with_folds<Careful, S, Chain, typename Careful::Total, true, typename Careful::Chain>(request);
+    });
+}
+
+inline Reducer find_general(const Request& r) {
+    const std::string_view name = r.formula;
+    using C = Complex<double>;
+    if (name == "SumOf") return general<SumOf, float, double, C>(r);
+    if (name == "MeanOf") return general<MeanOf, float, double, C>(r);
+    if (name == "NormOf") return general<NormOf, float, double, C>(r);
+    if (name == "ProductOf") return general<ProductOf, float, double, C>(r);
+    if (name == "WrappingSumOf") return general<WrappingSumOf, int, i64, u64>(r);
+    if (name == "WrappingProductOf") return general<WrappingProductOf, int, i64, u64>(r);
+    if (name == "MinOf") return general<MinOf, int, i64, u64, float, double>(r);
+    if (name == "MaxOf") return general<MaxOf, int, i64, u64, float, double>(r);
+    if (name == "MinMaxOf") return general<MinMaxOf, int, i64, u64, float, double>(r);
+    if (name == "ArgMinOf") return general<ArgMinOf, int, i64, u64, float, double>(r);
+    if (name == "ArgMaxOf") return general<ArgMaxOf, int, i64, u64, float, double>(r);
+    if (name == "AllOf") return general<AllOf, int, i64, u64, float, double, C>(r);
+    if (name == "AnyOf") return general<AnyOf, int, i64, u64, float, double, C>(r);
+    if (name == "VarianceOf") return general_variance<VarianceOf>(r);
+    if (name == "StdOf") return general_variance<StdOf>(r);
+    if (name == "MomentsOf") return general_variance<MomentsOf>(r);
+    return {};
+}
+
+// Small integers are summed in lanes that are just twice as wide.
+template <class E> using TwiceAsWide = Either<sizeof(E) == 2, int32_t, Either<same<E, int8_t>, int16_t, uint16_t>>;
+
+template <template <class> class R> Reducer quick_sum(const Request& r) {
+    // For a float16 result, float32 has digits and range to spare, and a vector takes one conversion and not three.
+    if (r.element == FLOAT16 && r.result == FLOAT16) return quick<R<float>, Half, Sum<float>, Sum<double>>(r);
+    return for_type<Bool, int8_t, uint8_t, int16_t, uint16_t, int, Half, BFloat, float, double>(r.element, [&](auto e) {
+        using E = decltype(e);
+        if constexpr (is_whole<E> && sizeof(E) <= 2) return quick<R<float>, E, Sum<TwiceAsWide<E>>, Sum<u64>>(r);
+        else return quick<R<Either<same<E, double>, double, float>>, E>(r);
+    });
+}
+
+template <template <class> class R> Reducer quick_extreme(const Request& r) {
+    return for_type<int8_t, uint8_t, int16_t, uint16_t, int, i64, Half, BFloat, float, double>(
+        r.element, [&](auto e) { return quick<R<Either<is_half<decltype(e)>, float, decltype(e)>>, decltype(e)>(r); });
+}
+
+template <template <class> class R> Reducer quick_place(const Request& r) {
+    if (r.element == UINT8) return quick<R<int>, uint8_t>(r);
+    return for_type<int, float>(r.held, [&](auto held) { return quick<R<decltype(held)>, decltype(held)>(r); });
+}
+
+template <template <class> class R> Reducer quick_search(const Request& r) {
+    if (size_of(r.element) > 1) return for_type<float>(r.held, [&](auto) { return quick<R<float>, float>(r); });
+    Reducer found = quick<R<uint8_t>, uint8_t>(r);
+    found.element = r.element;  // whichever it is, only a byte of 0 is false
+    return found;
+}
+
+template <class R> Reducer quick_variance(const Request& r) {
+    if (r.element == UINT8 && r.count < BytePowers<int>::MOST_TERMS)
+        return quick<R, uint8_t, BytePowers<int>, BytePowers<double>>(r);
+    return r.held == FLOAT32 ? quick<R, float>(r) : Reducer{};
+}
+
+template <template <class> class R> Reducer quick_float(const Request& r) {
+    return for_type<float, double>(r.held, [&](auto held) { return quick<R<decltype(held)>, decltype(held)>(r); });
+}
+
+inline Reducer quick_wrapping_sum(const Request& r) {
+    return for_type<Bool, int8_t, uint8_t, int16_t, uint16_t, int, i64>(r.element, [&](auto e) {
+        using E = decltype(e);
+        return quick<WrappingSumOf<u64>, E, Sum<Either<sizeof(E) <= 2, TwiceAsWide<E>, u64>>>(r);
+    });
+}
+
+inline Reducer find_quick(const Request& r) {
+    const std::string_view name = r.formula;
+    if (name == "SumOf") return quick_sum<SumOf>(r);
+    if (name == "MeanOf") return quick_sum<MeanOf>(r);
+    if (name == "NormOf") return quick_float<NormOf>(r);
+    if (name == "ProductOf") return quick_float<ProductOf>(r);
+    if (name == "WrappingSumOf") return quick_wrapping_sum(r);
+    if (name == "MinOf") return quick_extreme<MinOf>(r);
+    if (name == "MaxOf") return quick_extreme<MaxOf>(r);
+    if (name == "MinMaxOf") return quick_extreme<MinMaxOf>(r);
+    if (name == "ArgMinOf") return quick_place<ArgMinOf>(r);
+    if (name == "ArgMaxOf") return quick_place<ArgMaxOf>(r);
+    if (name == "AllOf") return quick_search<AllOf>(r);
+    if (name == "AnyOf") return quick_search<AnyOf>(r);
+    if (name == "VarianceOf") return quick_variance<VarianceOf<float>>(r);
+    if (name == "StdOf") return quick_variance<StdOf<float>>(r);
+    if (name == "MomentsOf") return quick_variance<MomentsOf<float>>(r);
+    return {};
+}
+
+// One without `join` if there is none.
+inline Reducer find_reducer(const Request& request) {
+    const Reducer found = request.has_gaps || request.joins_states ? Reducer{} : find_quick(request);
+    return found.join ? found : find_general(request);
+}
 
 }  // namespace fastnn

@@ -33,6 +33,7 @@ static_assert(VECTOR_BYTES <= 64, "buffers have a cache line of slack, and copy_
 
 using i64 = int64_t;
 using u64 = uint64_t;
+using Index = int32_t;  // of an element within a tile
 
 template <class A, class B> constexpr bool same = std::is_same_v<A, B>;
 template <bool FIRST, class A, class B> using Either = std::conditional_t<FIRST, A, B>;

@@ -45,6 +45,23 @@ cdef inline item[::1] take(Scratch* scratch, item* like, int64_t length) noexcep
     return run_at(first, length)
 
 
+cdef inline uint8_t[:, :, ::1] table_at(void* first, int64_t rows, int64_t length, int64_t itemsize) noexcept nogil:
+    """Packed rows of elements whose type an engine does not know, by (row, element, byte)."""
+    cdef uint8_t[:, :, ::1] table = None
+    table._data = <char*>first
+    table.shape[0], table.shape[1], table.shape[2] = rows, length, itemsize
+    table.strides[0], table.strides[1], table.strides[2] = length * itemsize, itemsize, 1
+    return table
+
+
+cdef inline uint8_t[:, :, ::1] take_table(
+    Scratch* scratch, int64_t rows, int64_t length, int64_t itemsize
+) noexcept nogil:
+    cdef uint8_t* first = scratch.next
+    scratch.next += padded_bytes(rows * length * itemsize)
+    return table_at(first, rows if scratch.next <= scratch.end else 0, length, itemsize)
+
+
 cdef inline item[::1] fetch(Operand array, int64_t offset, item[::1] buffer, ElementType type) noexcept nogil:
     """As many elements as the buffer holds: where they lie if that is possible, and else in the buffer."""
     return run_at(<item*>array.fetch(offset, buffer.shape[0], &buffer[0], type), buffer.shape[0])

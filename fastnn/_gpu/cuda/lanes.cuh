@@ -9,8 +9,8 @@ namespace fastnn {
 
 template <class T> using Vec = T;
 template <class T> constexpr int lanes = 1;
-template <class T> using Int = Either<sizeof(T) == 8, i64, int>;
-template <class T> using UInt = Either<sizeof(T) == 8, u64, unsigned>;
+template <class T> using Int = Either<sizeof(T) >= 8, i64, int>;
+template <class T> using UInt = Either<sizeof(T) >= 8, u64, unsigned>;
 template <class T> constexpr bool is_floating = same<T, float> || same<T, double>;
 
 template <class T> INLINE T splat(T value) { return value; }
@@ -40,7 +40,10 @@ template <class Body> INLINE void unrolled(int count, Body body) {
     for (int i = 0; i < count; i++) body(i);
 }
 
-// The larger or the smaller, and NaN where either is.
+// The larger or the smaller, and b where either is NaN.
+template <bool LARGER, class T> INLINE T bound(T a, T b) { return (LARGER ? a > b : a < b) ? a : b; }
+
+// The same, but NaN where either is.
 template <bool LARGER, class T> INLINE T extreme(T a, T b) {
     if constexpr (same<T, float>) return LARGER ? larger_or_nan(a, b) : -larger_or_nan(-a, -b);
     else return (LARGER ? a > b : a < b) || a != a ? a : b;

@@ -1,0 +1,60 @@
+# An operand as the reduce engine's row loops take it. A row is used where it lies if it has their type, and else from a
+# buffer: that changes the time and never the result.
+
+cdef struct Buffered:
+    uint8_t* buffer
+    Rows streams[BAND]  # the rows that each place in a band will have, as far as they lie evenly apart
+
+
+@cython.final
+@cython.no_gc
+cdef class Reader:
+    cdef Operand array
+    cdef ElementType type
+    cdef int64_t itemsize, lanes
+
+    def __cinit__(self, Operand array, ElementType type, int64_t lanes):
+        self.array, self.type, self.itemsize, self.lanes = array, type, size_of(type), lanes
+
+    cdef inline int64_t overshoot(self, int64_t length) noexcept nogil:
+        """The bytes from the end of a row to the end of its last vector."""
+        return (-length & (self.lanes - 1)) * self.itemsize
+
+    cdef void reserve(self, Buffered* own, Scratch* scratch, int64_t elements) noexcept nogil:
+        own.buffer = scratch.next
+        scratch.next += padded_bytes(elements * self.itemsize)
+
+    cdef uint8_t[:, :, ::1] slabs(
+        self, Buffered* own, int64_t offset, int64_t rows, int64_t width, int64_t pitch, int64_t wanted, int64_t batch
+    ) noexcept nogil:
+        """Some of the wanted slabs: at most a batch if they need the buffer. Runs come in whole vectors of them."""
+        cdef int64_t length = rows * width, slab
+        cdef int64_t beyond = self.overshoot(width if width > 1 else min(rows, self.lanes))
+        cdef Rows found = self.array.rows(offset, length, pitch, wanted, self.type, beyond)
+        if found.count < wanted and width == 1:
+            found.count -= found.count % self.lanes
+        if found.count == 0:
+            found = Rows(own.buffer, length * self.itemsize, min(batch, wanted))
+            if length == pitch:
+                self.array.read(offset, found.count * length, own.buffer, self.type)
+            else:
+                for slab in range(found.count):
+                    self.array.read(offset + slab * pitch, length, own.buffer + slab * found.pitch, self.type)
+        cdef uint8_t[:, :, ::1] slabs = table_at(found.first, found.count, length, self.itemsize)
+        slabs.strides[0] = found.pitch
+        return slabs
+
+    cdef inline const void* next_row(
+        self, Buffered* own, int place, int64_t offset, int64_t length, int64_t step, int64_t bands_left
+    ) noexcept nogil:
+        """The row at `offset`, for one place of a band. The next band's will be `step` elements further on."""
+        cdef Rows* stream = &own.streams[place]
+        cdef uint8_t* row = own.buffer + place * length * self.itemsize
+        if stream.count == 0:
+            stream[0] = self.array.rows(offset, length, step, bands_left, self.type, self.overshoot(length))
+        if stream.count == 0:
+            self.array.read(offset, length, row, self.type)
+            return row
+        row, stream.first = stream.first, <uint8_t*>(<size_t>stream.first + stream.pitch)
+        stream.count -= 1
+        return row

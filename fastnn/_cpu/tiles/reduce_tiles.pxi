@@ -1,0 +1,104 @@
+# How a reduction is cut into tasks. It follows from the shape alone, and so does the order in which values are joined.
+#
+# The three innermost axes are a block of (slabs, rows, width), whose rows are reduced; `width` is 1 if the contiguous
+# axis is. The outputs are cut into tiles whose totals stay in cache, and a tile folds one block for each index of the
+# outer reduced axes. If there are too few tiles to share out, each tile's rows are cut into slices too.
+#
+# So the sum over axis 0 of float32 (4096, 8192) has 1 slab, 4096 rows and a width of 8192. The totals of 4096 outputs
+# take 64 KiB, which gives 2 tiles; and 32 slices of 128 rows make that 64 tasks.
+
+cdef enum:
+    TOTALS_BYTES = 1 << 14  # of a tile, or four times that if it has many rows
+    TASK_BYTES = 1 << 17  # of input, at least
+    STREAM_BYTES = 1 << 18  # of adjacent input, for the CPU to prefetch it well
+    ENOUGH_TASKS = 64
+    ROWS_PER_SLICE = 256  # at least, so that joining slices is a small part of the work
+    SHORT_ROW_BYTES = 512  # rows shorter than this are interleaved, and folded as fewer long ones
+    LONG_RUN = 1 << 14  # and so are runs of this many elements
+    LONE_RUN_VECTORS = 128  # or of this many vectors, if there are too few runs to fill a vector of outputs
+
+cdef struct Tile:
+    int64_t offset, output  # of its first element and its first result
+    int64_t slabs, width
+
+cdef struct Axes:
+    int rank
+    int64_t length[MAX_RANK]  # innermost first
+    int64_t stride[MAX_RANK]
+
+
+cdef set_axes(Axes* to, axes):
+    for to.length[to.rank], to.stride[to.rank] in axes:
+        to.rank += 1
+
+
+cdef inline int64_t offset_along(const Axes* axes, int64_t index) noexcept nogil:
+    cdef int64_t offset = 0
+    cdef int axis
+    for axis in range(axes.rank):
+        offset += index % axes.length[axis] * axes.stride[axis]
+        index //= axes.length[axis]
+    return offset
+
+
+@cython.final
+cdef class Tiling:
+    cdef int64_t slabs, rows, width, place_step  # of the block; the last is from row to row
+    cdef Axes kept, reduced, places  # the axes outside it; the last are the reduced ones again
+    cdef int64_t blocks  # that a tile folds
+    cdef int64_t tile_slabs, tile_width, tiles_down, tiles_across, tiles, slices
+    cdef int64_t interleaved  # rows that are folded side by side, as one long row
+
+    def __cinit__(self, plan, int64_t itemsize, int64_t lanes, int64_t total_bytes):
+        axes, stride = [(1, 1, 0)] if plan.ends_reduced else [], 1
+        for length, place_step in reversed(plan.axes):
+            axes.append((length, stride, place_step))
+            stride *= length
+        axes += [(1, 0, 0)] * (3 - len(axes))
+        (self.width, _, _), (self.rows, _, self.place_step), (self.slabs, _, _) = axes[:3]
+        set_axes(&self.kept, [axis[:2] for axis in axes[4::2]])
+        set_axes(&self.reduced, [axis[:2] for axis in axes[3::2]])
+        set_axes(&self.places, [axis[::2] for axis in axes[3::2]])
+        self.blocks = math.prod([length for length, _, _ in axes[3::2]])
+        self.choose_tiles(stride, itemsize, lanes, TOTALS_BYTES // total_bytes)
+        self.choose_interleaving(itemsize, lanes)
+
+    cdef void choose_tiles(self, int64_t size, int64_t itemsize, int64_t lanes, int64_t most_outputs) noexcept:
+        cdef int64_t widest = 4 * most_outputs if self.rows >= 4 * BAND else most_outputs
+        self.tile_width = min(round_up(ceil_div(self.width, ceil_div(self.width, widest)), 4 * lanes), self.width)
+
+        cdef int64_t slab = self.rows * self.width, slab_bytes = slab * itemsize
+        cdef int64_t task_bytes = max(<int64_t>TASK_BYTES, size * itemsize // (2 * ENOUGH_TASKS))
+        self.tile_slabs = max(task_bytes // (slab_bytes * self.blocks), STREAM_BYTES // slab_bytes, 1)
+        if self.width == 1 and self.rows < LONG_RUN:
+            self.tile_slabs = round_up(self.tile_slabs, lanes)
+        self.tile_slabs = max(min(self.tile_slabs, most_outputs // self.tile_width, self.slabs), 1)
+        self.tiles_down = ceil_div(self.slabs, self.tile_slabs)
+        self.tiles_across = ceil_div(self.width, self.tile_width)
+        self.tiles = size // (self.blocks * self.slabs * slab) * self.tiles_down * self.tiles_across
+
+        cdef int64_t all_rows = self.blocks * self.rows
+        cdef int64_t least_rows = ROWS_PER_SLICE // 4 if self.width > most_outputs else ROWS_PER_SLICE
+        cdef int64_t tile_bytes = all_rows * self.tile_slabs * self.tile_width * itemsize
+        self.slices = max(min(ENOUGH_TASKS // self.tiles, all_rows // least_rows, tile_bytes // TASK_BYTES), 1)
+
+    cdef void choose_interleaving(self, int64_t itemsize, int64_t lanes) noexcept:
+        """Doubles a row until it is long and a multiple of the lanes, as long as a few bands of such rows are left."""
+        cdef int64_t row = self.width, longest = min(self.rows // (4 * BAND) * self.width, <int64_t>SHORT_ROW_BYTES)
+        if self.width > 1 or self.rows >= (LONE_RUN_VECTORS * lanes if self.slabs < 4 else LONG_RUN):
+            while (row * itemsize < SHORT_ROW_BYTES or row % lanes) and row <= longest:
+                row *= 2
+        self.interleaved = row // self.width
+
+    cdef Tile tile(self, int64_t number) noexcept nogil:
+        if number == 0:  # the divisions are much of a small call
+            return Tile(0, 0, self.tile_slabs, self.tile_width)
+        cdef int64_t column = number % self.tiles_across * self.tile_width
+        cdef int64_t slab = number // self.tiles_across % self.tiles_down * self.tile_slabs
+        cdef int64_t outer = number // self.tiles_across // self.tiles_down
+        return Tile(
+            offset_along(&self.kept, outer) + slab * self.rows * self.width + column,
+            (outer * self.slabs + slab) * self.width + column,
+            min(self.tile_slabs, self.slabs - slab),
+            min(self.tile_width, self.width - column),
+        )

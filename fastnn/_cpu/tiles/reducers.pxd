@@ -1,0 +1,43 @@
+# What reducers.hpp offers to the reduce engine.
+
+from libc.stdint cimport int64_t, uint64_t
+
+from fastnn._cpu.tiles.operand cimport ElementType
+
+
+cdef extern from "reducers.hpp" namespace "fastnn" nogil:
+    enum: BAND
+    cdef struct Totals:
+        void* data
+        int64_t pitch
+    cdef struct Places:
+        int64_t first, step
+    cdef struct Slabs:
+        const void* rows[BAND]
+        const void* masks[BAND]
+        int band
+        int64_t count, length, pitch, mask_pitch, ahead
+        Places places
+        bint is_first, skips_nan, has_mask
+    cdef struct ResultOptions:
+        double ddof
+        uint64_t lowest, highest
+    cdef struct Request:
+        const char* formula
+        ElementType element, held, result
+        int64_t count
+        bint has_gaps, joins_states
+        ResultOptions options
+    cdef struct Finisher:
+        ElementType type
+        void (*finish)(void* results, Totals, int64_t outputs, const Request&) noexcept nogil
+    cdef struct Reducer:
+        ElementType element
+        int lanes, lane_bytes, fields, state_fields
+        void (*fold_rows)(Totals, const Slabs&) noexcept nogil
+        void (*fold_runs)(Totals, const Slabs&) noexcept nogil
+        void (*join)(Totals, Totals others, int64_t count, int64_t later, bint is_first) noexcept nogil
+        bint (*is_decided)(Totals, int64_t outputs) noexcept nogil
+        Finisher results[2]
+        void (*hand_on)(Totals states, Totals, int64_t outputs, const Request&) noexcept nogil
+    Reducer find_reducer(const Request&)

@@ -1,0 +1,65 @@
+"""One record for each reduction: what NumPy's function of its name does, and its formula in _math/reductions.hpp."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from fastnn._core import dtypes
+from fastnn._core.dtypes import ANY_KIND, REALS_AND_BOOL, DType, Kind
+
+
+class Reduction(NamedTuple):
+    formula: str
+    words: int  # the fields of its state for real values, at most; both compilers check it
+    dtype: Callable[[DType], DType]  # of the result by default, for an input's
+    of_nothing: float | None  # the result for an empty axis; None is an error
+    kinds: tuple[Kind, ...] = ANY_KIND
+    second_dtype: Callable[[DType], DType] | None = None  # for the first result's, if there are two
+    keeps_integers: bool = False  # or else they are held as floats
+    for_integers: str | None = None  # the reduction that gives an integer result in its place
+    for_bools: str | None = None
+    takes_scalar_axis: bool = True  # 0 or -1, on an array of no axes
+    finds_place: bool = False
+    gpu_lanes: int = 4  # the states that a thread has the registers for
+
+
+def _widened(dtype: DType) -> DType:
+    return np.dtype({"b": np.int64, "i": np.int64, "u": np.uint64}.get(dtype.kind, dtype))
+
+
+def _real(dtype: DType) -> DType:
+    return np.finfo(dtype).dtype if dtype.kind == "c" else dtypes.floating(dtype)
+
+
+def _bool(_: DType) -> DType:
+    return np.dtype(bool)
+
+
+def _int64(_: DType) -> DType:
+    return np.dtype(np.int64)
+
+
+_EXTREME = Reduction("", 2, dtypes.native, None, REALS_AND_BOOL, keeps_integers=True)
+_PLACE = _EXTREME._replace(dtype=_int64, finds_place=True, gpu_lanes=2)
+_VARIANCE = Reduction("VarianceOf", 6, _real, math.nan, takes_scalar_axis=False, gpu_lanes=1)
+
+REDUCTIONS = {
+    "sum": Reduction("SumOf", 2, _widened, 0, for_integers="wrapping_sum", for_bools="any"),
+    "wrapping_sum": Reduction("WrappingSumOf", 1, _widened, 0, keeps_integers=True),
+    "prod": Reduction("ProductOf", 2, _widened, 1, for_integers="wrapping_prod", for_bools="all"),
+    "wrapping_prod": Reduction("WrappingProductOf", 1, _widened, 1, keeps_integers=True),
+    "mean": Reduction("MeanOf", 5, dtypes.floating, math.nan, takes_scalar_axis=False),
+    "euclidean_norm": Reduction("NormOf", 6, _real, 0, takes_scalar_axis=False),
+    "all": Reduction("AllOf", 1, _bool, 1, keeps_integers=True),
+    "any": Reduction("AnyOf", 1, _bool, 0, keeps_integers=True),
+    "min": _EXTREME._replace(formula="MinOf", for_bools="all"),
+    "max": _EXTREME._replace(formula="MaxOf", for_bools="any"),
+    "minmax": _EXTREME._replace(formula="MinMaxOf", words=3, second_dtype=dtypes.native),
+    "argmin": _PLACE._replace(formula="ArgMinOf"),
+    "argmax": _PLACE._replace(formula="ArgMaxOf"),
+    "var": _VARIANCE,
+    "std": _VARIANCE._replace(formula="StdOf"),
+    "moments": _VARIANCE._replace(formula="MomentsOf", words=11, dtype=dtypes.floating, second_dtype=_real),
+}
