@@ -73,4 +73,4 @@ class CpuBackend(Backend):
     def may_overlap(self, a: Array, b: Array) -> bool:
         if a.flags.owndata and b.flags.owndata:
             return a is b
-        return np.may_share_memory(a, b) or may_share_file(a, b)
+        return np.may_share_memory(a, b) or (not b.flags.owndata and may_share_file(a, b))

@@ -6,6 +6,7 @@ It is compiled, since a small call spends most of its time here.
 cimport cython
 cimport numpy as cnp
 from cpython.long cimport PyLong_AsLongLongAndOverflow
+from cpython.unicode cimport PyUnicode_DATA, PyUnicode_KIND
 from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcmp, memcpy
 
@@ -23,8 +24,16 @@ cnp.import_array()
 cdef uint64_t MIXER = 0x9E3779B97F4A7C15
 cdef object CELLS = Cells
 
+cdef enum:
+    KEY_WORDS = 1024  # enough for any checked call
+
 cdef enum Tag:
-    INTEGER, REAL, TUPLE, CONSTANT, DTYPE
+    INTEGER, REAL, TUPLE, CONSTANT, DTYPE, TEXT
+
+cdef struct Key:
+    int used
+    uint64_t hash
+    int64_t words[KEY_WORDS]
 
 
 @cython.final
@@ -165,22 +174,13 @@ cdef one_device(devices):
 
 @cython.final
 cdef class Cache:
-    """The calls that were prepared last, in a ring. A scan finds the newer half sooner than a dict would."""
+    """The calls that were prepared last, by their keys' hashes. If two have the same, the later replaces the other."""
 
-    def __init__(self, Py_ssize_t capacity=MOST_CALLS):
-        self.calls = [None] * min(capacity, MOST_CALLS)
+    def __init__(self, Py_ssize_t capacity=256):
+        self.calls, self.capacity = {}, capacity
 
     def clear(self):
-        self.calls = [None] * len(self.calls)
-
-    cdef find(self, const Key* key):
-        cdef Py_ssize_t slot = self.newest, _
-        for _ in range(len(self.calls)):
-            if self.hashes[slot] == key.hash:
-                call = self.calls[slot]
-                if call is not None and is_same((<Prepared>call).key, key):
-                    return call
-            slot = (slot or len(self.calls)) - 1
+        self.calls.clear()
 
     cpdef run(self, backend, operation, tuple inputs, tuple arguments, out, bint are_parsed=False):
         """Plain arguments that were seen before are not even parsed."""
@@ -188,13 +188,14 @@ cdef class Cache:
         cdef bint has_key = make_key(&key, backend, operation, inputs, arguments, are_parsed)
         if not has_key and not are_parsed:
             return self.run(backend, operation, inputs, operation.parse(*arguments), out, True)
-        cdef Prepared prepared = <Prepared>self.find(&key) if has_key else None
-        if prepared is None:
+        cdef Prepared prepared = self.calls.get(key.hash >> 34) if has_key else None
+        if prepared is None or not is_same(prepared.key, &key):
             prepared = Prepared(backend, operation, arguments if are_parsed else operation.parse(*arguments), inputs)
-            if has_key and self.calls:
+            if has_key:
                 prepared.key, prepared.keeps_alive = (<char*>key.words)[: 8 * key.used], arguments
-                self.newest = (self.newest + 1) % len(self.calls)
-                self.hashes[self.newest], self.calls[self.newest] = key.hash, prepared
+                self.calls[key.hash >> 34] = prepared
+            if len(self.calls) > self.capacity:
+                del self.calls[next(iter(self.calls))]
         return prepared.run(inputs, out)
 
 
@@ -234,6 +235,7 @@ cdef inline void put_dtype(Key* key, cnp.dtype dtype) noexcept:
 cdef bint put_plain(Key* key, value) except -1:
     """Whether the value is of a type that cannot change, and could be added."""
     cdef int64_t word
+    cdef int64_t text[2]
     cdef int overflow
     cdef double real
     if key.used > KEY_WORDS - 200:  # which leaves room for an array
@@ -252,8 +254,11 @@ cdef bint put_plain(Key* key, value) except -1:
                 return False
     elif value is None or type(value) is bool or type(value) is CELLS:
         put(key, CONSTANT, <size_t><void*>value)
-    elif type(value) is str and len(<str>value) < 32:
-        put(key, CONSTANT, <size_t><void*>value)
+    elif type(value) is str and len(<str>value) <= 16 and PyUnicode_KIND(value) == 1:
+        text[0] = text[1] = 0
+        memcpy(text, PyUnicode_DATA(value), len(<str>value))
+        put(key, TEXT, len(<str>value))
+        put(key, text[0], text[1])
     elif isinstance(value, cnp.dtype):
         put_dtype(key, value)
     else:
