@@ -72,7 +72,7 @@ cdef class Reduction(Job):
         if self.reducer.join == NULL:
             raise KeyError(f"no row loop has {plan.formula} for {plan.held.name}")
         if self.reducer.state_fields > self.words:
-            raise ValueError(f"{plan.formula} has {self.reducer.state_fields} fields, but its record {self.words} words")
+            raise ValueError(f"{plan.formula} has {self.reducer.state_fields} fields, more than its `words`")
 
         self.x = Reader(x, self.reducer.element, self.reducer.lanes)
         if mask is not None:
@@ -81,7 +81,7 @@ cdef class Reduction(Job):
         self.lay_out_scratch(math.prod([length for length, _ in plan.axes]))
 
     cdef void lay_out_scratch(self, int64_t size) noexcept:
-        """The totals; a buffer for x and for the mask; and a spare table, for what is written or a long row's totals."""
+        """The totals; buffers for x and the mask; and a spare table, for what is written or a long row's totals."""
         cdef Tiling tiling = self.tiling
         cdef int64_t lanes = self.reducer.lanes, total_bytes = self.reducer.fields * self.reducer.lane_bytes
         cdef int64_t long_row = tiling.interleaved * tiling.tile_width, run
@@ -196,14 +196,14 @@ cdef class Reduction(Job):
         cdef int64_t start = 0, end = self.tiling.blocks * block_rows
         if slices > 1:
             start, end = end * (task // self.tiling.tiles) // slices, end * (task // self.tiling.tiles + 1) // slices
-        cdef int64_t outputs = tile.slabs * tile.width, row = start, offset, rows, slab, within
+        cdef int64_t outputs = tile.slabs * tile.width, row = start, offset, rows, slab, block, within
         cdef int64_t most_rows = end if self.reducer.is_decided == NULL else max(CHECK_INTERVAL // outputs, 32)
         cdef Places places = Places(0, self.tiling.place_step)
         while row < end:
-            within = row % block_rows
+            block, within = row // block_rows, row % block_rows
             rows = min(block_rows - within, end - row, most_rows)
-            offset = tile.offset + offset_along(&self.tiling.reduced, row // block_rows) + within * width
-            places.first = self.first_place + offset_along(&self.tiling.places, row // block_rows) + within * places.step
+            offset = tile.offset + offset_along(&self.tiling.reduced, block) + within * width
+            places.first = self.first_place + offset_along(&self.tiling.places, block) + within * places.step
             if 1 < self.tiling.interleaved <= rows:
                 self.fold_interleaved(totals, walk, offset, tile.slabs, rows, places, row == start, spare)
             elif width == 1 or (rows == block_rows and tile.width == width and self.batch_of(rows * width)):
@@ -235,30 +235,29 @@ cdef class Reduction(Job):
         bint is_first
     ) noexcept nogil:
         """Many at a time. A run counts as a small slab, however long."""
-        cdef int64_t width = self.tiling.width, pitch = self.tiling.rows * width, done = 0, wanted, band, top, row
+        cdef int64_t width = self.tiling.width, pitch = self.tiling.rows * width, done = 0, wanted, band, top
         cdef int64_t group = self.reducer.lanes if width == 1 else 1  # which must not be split
         cdef int64_t batch = max(self.batch_of(rows * width) // group, 1) * group
         cdef int64_t slabs_ahead = ceil_div(AHEAD, group * rows * width * self.x.itemsize) * group
         cdef int64_t band_rows = rows if width > 1 else 1
         cdef Slabs* slabs = &walk.slabs
-        cdef uint8_t[:, :, ::1] x, mask
+        cdef Rows x, mask = Rows(NULL, 0, 0)
         while done < count:
             wanted = count - done
             if band_rows > BAND:  # the later bands should find their slabs in cache
                 wanted = min(wanted, batch)
             if slabs.has_mask:
                 mask = self.mask.slabs(&walk.mask, offset + done * pitch, rows, width, pitch, wanted, batch)
-                wanted, slabs.mask_pitch = mask.shape[0], mask.strides[0]
+                wanted, slabs.mask_pitch = mask.count, mask.pitch
             x = self.x.slabs(&walk.x, offset + done * pitch, rows, width, pitch, wanted, batch)
-            slabs.count, slabs.length = x.shape[0], rows if width == 1 else width
-            slabs.pitch, slabs.ahead = x.strides[0], slabs_ahead * x.strides[0]
+            slabs.count, slabs.length = x.count, rows if width == 1 else width
+            slabs.pitch, slabs.ahead = x.pitch, slabs_ahead * x.pitch
             for band in range(ceil_div(band_rows, BAND)):
                 top = band * BAND
                 slabs.band = min(band_rows - top, <int64_t>BAND)
-                for row in range(slabs.band):
-                    slabs.rows[row] = &x[0, (top + row) * width, 0]
-                    if slabs.has_mask:
-                        slabs.masks[row] = &mask[0, (top + row) * width, 0]
+                self.x.list_rows(slabs.rows, x, top, slabs.band, width)
+                if slabs.has_mask:
+                    self.mask.list_rows(slabs.masks, mask, top, slabs.band, width)
                 slabs.places, slabs.is_first = among(places, top, 1), is_first and top == 0
                 if width == 1:
                     self.reducer.fold_runs(totals_from(totals, done), slabs[0])
@@ -273,7 +272,7 @@ cdef class Reduction(Job):
         """Band by band. Long rows are taken as they come. Short ones are taken from far apart, and the next band has
         those that follow them: memory delivers several such streams faster than it does one.
         """
-        cdef int64_t bands = ceil_div(rows, BAND), apart = 1, advance = BAND, band, row, at
+        cdef int64_t bands = ceil_div(rows, BAND), apart = 1, advance = BAND, band, row, at, left
         cdef Slabs* slabs = &walk.slabs
         slabs.count, slabs.length, slabs.ahead = 1, length, AHEAD // 4
         if pitch * self.x.itemsize <= AHEAD:
@@ -286,13 +285,13 @@ cdef class Reduction(Job):
         for place in range(BAND):
             walk.x.streams[place].count = walk.mask.streams[place].count = 0
         for band in range(bands):
-            place, row = 0, band * advance
+            place, row, left = 0, band * advance, bands - band
             slabs.places, slabs.is_first = among(places, row, apart), is_first and band == 0
             while place < BAND and row < rows:
                 at = offset + row * pitch
-                slabs.rows[place] = self.x.next_row(&walk.x, place, at, length, advance * pitch, bands - band)
+                slabs.rows[place] = self.x.next_row(&walk.x, place, at, length, advance * pitch, left)
                 if slabs.has_mask:
-                    slabs.masks[place] = self.mask.next_row(&walk.mask, place, at, length, advance * pitch, bands - band)
+                    slabs.masks[place] = self.mask.next_row(&walk.mask, place, at, length, advance * pitch, left)
                 place, row = place + 1, row + apart
             slabs.band = place
             self.reducer.fold_rows(totals, slabs[0])

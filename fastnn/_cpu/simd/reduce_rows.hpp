@@ -103,15 +103,22 @@ template <class E, class Chain, class Total, bool HAS_GAPS, bool IS_SHORT, class
         else {
             Mask<T> is_left_out = is_nan(values) & splat<Int<T>>(-s.skips_nan);
             if (s.has_mask) is_left_out |= load_as<Int<T>>(row.mask) == 0;
-            return blend(is_left_out, Chain::identity(), Chain::of(values));
+            // In bits, so that the compiler drops what is constant, and does not test the mask again.
+            const Chain nothing = Chain::identity(), own = Chain::of(values);
+            return from_fields<Chain>([&](int f) INLINED {
+                return (Vec<T>)(((Mask<T>)field_of(nothing, f) & is_left_out) |
+                                ((Mask<T>)field_of(own, f) & ~is_left_out));
+            });
         }
     }
 
     // A total with wider lanes takes the chain's fields as they are, a part of their lanes at a time.
     static INLINE void join_chain(Totals totals, int64_t i, const Chain& chain, Places places, bool is_first) {
         using U = typename Total::Lane;
+        T spilled[FIELDS<Chain>][L];
+        unrolled(FIELDS<Chain>, [&](int f) INLINED { store(spilled[f], field_of(chain, f)); });
         unrolled(L / lanes<U>, [&](int part) INLINED {
-            const auto field = [&](int f) INLINED { return load_as<U>((const T*)&chain + f * L + part * lanes<U>); };
+            const auto field = [&](int f) INLINED { return load_as<U>(spilled[f] + part * lanes<U>); };
             Total total;
             if constexpr (finds_place<Chain>)
                 total = Total::renumbered(field(0), field(1), Chain::NOWHERE, places.first, places.step);

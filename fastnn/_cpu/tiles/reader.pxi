@@ -3,7 +3,7 @@
 
 cdef struct Buffered:
     uint8_t* buffer
-    Rows streams[BAND]  # the rows that each place in a band will have, as far as they lie evenly apart
+    Rows streams[BAND]  # for each place in a band: its latest row, and how many more lie evenly after that
 
 
 @cython.final
@@ -24,7 +24,7 @@ cdef class Reader:
         own.buffer = scratch.next
         scratch.next += padded_bytes(elements * self.itemsize)
 
-    cdef uint8_t[:, :, ::1] slabs(
+    cdef Rows slabs(
         self, Buffered* own, int64_t offset, int64_t rows, int64_t width, int64_t pitch, int64_t wanted, int64_t batch
     ) noexcept nogil:
         """Some of the wanted slabs: at most a batch if they need the buffer. Runs come in whole vectors of them."""
@@ -40,21 +40,26 @@ cdef class Reader:
             else:
                 for slab in range(found.count):
                     self.array.read(offset + slab * pitch, length, own.buffer + slab * found.pitch, self.type)
-        cdef uint8_t[:, :, ::1] slabs = table_at(found.first, found.count, length, self.itemsize)
-        slabs.strides[0] = found.pitch
-        return slabs
+        return found
+
+    cdef inline void list_rows(self, const void** to, Rows slabs, int64_t top, int count, int64_t width) noexcept nogil:
+        """So many of the first slab, from row `top` on."""
+        cdef int row
+        for row in range(count):
+            to[row] = slabs.first + (top + row) * width * self.itemsize
 
     cdef inline const void* next_row(
         self, Buffered* own, int place, int64_t offset, int64_t length, int64_t step, int64_t bands_left
     ) noexcept nogil:
         """The row at `offset`, for one place of a band. The next band's will be `step` elements further on."""
         cdef Rows* stream = &own.streams[place]
+        if stream.count:
+            stream.first, stream.count = stream.first + stream.pitch, stream.count - 1
+            return stream.first
+        cdef Rows found = self.array.rows(offset, length, step, bands_left, self.type, self.overshoot(length))
+        if found.count:
+            stream[0] = Rows(found.first, found.pitch, found.count - 1)
+            return found.first
         cdef uint8_t* row = own.buffer + place * length * self.itemsize
-        if stream.count == 0:
-            stream[0] = self.array.rows(offset, length, step, bands_left, self.type, self.overshoot(length))
-        if stream.count == 0:
-            self.array.read(offset, length, row, self.type)
-            return row
-        row, stream.first = stream.first, <uint8_t*>(<size_t>stream.first + stream.pitch)
-        stream.count -= 1
+        self.array.read(offset, length, row, self.type)
         return row
