@@ -42,6 +42,8 @@ FLAGS += [*SANITIZERS, "-O1", "-g1", "-fno-wrapv"] * CHECKED
 FLAGS += ["-fno-sanitize=null,object-size,pointer-overflow,vptr", "-fno-sanitize-address-use-after-scope"] * CHECKED
 # Has GCC interleave the long chains of neighbouring vectors, which LRN's powers gain from.
 INTERLEAVING = ["-fschedule-insns", "-fsched-pressure", "-fno-sched-interblock"]
+# Lets GCC keep a memoryview's fields in registers, which small tiles gain from.
+LIGHT_VIEWS = ["--param=sra-max-scalarization-size-Ospeed=256"]
 DIRECTIVES = {"language_level": 3, "cdivision": True, "wraparound": False, "auto_pickle": False, "binding": False}
 DIRECTIVES |= {"boundscheck": CHECKED, "initializedcheck": CHECKED}
 SHARED = "_fastnn_cython"  # Cython's code for memoryviews, which each module would compile again; a global name
@@ -91,6 +93,9 @@ class BuildKernels(build_ext):
         if not CHECKED and self.probe("int main() {}\n", ["-Werror", *INTERLEAVING], []):
             for extension in self.extensions:
                 extension.extra_compile_args += INTERLEAVING * (".lrn_" in extension.name)
+        if self.probe("int main() {}\n", ["-Werror", *LIGHT_VIEWS], []):
+            for extension in self.extensions:
+                extension.extra_compile_args += LIGHT_VIEWS * (".map_" in extension.name)
         for extension in self.extensions:
             options = {"compiler_directives": DIRECTIVES, "shared_utility_qualified_name": MEMORYVIEWS, "quiet": True}
             extension.sources = cythonize([extension], build_dir=f"{GENERATED}/{extension.name}", **options)[0].sources

@@ -13,23 +13,13 @@ from numpy.typing import NDArray
 from fastnn._core.dtypes import DType, Element
 
 
-class Activation(NamedTuple):
-    """A bias and a leaky ReLU, which the first array goes through. The bias, if there is one, is the last input."""
-
-    work: Element
-    slope: float
-    has_bias: bool
-    rounding: Element  # the type that the bias is converted to
-    channels: int
-    inner: int  # adjacent elements with the same bias
-    pooled_inner: int  # the same, after pooling
-
-
 @dataclass(frozen=True, slots=True, eq=False)
 class Plan:
     kernel: str
     types: tuple[Element, ...]
-    activation: Activation | None = field(default=None, kw_only=True)  # "activate" and its gradient do nothing else
+    # A bias and a leaky ReLU, which the first array goes through. The bias, if there is one, is the last input.
+    activation: "MapPlan | None" = field(default=None, kw_only=True)
+    late_activation: "MapPlan | None" = field(default=None, kw_only=True)  # the same for maxima, to be used instead
 
     @property
     def results(self) -> int:
@@ -47,13 +37,14 @@ class LrnPlan(Plan):
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class BiasPlan(Plan):
-    """Its arrays are x, the biases, perhaps the scales, and the result."""
-
-    size: int
-    biases: int
-    inner: int  # adjacent elements with the same bias
+class MapPlan(Plan):
+    formula: str  # in _math/elementwise.hpp
     work: Element
+    rounding: Element  # the type that the values for each channel are converted to
+    per_channel: int = 0  # so many of the inputs, the last ones, have one value for each
+    channels: int = 1
+    inner: int = 1  # adjacent elements in one channel
+    parameter: float = 0
 
 
 @dataclass(frozen=True, slots=True, eq=False)

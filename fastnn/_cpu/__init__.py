@@ -21,8 +21,7 @@ from fastnn._cpu.runtime.instruction_sets import INSTRUCTION_SETS
 from fastnn._cpu.tiles.kernel import Allocator, Kernel
 from fastnn._cpu.tiles.stages import StagedKernel
 
-_SOURCES = {"lrn": "lrn", "lrn_grad": "lrn", "bias_add": "bias", "reduce": "reduce"}
-_SOURCES |= dict.fromkeys(["activate", "activate_grad"], "activate")
+_SOURCES = {"lrn": "lrn", "lrn_grad": "lrn", "map": "map", "reduce": "reduce"}
 _SOURCES |= dict.fromkeys(["max_pool", "max_pool_grad", "avg_pool", "avg_pool_grad"], "pool")
 _SOURCES |= dict.fromkeys(["plane_max", "plane_max_grad"], "planes")
 
@@ -61,7 +60,7 @@ class CpuBackend(Backend):
         operands = tuple(map(self.modules["convert"].operand, plan.types))
         kernel = getattr(self.modules[_SOURCES[plan.kernel]], plan.kernel)
         if plan.activation:
-            kernel = partial(self.modules["activate"].with_activation, kernel)
+            kernel = partial(self.modules["map"].with_activation, kernel)
         return kernel(plan, *operands), operands
 
     def allocator(self, shape: Shape, dtype: DType, order: Order) -> Callable[[], Array]:

@@ -11,7 +11,8 @@ from fastnn._core.arguments import Shape
 from fastnn._core.backend import Array, Backend, Compute, Kernel
 from fastnn._core.dtypes import DType
 from fastnn._core.plans import LrnPlan, Plan, StagedPlan
-from fastnn._gpu import activate, bias, large_lrn, lrn, pool, reduce, stages
+from fastnn._gpu import large_lrn, lrn, pool, reduce, stages
+from fastnn._gpu import map as map_engine
 from fastnn._gpu.arguments import MOST_STRIDES, Operand, merged
 from fastnn._gpu.driver import Driver
 from fastnn._gpu.variants import PACK_BYTES
@@ -19,9 +20,7 @@ from fastnn._gpu.variants import PACK_BYTES
 _KERNELS: dict[str, Callable[..., Kernel]] = {
     "lrn": lrn.prepare,
     "lrn_grad": lrn.prepare,
-    "bias_add": bias.bias_add,
-    "activate": activate.activate,
-    "activate_grad": activate.activate,
+    "map": map_engine.prepare,
     "max_pool": pool.prepare,
     "avg_pool": pool.prepare,
     "max_pool_grad": pool.prepare,
@@ -93,7 +92,7 @@ class GpuBackend(Backend):
 
     def bind(self, plan: Plan, arrays: tuple[Array, ...]) -> Kernel:
         """The launches for arrays that lie like these."""
-        if all(map(self.is_addressable, arrays)):
+        if all(self.is_addressable(array) for array in arrays):  # here, `map` names the engine
             layouts = ((array.shape, array.strides, array.itemsize, self.address(array)) for array in arrays)
             operands = (Operand.of(type, *layout) for type, layout in zip(plan.types, layouts, strict=True))
             return _KERNELS[plan.kernel](self.driver, plan, *operands)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fastnn._core.arguments import Shape
 from fastnn._core.dtypes import Element
-from fastnn._core.plans import Activation
+from fastnn._core.plans import MapPlan
 from fastnn._gpu.declarations import Fields, constant
 from fastnn._gpu.variants import PACK_BYTES, Storage, own_build
 
@@ -74,15 +74,19 @@ class Operand(NamedTuple):
         return {"type": self.type, "strides": axes(merged(self.axes))}
 
 
-def activation_fields(activation: Activation | None, bias: Operand) -> Fields | None:
+def per_channel_fields(plan: MapPlan, values: Operand) -> Fields:
+    channels, inner = divisor(plan.channels), divisor(plan.inner)
+    return {"format": values.format, "rounding": plan.rounding, "inner": inner, "channels": channels}
+
+
+def activation_fields(activation: MapPlan | None, bias: Operand) -> Fields | None:
     if activation is None:
         return None
-    channels = {"inner": divisor(activation.inner), "channels": divisor(bias.size)}
     return {
-        "bias": {"format": bias.format, "rounding": activation.rounding, **channels},
-        "has_bias": activation.has_bias,
-        "wide_slope": activation.slope,
-        "narrow_slope": activation.slope if activation.work == Element.FLOAT32 else 0,
+        "bias": per_channel_fields(activation, bias),
+        "has_bias": activation.per_channel,
+        "wide_slope": activation.parameter,
+        "narrow_slope": activation.parameter if activation.work == Element.FLOAT32 else 0,
         "unused": None,
     }
 

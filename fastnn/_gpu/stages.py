@@ -37,7 +37,7 @@ def after_activation(backend: Backend, plan: Plan) -> Kernel:
     """For a kernel that cannot activate its own input."""
     assert plan.activation
     work = plan.activation.work
-    activate = backend.prepare(Plan("activate", (*plan.types[:-1], work), activation=plan.activation))
+    activate = backend.prepare(replace(plan.activation, types=(*plan.types[:-1], work)))
     kernel, dtype = (
         backend.prepare(replace(plan, types=(work, plan.types[-1]), activation=None)),
         np.dtype(work.name.lower()),

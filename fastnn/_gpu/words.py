@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from fastnn._core.dtypes import Element
-from fastnn._core.plans import Activation
+from fastnn._core.plans import MapPlan
 from fastnn._gpu.arguments import MOST_STRIDES, Axis, Operand, merged
 
 Words = list[int]
@@ -50,9 +50,10 @@ def per_channel(values: Operand, rounding: Element, inner: int) -> Words:
     return [*formats(values), int(rounding), *divisor(inner), *divisor(values.size)]
 
 
-def activation_words(activation: Activation | None, bias: Operand) -> Words:
+def activation_words(activation: MapPlan | None, bias: Operand) -> Words:
     """Activation in channels.cuh, or NoActivation."""
     if activation is None:
         return [0]
-    slopes = reals([activation.slope]) + reals([activation.slope * (activation.work == Element.FLOAT32), 0], np.float32)
-    return [*per_channel(bias, activation.rounding, activation.inner), activation.has_bias, *slopes]
+    slope = activation.parameter
+    slopes = reals([slope]) + reals([slope * (activation.work == Element.FLOAT32), 0], np.float32)
+    return [*per_channel(bias, activation.rounding, activation.inner), activation.per_channel, *slopes]

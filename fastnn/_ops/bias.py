@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 import numpy as np
 
 from fastnn._core import dtypes
-from fastnn._core.arguments import axes_of, integers
+from fastnn._core.arguments import Shape, axes_of, integers
 from fastnn._core.backend import Array
 from fastnn._core.dtypes import NUMBERS, DType, Element, Kind, element_of
 from fastnn._core.layout import Order, compact
-from fastnn._core.plans import BiasPlan
+from fastnn._core.plans import MapPlan
 from fastnn._ops.call import Options
 from fastnn._ops.local import LocalCall
 from fastnn._ops.reduce import Reduce
@@ -26,6 +26,11 @@ def one_axis(axis: int | tuple[int, ...], rank: int) -> int:
     if len(axes) != 1:
         raise ValueError(f"axis={axis} must name exactly one axis")
     return axes[0]
+
+
+def run_length(shape: Shape, axis: int, order: Order) -> int:
+    """How many adjacent elements have one index along the axis."""
+    return math.prod(shape[inner] for inner in order[order.index(axis) + 1 :])
 
 
 def _check_range(dtype: DType, bias: Array) -> None:
@@ -46,7 +51,7 @@ def per_channel(name: str, values: Array, length: int, result: DType) -> Element
 class BiasAdd(LocalCall):
     names: ClassVar[tuple[str, ...]] = ("x", "bias")
     parse = staticmethod(_parse)
-    elementwise = True
+    formula, elementwise = "Bias", True
 
     def __init__(self, x: Array, bias: Array, axis: int | tuple[int, ...], dtype: DType | None) -> None:
         self.shape = x.shape
@@ -58,17 +63,17 @@ class BiasAdd(LocalCall):
         if result.kind == Kind.INTEGER and length and not np.can_cast(bias.dtype, self.dtype):
             self.check_values = partial(_check_range, self.dtype)
 
-    def plan(self, order: Order) -> BiasPlan:
+    def plan(self, order: Order) -> MapPlan:
         source, *_, result = self.types
         work = result if result.kind == Kind.INTEGER else dtypes.working_float(source, result)
         if result.kind == Kind.COMPLEX:
             work = Element.COMPLEX64 if work == Element.FLOAT32 else Element.COMPLEX128
-        inner = math.prod(self.shape[axis] for axis in order[order.index(self.axis) + 1 :])
-        return BiasPlan("bias_add", self.types, math.prod(self.shape), self.shape[self.axis], inner, work)
+        channels, inner = self.shape[self.axis], run_length(self.shape, self.axis, order)
+        return MapPlan("map", self.types, self.formula, work, result, len(self.names) - 1, channels, inner)
 
 
 class BiasAddScaled(BiasAdd):
-    names = ("x", "bias", "scale")
+    names, formula = ("x", "bias", "scale"), "BiasScale"
 
     def __init__(self, x: Array, bias: Array, scale: Array, *options: Any) -> None:
         super().__init__(x, bias, *options)

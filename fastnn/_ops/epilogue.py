@@ -13,9 +13,9 @@ from fastnn._core.arguments import Shape, integers, real
 from fastnn._core.backend import Array, Backend, Kernel
 from fastnn._core.dtypes import REALS_AND_BOOL, DType, Kind, element_of
 from fastnn._core.layout import Order, stand_in
-from fastnn._core.plans import Activation, Buffer, Plan, Stage
+from fastnn._core.plans import Buffer, MapPlan, Plan, Stage
 from fastnn._ops import stages
-from fastnn._ops.bias import one_axis, per_channel
+from fastnn._ops.bias import one_axis, per_channel, run_length
 from fastnn._ops.call import Options, Result
 from fastnn._ops.local import LocalCall, Segment, Tile, by_cells, with_halo
 from fastnn._ops.lrn import Lrn, LrnGrad
@@ -71,19 +71,22 @@ class Epilogue(LocalCall):
     def tile_options(cls, options: Options, tile: Tile) -> Options:
         return super().tile_options((*options[:-1], False), tile)
 
-    def activation(self, order: Order) -> Activation:
-        inside, work = order[order.index(self.axis) + 1 :], element_of("x", self.work)
-        inner = (math.prod(shape[axis] for axis in inside) for shape in (self.full_shape, self.pooled_shape))
-        return Activation(work, self.slope, "bias" in self.names, self.types[0], self.full_shape[self.axis], *inner)
+    def activation(self, shape: Shape, order: Order) -> MapPlan:
+        work, inner = element_of("x", self.work), run_length(shape, self.axis, order)
+        formula, biases = ("BiasRelu", 1) if "bias" in self.names else ("Relu", 0)
+        return MapPlan("map", self.types, formula, work, self.types[0], biases, shape[self.axis], inner, self.slope)
 
     def plan(self, order: Order) -> Plan:
         """The activation, and in the same kernel the step that follows it."""
-        activation, following = self.activation(order), self.lrn or self.pool
+        activation, following = self.activation(self.full_shape, order), self.lrn or self.pool
         if following is None:
-            return Plan("activate", self.types, activation=activation)
+            return activation
+        plan = replace(following.plan(order), types=self.types)
         widens = self.lrn and self.pool and self.dtype != self.work  # as the gradient does, before its LRN
-        is_idle = self.slope == 1 and "bias" not in self.names and not widens
-        return replace(following.plan(order), types=self.types, activation=None if is_idle else activation)
+        if self.slope == 1 and "bias" not in self.names and not widens:
+            return plan
+        late = None if self.lrn else self.activation(self.pooled_shape, order)
+        return replace(plan, activation=activation, late_activation=late)
 
     def prepare(self, backend: Backend, order: Order) -> Kernel:
         if not (self.is_gradient or (self.lrn and self.pool)):
@@ -122,18 +125,18 @@ class EpilogueGrad(Epilogue):
 
     def stages(self, order: Order, kept: list[range]) -> list[Stage]:
         """It computes the forward steps again, and then goes back through them."""
-        (_, _, lrn, cells, _), activation, stages = self.options, self.activation(order), []
+        (_, _, lrn, cells, _), activation, stages = self.options, self.activation(self.full_shape, order), []
         activated, spare, other_spare = (_buffer(number, self.work, self.full_shape, order) for number in range(3))
         wide, pooled = stand_in(self.full_shape, self.work), stand_in(self.pooled_shape, self.work)
         x: int | Buffer
         grad: int | Buffer
         x, grad, *bias, dx = range(len(self.types))
         if self.types[1] != self.types[0]:
-            conversion = Activation(dtypes.working_float(*self.types[:2]), 1, False, self.types[0], 1, 1, 1)
+            conversion = MapPlan("map", (), "Copy", dtypes.working_float(*self.types[:2]), self.types[0])
             grad = _buffer(3, self.dtype, self.pooled_shape, order)
-            stages.append(Stage(Plan("activate", (), activation=conversion), (1, grad)))
+            stages.append(Stage(conversion, (1, grad)))
         if lrn or cells:
-            stages.append(Stage(Plan("activate", (), activation=activation), (x, *bias, activated)))
+            stages.append(Stage(activation, (x, *bias, activated)))
             x, bias = activated, []  # which has kept the signs of the sums
         if cells:
             pooled_from, to = (spare, other_spare) if self.lrn else (activated, spare)
@@ -145,7 +148,7 @@ class EpilogueGrad(Epilogue):
             stages.append(Stage(LrnGrad(wide, wide, *lrn).plan(order), (activated, grad, spare)))
             grad = spare
         x, grad = (_cropped(one, kept, order) if isinstance(one, Buffer) else one for one in (x, grad))
-        last = Plan("activate_grad", (), activation=activation._replace(has_bias=bool(bias)))
+        last = replace(activation, formula="BiasReluGrad" if bias else "ReluGrad", per_channel=len(bias))
         return [*stages, Stage(last, (x, grad, *bias, dx))]
 
 

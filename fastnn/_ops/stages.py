@@ -15,7 +15,7 @@ from fastnn._core.backend import Array, Backend, Kernel
 from fastnn._core.dtypes import Element, element_of
 from fastnn._core.layout import Order, inverse, stand_in
 from fastnn._core.plans import Buffer, Stage, StagedPlan, TileGroup
-from fastnn._ops.bias import BiasAddGrad
+from fastnn._ops.bias import BiasAddGrad, run_length
 from fastnn._ops.local import LocalCall, Tile
 
 _SHORTEST_RUN = 256  # adjacent elements
@@ -40,8 +40,7 @@ def chunks_for(shape: Shape, halos: Sequence[int], channels: int, order: Order, 
             read = [min(extent + halo, length) for extent, halo, length in zip(extents, halos, shape, strict=True)]
             if math.prod(read) > most:
                 fitting = most * read[axis] // math.prod(read) - halos[axis]
-                inner = math.prod(shape[one] for one in order[order.index(axis) + 1 :])
-                least = max(math.ceil(shortest_run / inner), halos_long * halos[axis])
+                least = max(math.ceil(shortest_run / run_length(shape, axis, order)), halos_long * halos[axis])
                 extents[axis] = min(max(fitting, least), extents[axis])
     counts = [math.ceil(length / extent) for length, extent in zip(shape, extents, strict=True)]
     return [np.diff(np.arange(n + 1) * length // n).tolist() for n, length in zip(counts, shape, strict=True)]

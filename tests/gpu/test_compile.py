@@ -18,7 +18,9 @@ from gpu.emulator import DeviceArray
 from gpu.recorder import recording
 
 DTYPES = ar.FLOATS + ar.INTEGERS + ar.COMPLEX + ar.BOOL
-BIAS = variants.variant("bias.cu", variants.Storage(Element.FLOAT32, False, True), WORK="float", SCALED=False)
+BIAS = variants.variant(
+    "map.cu", variants.Storage(Element.FLOAT32, False, True), FORMULA="Bias", WORK="float", PARAMETER="float"
+)
 
 
 def every_call(x, other):

@@ -92,11 +92,13 @@ def test_a_launch_loads_the_compiled_file(tmp_path, monkeypatch):
     monkeypatch.setattr(cupy, "RawModule", module)
     monkeypatch.setattr(cupy.cuda.runtime, "getDevice", lambda: 99)
     monkeypatch.setattr(cupy.cuda.runtime, "getDeviceProperties", lambda _: {"major": 8, "minor": 0})
-    build = variants.variant("bias.cu", variants.Storage(), WORK="float", SCALED=False)
-    cupy_driver.CupyDriver().bind(build, "bias_add", 5, dict.fromkeys(["x", "out", "size", "bias"]), 16)("x")
-    by_value = seen["bias_add"][2][1]
+    build = variants.variant("map.cu", variants.Storage(), FORMULA="Bias", WORK="float", PARAMETER="float")
+    cupy_driver.CupyDriver().bind(
+        build, "map", 5, dict.fromkeys(["arrays", "out", "size", "per_channel", "parameter"]), 16
+    )("x")
+    by_value = seen["map"][2][1]
     assert isinstance(by_value, cupy.cuda.function.CPointer)  # which a launch takes as it is
-    assert seen == {"start": b"\x7fELF", "bias_add": ((5,), (256,), ("x", by_value), {"shared_mem": 16})}
+    assert seen == {"start": b"\x7fELF", "map": ((5,), (256,), ("x", by_value), {"shared_mem": 16})}
 
 
 class Stream:

@@ -109,7 +109,7 @@ def test_a_window_too_large_for_scratch_frees_its_tables_at_once(gpu, monkeypatc
 def test_builds_are_cached_on_disk_if_it_is_writable(tmp_path, monkeypatch):
     def binary(architecture):
         return variants.cached_binary(
-            variants.variant("bias.cu", variants.Storage()), architecture, "12", compile
+            variants.variant("map.cu", variants.Storage()), architecture, "12", compile
         ).read_bytes()
 
     def compile(source, name, options):

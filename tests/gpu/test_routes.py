@@ -89,12 +89,12 @@ def test_the_kernels_of_a_call(call, given, kernels):
 @pytest.mark.parametrize(
     ("lrn", "stride", "kernels"),
     [
-        (None, None, ["activate"]),
+        (None, None, ["map"]),
         (None, 2, ["small_pool"]),
         (None, 9, ["pool"]),
         ({}, None, ["small_lrn"]),
         ({}, 2, ["small_lrn", "small_pool"]),
-        ({"size": 13}, 2, ["activate", "lrn", "lrn", "small_pool"]),
+        ({"size": 13}, 2, ["map", "lrn", "lrn", "small_pool"]),
     ],
 )
 def test_the_epilogues_kernels(lrn, stride, kernels):

@@ -6,6 +6,9 @@ from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint64_t
 from fastnn._cpu.runtime.threads cimport Scratch, padded_bytes
 from fastnn._cpu.tiles.operand cimport ElementType, Operand
 
+cdef struct Complex128:
+    double real, imag
+
 ctypedef fused item:
     uint8_t
     uint16_t
@@ -14,6 +17,7 @@ ctypedef fused item:
     uint64_t
     float
     double
+    Complex128
 
 
 cdef inline item[::1] run_at(item* first, int64_t length) noexcept nogil:

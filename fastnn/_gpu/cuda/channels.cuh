@@ -1,7 +1,7 @@
 // Values that there is one of for each channel, and the activation that starts with them.
 #pragma once
 
-#include "elements.cuh"
+#include "elementwise.hpp"
 
 // They are few, and come from the first-level cache.
 struct PerChannel {
@@ -51,12 +51,9 @@ struct Activation {
     template <class T> INLINE T bias_at(const void* data, Index number) const {
         return has_bias ? bias.at<T>(data, number) : T(-0.0);
     }
-    // The term is the sum itself, or its gradient. A dead unit gives +0, even for an inf or a NaN.
-    template <class T> INLINE T gated(T sum, T term) const {
-        const T slope = same<T, float> ? T(narrow_slope) : T(wide_slope);
-        return sum <= 0 ? (slope == 0 ? 0 : term * slope) : term;
+    template <class T> INLINE T operator()(T sum) const {
+        return rectified(sum, sum, same<T, float> ? T(narrow_slope) : T(wide_slope));
     }
-    template <class T> INLINE T operator()(T sum) const { return gated(sum, sum); }
 };
 
 // What a build without ACTIVATES has in its place.

@@ -1,0 +1,28 @@
+// The map engine: a FORMULA of each element, as one flat stream of packs of WORK.
+#include "channels.cuh"
+
+constexpr int RESIDENT_BLOCKS = 1;
+
+struct Parameters {
+    Format arrays[2], out;
+    i64 size;
+    PerChannel per_channel[2];
+    PARAMETER parameter;
+};
+
+// The formula ignores the inputs that it does not have.
+KERNEL map(const void* first, const void* second, const void* third, void* out_data, BY_VALUE Parameters p) {
+    using F = FORMULA<WORK>;
+    ARRAY(out);
+    const Index at = thread_number() * PACK;
+    if (at >= Index(p.size)) return;
+    const int count = lesser<Index>(PACK, p.size - at);
+    const void* const data[] = {first, second, third};
+    Pack<WORK, PACK> inputs[F::INPUTS], results;
+    for_each_item<F::ARRAYS>([&](int k) { inputs[k] = Array<ELEMENT>{data[k], p.arrays[k]}.load<WORK>(at, count); });
+    for_each_item<F::INPUTS - F::ARRAYS>(
+        [&](int k) { inputs[F::ARRAYS + k] = p.per_channel[k].pack_at<WORK>(data[F::ARRAYS + k], at); });
+    const F formula{{convert<WORK>(p.parameter)}};
+    for_each_item([&](int i) { results[i] = evaluate(formula, [&](int k) { return inputs[k][i]; }); });
+    out.store(at, results, count);
+}
