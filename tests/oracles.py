@@ -33,7 +33,7 @@ def lrn(result, x, size, axis, alpha, beta, bias, norm_by_size=True, origin=0, d
         return assert_close(result, reference.lrn(x, size, **options), exponent=exponent)
     grad = exact(values(grad).astype(dtype))
     expected = reference.lrn_grad(grad, x, size, **options)
-    own = grad * reference._norm_and_power(x, size, **options)[2]
+    own = grad * reference._Lrn(size=size, **options).norm_and_power(x)[1]
     assert_close(result, expected, abs(own) + abs(expected - own), exponent)
 
 

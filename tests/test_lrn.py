@@ -33,7 +33,7 @@ def check_gradient(nn, grad, x, dtype=None, **options):
     assert dx.dtype == (dtype or ar.floating(x.dtype))
     grad, x = exact(grad.astype(dx.dtype)), exact(x)
     # With every sign made positive, the gradient is one term minus the others.
-    own = abs(grad) * reference._norm_and_power(x, **(reference.lrn.__kwdefaults__ | options))[2]
+    own = abs(grad) * reference._Lrn(**options).norm_and_power(x)[1]
     magnitudes = 2 * own - reference.lrn_grad(abs(grad), abs(x), **options)
     assert_within(dx, reference.lrn_grad(grad, x, **options), 2 * tolerance(dx.dtype) * magnitudes)
 
@@ -238,10 +238,10 @@ def test_a_wild_value_touches_only_its_windows(nn, value, axis, size, dtype, alp
     clean, settings = random((20, 150), dtype), {"size": size, "axis": axis, "alpha": alpha}
     x, spot = clean.copy(), np.zeros(clean.shape)
     x[9, 70], spot[9, 70] = value, 1
-    held = reference.window_sums(spot, size, axis, 0)
+    held = reference._Lrn(size=size, axis=axis).window_sums(spot)
     check_forward(nn, x, **settings)
     assert_same_bits(nn.lrn(x, **settings)[held == 0], nn.lrn(clean, **settings)[held == 0])
-    far = reference.window_sums(held, size, axis, 0) == 0
+    far = reference._Lrn(size=size, axis=axis).window_sums(held) == 0
     assert_same_bits(nn.lrn_grad(clean, x, **settings)[far], nn.lrn_grad(clean, clean, **settings)[far])
 
 
@@ -250,7 +250,7 @@ def test_a_wild_value_touches_only_its_windows(nn, value, axis, size, dtype, alp
 def test_a_nan_at_an_edge_stays_in_its_row_and_plane(nn, axis, size, spot):
     x = random((3, 16, 64))
     x[spot] = np.nan
-    held = reference.window_sums(np.isnan(x).astype(float), size, axis, 0)
+    held = reference._Lrn(size=size, axis=axis).window_sums(np.isnan(x).astype(float))
     np.testing.assert_array_equal(np.isnan(nn.lrn(x, size, axis=axis)), held > 0)
 
 
