@@ -51,6 +51,15 @@ def test_scaling_in_place_and_into_a_view(device, axis):
         )
 
 
+@pytest.mark.parametrize("shape", [(9001, 3, 1), (11, 9000, 1), (10, 700, 13), (9, 5, 2100), (1203, 2, 67)])
+@pytest.mark.parametrize("dtype", ["i1", "i2", "f4", "c8", "c16"])
+def test_streams_and_what_they_leave_over(cpu, shape, dtype):
+    x, bias = random(shape, dtype), random(shape[1], dtype, 1)
+    expected = x + bias[:, None]
+    assert_same(fastnn.bias_add(x, bias, axis=1), expected)
+    assert_same(fastnn.bias_add(x, bias, axis=1, out=x), expected)
+
+
 @pytest.mark.parametrize("source", ar.INTEGERS)
 @pytest.mark.parametrize("result", ar.INTEGERS)
 def test_integers_wrap(nn, source, result):

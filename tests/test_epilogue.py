@@ -290,6 +290,20 @@ def test_out_of_any_layout(device, layout):
         assert_same_bits(device.get(out), right)
 
 
+@pytest.mark.parametrize("threads", [1, 3])
+def test_tiles_of_more_shapes_than_one_batch_holds(cpu, threads):
+    x, bias = random((2, 5, 4000)), random(5)
+    steps = {"axis": 1, "negative_slope": 0.25}
+    steps["regions"] = fastnn.fractional_regions(x.shape, 1.44, axis=2, overlapping=True, rng=0)
+    grad = random(steps["regions"].output_shape(x.shape))
+    fastnn.set_num_threads(threads)
+    with tiles_of(2000):
+        for _ in range(2):
+            check(
+                (fastnn.epilogue(x, bias, **steps), fastnn.epilogue_grad(grad, x, bias, **steps)), x, bias, steps, grad
+            )
+
+
 def test_out_may_be_an_input(device):
     for steps in {"stride": None}, {"stride": None, "lrn": False}:
         forward, backward = block_for(x := device.put(random((3, 8, 15, 21))), **steps)

@@ -4,6 +4,7 @@
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -73,7 +74,7 @@ class Buffer(NamedTuple):
     number: int
     dtype: DType
     shape: tuple[int, ...]
-    box: tuple[range, ...]
+    box: Sequence[range] = ()  # an operation may leave it out for all
 
 
 class Stage(NamedTuple):

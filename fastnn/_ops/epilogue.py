@@ -38,28 +38,30 @@ class Epilogue(LocalCall):
 
     def __init__(self, x: Array, *inputs_and_options: Any) -> None:
         *others, axis, slope, lrn, cells, with_dbias = inputs_and_options
-        self.options, self.input_dtypes = (axis, slope, lrn, cells, with_dbias), [one.dtype for one in (x, *others)]
+        self.options = axis, slope, lrn, cells, with_dbias
+        self.input_dtypes = [one.dtype for one in (x, *others)]
         source, self.dtype = element_of("x", x.dtype, (Kind.FLOATING,)), dtypes.native(x.dtype)
         self.work: DType = np.dtype(np.float32 if source.fits_float32 else np.float64)
-        self.full_shape, self.axis = x.shape, one_axis(axis, len(x.shape))
-        self.slope = min(slope, float(np.finfo(self.work).max))
+        self.axis, self.slope = one_axis(axis, len(x.shape)), min(slope, float(np.finfo(self.work).max))
 
-        wide, channels = stand_in(x.shape, self.work), x.shape[self.axis]
-        self.lrn = Lrn(wide, *lrn) if lrn else None
-        self.pool = MaxPool(wide, cells, None) if cells else None
+        self.wide, channels = stand_in(x.shape, self.work), x.shape[self.axis]
+        self.lrn = Lrn(self.wide, *lrn) if lrn else None
+        self.pool = MaxPool(self.wide, cells, None) if cells else None
         # LRN's is the gradient's either way, so that both round alike and choose the same maxima.
         self.halo = sum(self.lrn.reach[self.axis]) if self.lrn else 0
         self.shape = self.pooled_shape = self.pool.shape if self.pool else x.shape
         if self.pool and self.axis in self.pool.boundaries:
             raise ValueError(f"axis={axis} must not be one of those that the regions pool: {cells.axis}")
         biases = [per_channel("bias", others[-1], channels, self.dtype)] if "bias" in self.names else []
-        self.types, self.elementwise = (source, *biases, source), not (lrn or cells or self.is_gradient)
+        self.types = (source, *biases, source)
+        self.elementwise = not (lrn or cells or self.is_gradient)
         if self.is_gradient:
             grad = others[0]
             self.types = (source, dtypes.converted("grad", grad.dtype, self.dtype, REALS_AND_BOOL), *biases, source)
             if grad.shape != self.shape:
                 raise ValueError(f"grad has shape {grad.shape}, but must have that of the epilogue: {self.shape}")
-            self.shape, self.second = x.shape, Result((channels,), self.dtype, 0) if with_dbias else None
+            self.shape = x.shape
+            self.second = Result((channels,), self.dtype, 0) if with_dbias else None
 
     def segments(self, axis: int, chunks: Sequence[int]) -> list[Segment]:
         if self.pool and axis in self.pool.boundaries:
@@ -78,7 +80,7 @@ class Epilogue(LocalCall):
 
     def plan(self, order: Order) -> Plan:
         """The activation, and in the same kernel the step that follows it."""
-        activation, following = self.activation(self.full_shape, order), self.lrn or self.pool
+        activation, following = self.activation(self.wide.shape, order), self.lrn or self.pool
         if following is None:
             return activation
         plan = replace(following.plan(order), types=self.types)
@@ -96,7 +98,7 @@ class Epilogue(LocalCall):
         if self.pool:
             for axis, boundaries in self.pool.boundaries.items():
                 halos[axis] = int(np.diff(boundaries).max()) * (2 if self.pool.overlapping else 1)
-        chunks = stages.chunks_for(self.full_shape, halos, self.axis, order, backend.tile_bytes // self.work.itemsize)
+        chunks = stages.chunks_for(self.wide.shape, halos, self.axis, order, backend.tile_bytes // self.work.itemsize)
         return stages.prepare(backend, self, order, chunks, partial(self.stages_of, order))
 
     def stages_of(self, order: Order, tile: Tile) -> list[Stage]:
@@ -106,13 +108,13 @@ class Epilogue(LocalCall):
 
     def stages(self, order: Order, kept: list[range]) -> list[Stage]:
         """Of a call on one tile. LRN's halo is not pooled."""
-        out, box = len(self.names), list(map(range, self.full_shape))
+        (_, _, _, cells, _), box = self.options, list(map(range, self.wide.shape))
         box[self.axis] = kept[self.axis]
-        normalised = _buffer(0, self.work, self.full_shape, order)
-        pool = MaxPool(stand_in(tuple(map(len, box)), self.work), self.options[3], None)
+        normalised, out = Buffer(0, self.work, self.wide.shape), len(self.names)
+        pool = MaxPool(stand_in(tuple(map(len, box)), self.work), cells, None)
         return [
             Stage(self.plan(order), (*range(out), normalised)),
-            Stage(pool.plan(order), (_cropped(normalised, box, order), out)),
+            Stage(pool.plan(order), (normalised._replace(box=box), out)),
         ]
 
 
@@ -125,41 +127,32 @@ class EpilogueGrad(Epilogue):
 
     def stages(self, order: Order, kept: list[range]) -> list[Stage]:
         """It computes the forward steps again, and then goes back through them."""
-        (_, _, lrn, cells, _), activation, stages = self.options, self.activation(self.full_shape, order), []
-        activated, spare, other_spare = (_buffer(number, self.work, self.full_shape, order) for number in range(3))
-        wide, pooled = stand_in(self.full_shape, self.work), stand_in(self.pooled_shape, self.work)
-        x: int | Buffer
-        grad: int | Buffer
-        x, grad, *bias, dx = range(len(self.types))
+        (_, _, lrn, cells, _), wide, stages = self.options, self.wide, []
+        activation = self.activation(wide.shape, order)
+
+        def add(plan: Plan, *inputs: int | Buffer, to: int) -> Any:
+            result = Buffer(to, self.work, wide.shape)
+            stages.append(Stage(plan, (*inputs, result)))
+            return result
+
+        x, grad, *bias, dx = list[Any](range(len(self.types)))
         if self.types[1] != self.types[0]:
             conversion = MapPlan("map", (), "Copy", dtypes.working_float(*self.types[:2]), self.types[0])
-            grad = _buffer(3, self.dtype, self.pooled_shape, order)
+            grad = Buffer(3, self.dtype, self.pooled_shape)
             stages.append(Stage(conversion, (1, grad)))
         if lrn or cells:
-            stages.append(Stage(activation, (x, *bias, activated)))
-            x, bias = activated, []  # which has kept the signs of the sums
+            x, bias = add(activation, x, *bias, to=0), []  # which keeps the signs of the sums
         if cells:
-            pooled_from, to = (spare, other_spare) if self.lrn else (activated, spare)
-            if self.lrn:
-                stages.append(Stage(self.lrn.plan(order), (activated, spare)))
-            stages.append(Stage(MaxPoolGrad(wide, pooled, cells, None).plan(order), (pooled_from, grad, to)))
-            grad = to
+            normalised = add(self.lrn.plan(order), x, to=2) if self.lrn else x
+            pool_grad = MaxPoolGrad(wide, stand_in(self.pooled_shape, self.work), cells, None)
+            grad = add(pool_grad.plan(order), normalised, grad, to=1)
         if lrn:
-            stages.append(Stage(LrnGrad(wide, wide, *lrn).plan(order), (activated, grad, spare)))
-            grad = spare
-        x, grad = (_cropped(one, kept, order) if isinstance(one, Buffer) else one for one in (x, grad))
+            grad = add(LrnGrad(wide, wide, *lrn).plan(order), x, grad, to=2 if cells else 1)
+        if lrn or cells:
+            x, grad = x._replace(box=kept), grad._replace(box=kept)
         last = replace(activation, formula="BiasReluGrad" if bias else "ReluGrad", per_channel=len(bias))
         return [*stages, Stage(last, (x, grad, *bias, dx))]
 
 
 class BiasedEpilogueGrad(EpilogueGrad):
     names = ("x", "grad", "bias")
-
-
-def _buffer(number: int, dtype: DType, shape: Shape, order: Order) -> Buffer:
-    shape = tuple(shape[axis] for axis in order)
-    return Buffer(number, dtype, shape, tuple(map(range, shape)))
-
-
-def _cropped(buffer: Buffer, box: list[range], order: Order) -> Buffer:
-    return buffer._replace(box=tuple(box[axis] for axis in order))

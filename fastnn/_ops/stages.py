@@ -22,14 +22,15 @@ _SHORTEST_RUN = 256  # adjacent elements
 _ELEMENTS_PER_SUM = 256  # so that the tiles' sums are a small part of the input
 _FLOAT64 = np.dtype(np.float64)
 
-StagesOf = Callable[[Tile], list[Stage]]  # whose plans then get the types of their arrays
+StagesOf = Callable[[Tile], list[Stage]]  # with plans of any types, and buffers in index order
 
 
 def chunks_for(shape: Shape, halos: Sequence[int], channels: int, order: Order, room: int) -> list[list[int]]:
     """For each axis, such that a tile with its halos has about `room` elements.
 
     Axes without a halo are cut first, and that of the channels last. With room for 327,680, AlexNet's 32 x 96 x 55 x 55
-    is cut into its images, which fit. An image of 96 x 224 x 224 is then cut across its rows, into 25 bands.
+    is cut into its images, which fit. An image of 96 x 224 x 224 is cut into 10 bands of rows, which is as thin as
+    a halo of 6 allows, and then into 3 groups of channels.
     """
     extents = list(shape)
     per_channel = min(math.prod(shape) // shape[channels], _ELEMENTS_PER_SUM)
@@ -47,29 +48,32 @@ def chunks_for(shape: Shape, halos: Sequence[int], channels: int, order: Order, 
 
 
 def prepare(backend: Backend, call: LocalCall, order: Order, chunks: list[list[int]], stages_of: StagesOf) -> Kernel:
-    """If there is a second result, tiles write their sums to a table, in a row with those of the other channels."""
-    channels, rows = call.shape[call.axis], dict[tuple[range, ...], int]()
-    alike: dict[object, tuple[Tile, list[list[range]]]] = {}
+    """For a second result, tiles write their sums to a table. Those that differ only in their channels share a row."""
+    channels = call.shape[call.axis]
+    rows: dict[object, int] = {}
+    alike: dict[object, tuple[Tile, list[object]]] = {}
     for in_memory in itertools.product(*(call.segments(axis, chunks[axis]) for axis in order)):
         tile = [in_memory[place] for place in inverse(order)]
-        own = [(one.positions if call.is_gradient else one.cells)[one.kept.start : one.kept.stop] for one in in_memory]
-        spans = [*itertools.chain(*call.reads(tile, order)), *own]
+        computed = [one.positions if call.is_gradient else one.cells for one in in_memory]
+        result = [span[one.kept.start : one.kept.stop] for span, one in zip(computed, in_memory, strict=True)]
+        spans = [*itertools.chain(*call.reads(tile, order)), *result]
         if call.second:
-            kept = own.pop(order.index(call.axis))
-            start = channels * rows.setdefault(tuple(own), len(rows))
-            spans.append(range(start + kept.start, start + kept.stop))
+            own_channels = result.pop(order.index(call.axis))
+            start = channels * rows.setdefault(tuple(result), len(rows))
+            spans.append(range(start + own_channels.start, start + own_channels.stop))
         shape = tuple((len(one.positions), one.kept, one.boundaries) for one in tile)
-        alike.setdefault(shape, (tile, []))[1].append(spans)
+        _, boxes = alike.setdefault(shape, (tile, []))
+        boxes.append([(span.start, span.stop) for span in spans])
 
-    sums, groups = _FLOAT64 if len(rows) > 1 else call.dtype, []
+    sums = _FLOAT64 if len(rows) > 1 else call.dtype
     types = (*call.types, element_of("the result", sums)) if call.second else call.types
+    groups = []
     for first, boxes in alike.values():
         stages = stages_of(first)
         if call.second:
             total = BiasAddGrad(stand_in(tuple(len(one.kept) for one in first), call.dtype), call.axis, sums)
             stages.append(Stage(total.plan(order), (len(types) - 2, len(types) - 1)))
-        corners = np.array([[(span.start, span.stop) for span in spans] for spans in boxes], np.int64)
-        groups.append(TileGroup([_typed(stage, types) for stage in stages], corners))
+        groups.append(TileGroup([_completed(stage, types, order) for stage in stages], np.array(boxes, np.int64)))
     tiles = backend.prepare(StagedPlan("stages", types, groups))
     if len(rows) <= 1:
         return tiles
@@ -84,6 +88,12 @@ def prepare(backend: Backend, call: LocalCall, order: Order, chunks: list[list[i
     return run
 
 
-def _typed(stage: Stage, types: tuple[Element, ...]) -> Stage:
-    own = (element_of("x", one.dtype) if isinstance(one, Buffer) else types[one] for one in stage.arrays)
-    return Stage(replace(stage.plan, types=tuple(own)), stage.arrays)
+def _completed(stage: Stage, types: tuple[Element, ...], order: Order) -> Stage:
+    """With the types of its arrays in its plan, and its buffers' axes in memory order."""
+    arrays, own_types = list(stage.arrays), []
+    for number, one in enumerate(arrays):
+        own_types.append(element_of("x", one.dtype) if isinstance(one, Buffer) else types[one])
+        if isinstance(one, Buffer):
+            box = one.box or list(map(range, one.shape))
+            arrays[number] = one._replace(shape=tuple(one.shape[i] for i in order), box=[box[i] for i in order])
+    return Stage(replace(stage.plan, types=tuple(own_types)), tuple(arrays))
