@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import fastnn
 from fastnn import _reference as reference
-from fastnn._gpu import large_lrn
+from fastnn._gpu import window
 from fastnn._ops import execution
 
 PLAIN = {"size": 3, "axis": -1, "alpha": 1, "beta": 1, "bias": 1, "norm_by_size": False}
@@ -142,22 +142,21 @@ def test_planes_of_every_shape(cpu, size, alpha):
 
 
 @contextlib.contextmanager
-def without_room(tile_bytes, table_bytes):
-    """Makes small arrays take the way of windows that are too large for scratch."""
+def without_room(scratch_bytes, tables_share=1 / 4):
+    """Makes small arrays take the GPU's way for windows that are too large for shared memory."""
     with pytest.MonkeyPatch.context() as patch:
         execution.CACHE.clear()
-        patch.setattr(large_lrn, "scratch_limit", lambda _: -1)
-        patch.setattr(large_lrn, "_TILES_BYTES", tile_bytes)
-        patch.setattr(large_lrn, "_TABLES_BYTES", table_bytes)
-        patch.setattr(large_lrn, "_MOST_COST", 40)
+        patch.setattr(window, "_BUFFERS_BYTES", 0)
+        patch.setattr(window, "scratch_limit", lambda _: scratch_bytes)
+        patch.setattr(window, "_TABLES_SHARE", tables_share)
         yield
     execution.CACHE.clear()
 
 
-@given(st.data(), ar.shapes(max_rank=3, size=400), st.sampled_from([0, 300, 10**6]))
-def test_windows_too_large_for_scratch(nn, data, shape, table_bytes):
+@given(st.data(), ar.shapes(max_rank=3, size=400), st.sampled_from([0, 0.02, 0.5]))
+def test_windows_too_large_for_scratch(nn, data, shape, tables_share):
     x, settings = data.draw(ar.arrays(shape, SOURCES)), data.draw(options(len(shape)))
-    with without_room(20_000, table_bytes):
+    with without_room(20_000, tables_share):
         check_forward(nn, x, **settings)
         check_gradient(nn, random(shape), x, **settings)
 
@@ -166,7 +165,7 @@ def test_windows_too_large_for_scratch(nn, data, shape, table_bytes):
 def test_a_window_too_large_for_scratch_keeps_the_range_and_confines_a_nan(nn, dtype, scale):
     x = (random(900, "f8") * scale).astype(dtype)
     x[:300], x[-1] = 0, np.nan
-    with without_room(10_000, 10**6):
+    with without_room(10_000):
         check_forward(nn, x, **PLAIN | {"size": 201, "bias": 0})
         check_gradient(nn, random(900, dtype), x, **PLAIN | {"size": 201, "bias": 0, "beta": 0.5})
 
@@ -179,6 +178,10 @@ def test_extreme_alpha(nn, alpha, dtype):
     x = random((5, 40), dtype)
     check_forward(nn, x, **PLAIN | {"alpha": alpha, "beta": 0.3})
     check_gradient(nn, x[::-1], x, **PLAIN | {"alpha": alpha, "beta": 0.3})
+
+
+def test_without_alpha_a_square_that_overflows_does_no_harm(nn):
+    check_forward(nn, np.array([1e30, 2, 3], "f4"), **PLAIN | {"alpha": 0, "bias": 4, "beta": 0.5})
 
 
 @pytest.mark.parametrize("beta", [0.0, -0.5, -3.0, 1.7, 12.0, 400.0, 4e9])

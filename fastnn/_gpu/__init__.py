@@ -11,7 +11,7 @@ from fastnn._core.arguments import Shape
 from fastnn._core.backend import Array, Backend, Compute, Kernel
 from fastnn._core.dtypes import DType
 from fastnn._core.plans import LrnPlan, Plan, StagedPlan
-from fastnn._gpu import large_lrn, lrn, pool, reduce, stages
+from fastnn._gpu import lrn, pool, reduce, stages
 from fastnn._gpu import map as map_engine
 from fastnn._gpu.arguments import MOST_STRIDES, Operand, merged
 from fastnn._gpu.driver import Driver
@@ -88,7 +88,7 @@ class GpuBackend(Backend):
                 launch = launches[layouts] = self.bind(plan, arrays)
             launch(*arrays)
 
-        return large_lrn.within_scratch(self, plan, kernel) if isinstance(plan, LrnPlan) else kernel
+        return kernel
 
     def bind(self, plan: Plan, arrays: tuple[Array, ...]) -> Kernel:
         """The launches for arrays that lie like these."""

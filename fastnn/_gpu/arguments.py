@@ -87,7 +87,6 @@ def activation_fields(activation: MapPlan | None, bias: Operand) -> Fields | Non
         "has_bias": activation.per_channel,
         "wide_slope": activation.parameter,
         "narrow_slope": activation.parameter if activation.work == Element.FLOAT32 else 0,
-        "unused": None,
     }
 
 

@@ -15,8 +15,7 @@ from numpy.typing import NDArray
 from fastnn._core.backend import Array, Kernel
 from fastnn._core.layout import byte_bounds
 from fastnn._gpu import variants
-from fastnn._gpu.declarations import Fields, constant
-from fastnn._gpu.variants import Variant
+from fastnn._gpu.declarations import Fields, Variant, constant, pack
 
 _BLOCK = (constant("indexing.cuh", "THREADS"),)
 _OLDEST_CUPY = "14.1.0"
@@ -143,13 +142,11 @@ class CupyDriver:
     def wait_for_device(self) -> None:
         cupy.cuda.runtime.deviceSynchronize()
 
-    def bind(
-        self, variant: Variant, name: str, blocks: int, fields: Fields | list[int], shared_bytes: int = 0
-    ) -> Kernel:
+    def bind(self, variant: Variant, name: str, blocks: int, fields: Fields, shared_bytes: int = 0) -> Kernel:
         """A launch that lacks only its arrays."""
         with _LOADING:
             function, grid = _kernel(variant, name, self.current_device()), (blocks,)
-        struct = variants.parameters(variant, name, fields)
+        struct = pack(variant, name, fields)
         by_value = cupy.cuda.function.CNumpyArray(struct)  # or CuPy spends 4 µs on this in every launch
         return lambda *arrays: function(grid, _BLOCK, (*arrays, by_value), shared_mem=shared_bytes)
 

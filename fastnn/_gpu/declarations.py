@@ -18,7 +18,7 @@ import re
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,6 +30,11 @@ INCLUDE_PATH = (SOURCES, SOURCES.parents[1] / "_math")
 
 Fields = Mapping[str, Any]
 _SCALARS = {"bool": "?", "int": "i4", "unsigned": "u4", "i64": "i8", "u64": "u8", "float": "f4", "double": "f8"}
+
+
+class Variant(NamedTuple):
+    file: str
+    macros: tuple[str, ...]
 
 
 @cache
@@ -48,9 +53,9 @@ def constant(file: str, name: str) -> int:
     return int(_resolved(name, _definitions(file)))
 
 
-def pack(file: str, macros: tuple[str, ...], kernel: str, fields: Fields) -> NDArray[np.void]:
+def pack(build: Variant, kernel: str, fields: Fields) -> NDArray[np.void]:
     """The struct that a kernel takes, as an array of one element."""
-    struct = np.zeros(1, _struct_of(file, macros, kernel))
+    struct = np.zeros(1, _struct_of(*build, kernel))
     _fill(struct.reshape(()), fields, kernel)
     return struct
 

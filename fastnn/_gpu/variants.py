@@ -13,18 +13,14 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
 from fastnn._core.dtypes import Element
-from fastnn._gpu.declarations import INCLUDE_PATH, SOURCES, Fields, constant, pack
+from fastnn._gpu.declarations import INCLUDE_PATH, SOURCES, Variant, constant
 from fastnn._system import cache_folder
 
 # Without contraction, every build of an algorithm rounds alike.
 OPTIONS = ["--std=c++17", "--ftz=false", "--fmad=false", "--device-as-default-execution-space"]
 OLDEST_CAPABILITY = 70
 PACK_BYTES, _ANY_PACK = constant("elements.cuh", "PACK_BYTES"), constant("elements.cuh", "ANY_PACK")
-_CACHE_FORMAT = 2  # the binaries of the first lack their last byte
 
 # The element types that get builds of their own. Calls on any other, or on a mixture, share the build for Any.
 _OWN_BUILDS: dict[Element | None, str] = {
@@ -44,13 +40,7 @@ WORK_TYPES = {
     Element.FLOAT64: "double",
     Element.COMPLEX64: "Complex64",
     Element.COMPLEX128: "Complex128",
-    Element.EXTENDED: "Extended",
 }
-
-
-class Variant(NamedTuple):
-    file: str
-    macros: tuple[str, ...]
 
 
 class Storage(NamedTuple):
@@ -71,12 +61,6 @@ def variant(file: str, storage: Storage, **macros: str | int) -> Variant:
     macros |= {"ELEMENT": element, "STRIDED": storage.is_strided, "INDEX": index}
     values = {name: value if isinstance(value, str) else int(value) for name, value in sorted(macros.items())}
     return Variant(file, tuple(f"-D{name}={value}" for name, value in values.items()))
-
-
-def parameters(build: Variant, kernel: str, fields: Fields | list[int]) -> NDArray[np.void]:
-    if isinstance(fields, list):  # see words.py
-        return np.array([word % 2**64 for word in fields], np.uint64).view([("words", np.uint64, (len(fields),))])
-    return pack(build.file, build.macros, kernel, fields)
 
 
 def own_build(*types: Element) -> Element | None:
@@ -116,7 +100,7 @@ def cached_binary(
     variant: Variant, architecture: str, compiler: str, run: Callable[[str, str, list[str]], tuple[bytes, str]]
 ) -> Path:
     """The file of a build, which `run` compiles unless an earlier process has."""
-    facts = _CACHE_FORMAT, source_digest(), variant, OPTIONS, architecture, compiler
+    facts = source_digest(), variant, OPTIONS, architecture, compiler
     key = hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
     name = f"{key}.{'cubin' if architecture.startswith('sm_') else 'ptx'}"
     path = cache_folder() / name

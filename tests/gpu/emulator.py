@@ -15,6 +15,7 @@ from sampling import is_sampled
 
 from fastnn._core.layout import byte_bounds
 from fastnn._gpu import variants
+from fastnn._gpu.declarations import pack
 from fastnn._gpu.driver import THREADS
 from gpu import limits
 from gpu.builds import INCLUDE_PATH, built_once, texts_of
@@ -225,7 +226,7 @@ class Emulator:
         return limits.HAS_NVRTC and is_sampled(variant, one_in=8)
 
     def bind(self, variant, name, blocks, fields, shared_bytes=0):
-        by_value = variants.parameters(variant, name, fields)
+        by_value = pack(variant, name, fields)
 
         def kernel(*arrays):
             if self.checks_limits(variant):

@@ -37,4 +37,12 @@ KERNEL two_tables(float* y, BY_VALUE Words<1> p) { p.word[0] ? reverse_numbers<i
 
 KERNEL long_parameters(float* y, BY_VALUE Words<512> p) { *y = p.word[511]; }
 
+// The launch code does not see a field with a default.
+struct WithDefault {
+    i64 word[1];
+    i64 unread = 0;
+};
+
+KERNEL unread_field(float* y, BY_VALUE WithDefault p) { *y = p.word[0]; }
+
 extern "C" __global__ void __launch_bounds__(128) small_blocks(float* y, BY_VALUE Words<1> p) { *y = p.word[0]; }

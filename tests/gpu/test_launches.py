@@ -98,7 +98,7 @@ def test_a_window_too_large_for_scratch_frees_its_tables_at_once(gpu, monkeypatc
     monkeypatch.setattr(gpu.driver, "empty", lambda *given: (a := empty(*given), arrays.append(weakref.ref(a)))[0])
     gc.disable()
     try:
-        with without_room(10_000, 10**6):
+        with without_room(10_000):
             fastnn.lrn_grad(x, x, 201, axis=0)
         assert len(arrays) > 10
         assert not any(array() is not None for array in arrays)

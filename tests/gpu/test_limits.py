@@ -18,11 +18,11 @@ FAULTY = Variant(str(Path(__file__).with_name("faulty.cu")), ("-DINDEX=int",))
 ROOM = limits.SHARED_BYTES - 2 * 1024  # beside the kernel's tables
 
 
-def launch(name="two_tables", blocks=1, words=1, shared_bytes=ROOM):
+def launch(name="two_tables", blocks=1, shared_bytes=ROOM):
     driver = Emulator()
     driver.checks_limits = lambda _: True
     y = driver.empty((256,), np.dtype("f4"))
-    driver.bind(FAULTY, name, blocks, [0] * words, shared_bytes)(y)
+    driver.bind(FAULTY, name, blocks, {"word": []}, shared_bytes)(y)
     return y
 
 
@@ -35,8 +35,8 @@ def test_a_launch_may_take_all_shared_memory():
     [
         ({"shared_bytes": ROOM + 1}, "2048 static and 47105 dynamic bytes"),
         ({"name": "small_blocks"}, "for at most 128"),
-        ({"words": 2}, "24 bytes of parameters, where the kernel takes 16"),
-        ({"name": "long_parameters", "words": 512}, "4104 bytes of parameters"),
+        ({"name": "unread_field"}, "16 bytes of parameters, where the kernel takes 24"),
+        ({"name": "long_parameters"}, "4104 bytes of parameters"),
         ({"blocks": 0}, "grid of 0 blocks"),
         ({"blocks": 2**31}, "grid of 2147483648 blocks"),
     ],
@@ -54,11 +54,11 @@ def test_a_gradient_of_mixed_types_whose_box_fills_shared_memory(nn, dtypes):
 
 
 @pytest.mark.parametrize("dtypes", [("f4", "f8"), ("f8", "f4"), ("f8", "f8")], ids="-".join)
-@pytest.mark.parametrize("size", [13, 700])
+@pytest.mark.parametrize("size", [13, 150])
 def test_lrn_fits_at_lengths_near_a_full_box(dtypes, size):
     with recording() as launches:
-        for length in [*range(1450, 4200, 29), 10**5]:
+        for length in [*range(700, 3200, 29), 10**5]:
             x, grad = (np.empty(length, dtype).view(DeviceArray) for dtype in dtypes)
             fastnn.lrn(x, size, axis=0)
             fastnn.lrn_grad(grad, x, size, axis=0)
-    assert {launch.name for launch in launches} == {"lrn"}
+    assert {launch.name for launch in launches} == {"window"}

@@ -1,5 +1,7 @@
 """Which kernels a call takes, and that they agree whatever the arrays' layout."""
 
+import weakref
+
 import arrays as ar
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ from test_views import VIEWS, in_the_same_order
 
 import fastnn
 from fastnn import _reference as reference
+from fastnn._devices import BACKENDS
 from fastnn._gpu import arguments
 from fastnn._ops.execution import CACHE
 from gpu.emulator import DeviceArray
@@ -47,7 +50,8 @@ def total(shape, axis, view=()):
     fastnn.reduce_sum(blank(shape)[view], axis)
 
 
-SMALL_LRN, GENERAL_LRN = ["small_lrn"] * 2, ["lrn"] * 4
+SMALL_LRN, GENERAL_LRN = ["small_window"] * 2, ["window"] * 2
+LONG_PASS = ["apply", *["join_blocks"] * 4, "join_piece"]
 SMALL_POOL, GENERAL_POOL = ["small_pool"] * 4, ["pool", "pool", "pool_gradient", "pool", "pool_gradient"]
 
 
@@ -60,6 +64,7 @@ SMALL_POOL, GENERAL_POOL = ["small_pool"] * 4, ["pool", "pool", "pool_gradient",
         (lrn, [(16, 96, 9, 9), 1, 12], GENERAL_LRN),
         (lrn, [(16, 96, 9, 9), (2, 3), 3], GENERAL_LRN),
         (lrn, [(16, 96, 9, 9), 1, 5, "f8"], GENERAL_LRN),
+        (lrn, [(2, 50_000), 1, 9001], [*LONG_PASS, "apply", *LONG_PASS, *LONG_PASS, *LONG_PASS, "apply"]),
         (pool, [(64, 96, 60, 60), (2, 3)], SMALL_POOL),
         (pool, [(16, 60, 60, 3), (1, 2), 2.5, "f2"], SMALL_POOL),
         (pool, [(16, 9000), 1], SMALL_POOL),
@@ -92,9 +97,9 @@ def test_the_kernels_of_a_call(call, given, kernels):
         (None, None, ["map"]),
         (None, 2, ["small_pool"]),
         (None, 9, ["pool"]),
-        ({}, None, ["small_lrn"]),
-        ({}, 2, ["small_lrn", "small_pool"]),
-        ({"size": 13}, 2, ["map", "lrn", "lrn", "small_pool"]),
+        ({}, None, ["small_window"]),
+        ({}, 2, ["small_window", "small_pool"]),
+        ({"size": 13}, 2, ["map", "window", "small_pool"]),
     ],
 )
 def test_the_epilogues_kernels(lrn, stride, kernels):
@@ -198,6 +203,47 @@ def test_small_cells_in_many_tiles(gpu, data, dtype, overlapping, inner):
     test_pool.check_average(
         nn.fractional_avg_pool_grad(grad, regions), reference.fractional_avg_pool_grad, grad, regions
     )
+
+
+def usage_of(function, shape, axis, size):
+    """The most bytes of scratch at a time, and the threads for each element."""
+    x, used = blank(shape), {"now": 0, "most": 0, "threads": 0}
+
+    def empty(shape, dtype):
+        array = blank(shape, dtype)
+        used.update(now=used["now"] + array.nbytes, most=max(used["most"], used["now"] + array.nbytes))
+        weakref.finalize(array, lambda size: used.update(now=used["now"] - size), array.nbytes)
+        return array
+
+    with recording(checks_limits=False):
+        driver = BACKENDS[DeviceArray].driver
+        driver.empty = empty
+        driver.launch = lambda _, __, blocks, threads, *___: used.update(threads=used["threads"] + blocks * threads)
+        function(*[x] * (2 if function is fastnn.lrn_grad else 1), size, axis=axis, out=blank(shape))
+    return used["most"], used["threads"] / x.size
+
+
+@pytest.mark.parametrize("function", [fastnn.lrn, fastnn.lrn_grad])
+@pytest.mark.parametrize(
+    ("shape", "axis", "size"),
+    [
+        ((8_000_000,), 0, 700_001),
+        ((200_000, 20), 0, 10**9),
+        ((2500, 2500), (0, 1), 301),
+        ((2500, 2500), (0, 1), 10**9),
+        ((150, 150, 150), (0, 1, 2), 31),
+        ((40,) * 4, (0, 1, 2, 3), 31),
+        ((18,) * 5, (0, 1, 2, 3, 4), 10**9),
+    ],
+)
+def test_scratch_is_bounded_for_any_window(function, shape, axis, size):
+    assert 0 < usage_of(function, shape, axis, size)[0] <= (16 << 20) + 4 * np.prod(shape) / 20
+
+
+@pytest.mark.parametrize("function", [fastnn.lrn, fastnn.lrn_grad])
+def test_the_work_does_not_follow_a_long_window(function):
+    work = [usage_of(function, (30_000_000,), 0, size)[1] for size in (10**6, 10**7, 10**8)]
+    assert max(work) < 2 * work[0]
 
 
 def test_lrn_of_large_activations_does_not_drift_along_a_deep_axis(gpu):

@@ -46,7 +46,7 @@ struct Activation {
     PerChannel bias;
     i64 has_bias;
     double wide_slope;
-    float narrow_slope, unused;
+    float narrow_slope;
 
     template <class T> INLINE T bias_at(const void* data, Index number) const {
         return has_bias ? bias.at<T>(data, number) : T(-0.0);
@@ -54,11 +54,4 @@ struct Activation {
     template <class T> INLINE T operator()(T sum) const {
         return rectified(sum, sum, same<T, float> ? T(narrow_slope) : T(wide_slope));
     }
-};
-
-// What a build without ACTIVATES has in its place.
-struct NoActivation {
-    i64 unused;
-    template <class T> INLINE T bias_at(const void*, Index) const { return T(-0.0); }
-    template <class T> INLINE T operator()(T sum) const { return sum; }
 };
