@@ -5,10 +5,15 @@ BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 export FASTNN_BUILD_ALL := 1
 CYTHON := $(shell find fastnn -name '*.pyx' -o -name '*.px[di]')
-# JAX, TensorFlow, Dask and whole programs reach no native code that the other tests do not.
-NATIVE_TESTS := -k "not (gpu or emulated or cuda or jax or tensorflow or dask or programs or documents)"
+HEADERS := $(shell find fastnn -name '*.h' -o -name '*.hpp')
+PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
+# The others reach no native code that these tests do not. A file that is ignored imports no framework.
+NATIVE_TESTS := $(foreach name,gpu jax tensorflow dask programs documents,--ignore-glob 'tests/*$(name)*')
+NATIVE_TESTS += -k "not (gpu or emulated or cuda or jax or tensorflow or dask \
+    or compiles or either_order or data_loader or (guest and pytorch))"
+SANITIZED := build/sanitize$(if $(FASTNN_TEST_FULL),-full)
 
-.PHONY: demo docs test test-gpu sanitize sdist wheel bench lint clean
+.PHONY: demo docs test test-gpu test-full sanitized-build sanitize sdist wheel bench lint clean
 .SECONDARY:
 
 demo: .venv/built .venv/group-demo
@@ -18,18 +23,27 @@ docs: .venv/built .venv/group-docs
 	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs build/docs
 
 test: .venv/built .venv/group-test build/onnxruntime
-	$(BIN)/python -m pytest -n auto --maxprocesses 4
+	$(PYTEST)
 
 test-gpu: .venv/built .venv/group-test
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 -k "gpu or emulated or cuda"
+	$(PYTEST) -k "gpu or emulated or cuda"
+
+# Every case, where `test` and `sanitize` run a sample.
+test-full:
+	$(MAKE) test sanitize FASTNN_TEST_FULL=1
+
+# Of the machine's best instruction set alone, except in the full run.
+sanitized-build: .venv/group-build
+	FASTNN_SANITIZE=1 FASTNN_BUILD_ALL=$(FASTNN_TEST_FULL) \
+	$(BIN)/python setup.py --quiet build --build-base $(SANITIZED) --build-lib $(SANITIZED)/lib
 
 # Python is not built with the sanitizers, so their runtime is preloaded, and what it never frees is no leak.
-sanitize: .venv/group-test .venv/group-build
-	FASTNN_SANITIZE=1 $(BIN)/python setup.py --quiet build --build-base build/sanitize --build-lib build/sanitize/lib
-	PYTHONPATH=$(CURDIR)/build/sanitize/lib PYTHONSAFEPATH=1 FASTNN_SANITIZE=1 FASTNN_TEST_EXAMPLES=50 \
+sanitize: .venv/group-test sanitized-build
+	PYTHONPATH=$(CURDIR)/$(SANITIZED)/lib PYTHONSAFEPATH=1 FASTNN_SANITIZE=1 \
+	FASTNN_TEST_EXAMPLES=$(if $(FASTNN_TEST_FULL),50,25) \
 	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 \
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 --capture=sys $(NATIVE_TESTS)
+	$(PYTEST) --capture=sys $(NATIVE_TESTS)
 
 sdist: .venv/group-build LICENSE-gcc-runtime.txt
 	$(BIN)/python -m build --no-isolation --sdist
@@ -76,6 +90,7 @@ build/onnxruntime:
 	$(BIN)/python -m pip install --quiet --group $*
 	touch $@
 
-.venv/built: setup.py pyproject.toml fastnn/_reduce.py $(CYTHON) $(wildcard fastnn/*/*.h fastnn/*/*/*.h*) .venv/created
-	$(BIN)/python -m pip install --editable .
+# Each group brings NumPy. Without dependencies, this can run while pip installs one.
+.venv/built: setup.py pyproject.toml fastnn/_reduce.py $(CYTHON) $(HEADERS) .venv/created
+	$(BIN)/python -m pip install --no-deps --editable .
 	touch $@

@@ -83,7 +83,8 @@ class BuildKernels(build_ext):
 
     def build_extensions(self) -> None:
         if not os.environ.get("FASTNN_BUILD_ALL"):
-            unwanted = INSTRUCTION_SETS.keys() - {"baseline", self.best_instruction_set()}
+            best = self.best_instruction_set()
+            unwanted = INSTRUCTION_SETS.keys() - ({best} if CHECKED else {"baseline", best})
             self.extensions[:] = [one for one in self.extensions if one.name.rpartition("_")[2] not in unwanted]
         threads = next(extension for extension in self.extensions if extension.name.endswith(".threads"))
         threads.libraries = ["pthread"]

@@ -171,6 +171,7 @@ def test_the_gil_is_released():
     assert any(start + margin < moment < end - margin for moment in ticks)
 
 
+@pytest.mark.skipif("FASTNN_SANITIZE" in os.environ, reason="that build may lack the baseline")
 def test_the_instruction_set_can_be_capped():
     assert "instruction set: baseline" in output("import fastnn; fastnn.show_config()", FASTNN_ISA="baseline")
     assert "FASTNN_ISA='sse9' must be one of" in python("import fastnn", FASTNN_ISA="sse9").stderr

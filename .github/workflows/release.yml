@@ -12,13 +12,15 @@ permissions:
 jobs:
   test:
     runs-on: ubuntu-24.04
-    timeout-minutes: 60
+    timeout-minutes: 120
     steps:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
       - run: .ci/run
+      - run: make test-full
+        if: github.ref_type == 'tag'
 
   sdist:
     if: github.ref_type == 'tag'
