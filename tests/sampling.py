@@ -44,8 +44,8 @@ def choices_of(item):
 def left_out(items, exempt_devices):
     """The cases marked `full`, and those of each `sampled` test that its sample can do without.
 
-    With `sampled`, each value of each parameter runs, and with `sampled(together=2)` each pair of values.
-    The back end counts as a parameter.
+    With `sampled`, each value of each parameter runs, and with `sampled(together=2)` each pair of values;
+    `sampled(together=0)` runs one case. The back end counts as a parameter.
     """
     dropped, tests = set(), collections.defaultdict(dict)
     for item in items:

@@ -13,6 +13,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from interpreters import needs_plain_malloc
+from sampling import only_in_full
 
 import fastnn
 
@@ -127,10 +128,12 @@ def run_example(*arguments):
     return subprocess.check_output(command, cwd=ROOT / "examples", env=one_thread, text=True, timeout=900)
 
 
-def test_digits_train_to_the_same_accuracy():
+@pytest.mark.parametrize("setting", ["digits.EPOCHS = 3", *only_in_full("")])
+def test_digits_train_to_the_same_accuracy(setting):
     for module in ("torch", "sklearn", "tqdm"):
         pytest.importorskip(module)
-    before, after = map(float, re.findall(r"([\d.]+)% right", run_example("digits.py")))
+    printed = run_example("-c", f"import digits\n{setting}\ndigits.main()")
+    before, after = map(float, re.findall(r"([\d.]+)% right", printed))
     assert before > 90
     assert after == pytest.approx(before, abs=1)
 

@@ -312,6 +312,7 @@ def test_out_may_be_an_input(device):
         assert_same_bits(device.get(forward(out=x)), device.get(y))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("shape", "steps"),
     [

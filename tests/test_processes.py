@@ -60,7 +60,7 @@ def test_a_fork_while_other_threads_compute(expected):
 
 
 @needs_linux
-@pytest.mark.parametrize("imports", ["torch", "torch, fastnn", "fastnn, torch"])
+@pytest.mark.parametrize("imports", ["torch", "fastnn, torch", *only_in_full("torch, fastnn")])
 def test_a_fork_after_only_pytorchs_threads_ran(expected, imports):
     needs("torch")
     code = f"""

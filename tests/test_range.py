@@ -138,6 +138,7 @@ def test_variances_on_dask(table, has_gaps, parts):
     check_variances(OnDask(parts), table, has_gaps)
 
 
+@pytest.mark.sampled(together=2)
 @pytest.mark.parametrize("name", ["reduce_std", "reduce_moments"])
 @pytest.mark.parametrize(
     ("shape", "axis"), [((3, 200_001), 1), ((70_003, 3), 0), ((600, 700), 0), ((2,) * 15, tuple(range(1, 15, 2)))]

@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 from arrays import random
+from sampling import only_in_full
 
 import fastnn
 from fastnn import _reference
@@ -78,7 +79,7 @@ def test_values_and_gradients(operation, mode, dtype):
         np.testing.assert_allclose(np.asarray(result).astype("f4"), core.astype("f4"), 0, tolerance)
 
 
-@for_each_operation
+@pytest.mark.parametrize("operation", ["lrn", "max", "avg", *only_in_full("box", "block")])
 def test_derivatives_of_both_modes_and_the_second_order(operation, float64):
     check_grads(bound(ours, operation), [jnp.asarray(X, "f8")], 2, eps=1e-6)
 

@@ -79,6 +79,7 @@ def check_shard_map_with_either_operand_replicated(specs, check_vma):
     assert_agree(results(EPILOGUE), results(PLAIN_EPILOGUE))
 
 
+@pytest.mark.sampled(together=0)
 @for_each_pair
 def check_transforms_inside_shard_map(function, plain):
     def mapped(function):
@@ -110,6 +111,7 @@ def check_shard_map_over_some_axes(kind):
     assert_agree(results, on_one_device(plain))
 
 
+@pytest.mark.sampled(together=0)
 @for_each_pair
 def check_pmap(function, plain):
     def results(function):

@@ -147,6 +147,7 @@ def test_what_is_not_linear_has_no_transpose():
         jax.linear_transpose(partial(ours.lrn, axis=1), X)(X)
 
 
+@pytest.mark.sampled(together=0)
 @for_each_pair
 def test_an_export_with_symbolic_lengths(function, plain):
     batch, channels = export.symbolic_shape("batch, channels")

@@ -63,6 +63,7 @@ def test_lrn_in_float32(norm):
     check_bounds(np.float32, np.float64, norm, 2e-6)
 
 
+@pytest.mark.sampled
 @pytest.mark.skipif(np.finfo(np.longdouble).maxexp <= 1024, reason="the oracle needs a wider range than float64's")
 @pytest.mark.parametrize("norm", ["default", "no bias"])
 @pytest.mark.parametrize(("dtype", "bound"), [(np.float32, 2e-6), (np.float64, 1e-14)])

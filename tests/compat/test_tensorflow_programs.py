@@ -97,6 +97,7 @@ def test_the_hessian_of_a_bias(mode, dtype):
     assert rows.numpy().tolist() == [36, 48]
 
 
+@pytest.mark.sampled
 @eager_and_in_graphs
 @pytest.mark.parametrize(
     "function",

@@ -132,7 +132,7 @@ def mirrored_worker(cluster, task):
 
 
 @pytest.mark.parametrize(
-    "scenario", [placed_on_workers, under_mirrors, *only_in_full(under_a_parameter_server, under_mirrored_workers)]
+    "scenario", [placed_on_workers, *only_in_full(under_mirrors, under_a_parameter_server, under_mirrored_workers)]
 )
 def test_a_cluster_gives_tensorflows_values(scenario):
     code = f"""
