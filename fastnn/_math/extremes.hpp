@@ -23,6 +23,7 @@ template <class T, bool LARGEST> struct Extreme {
     static INLINE Extreme identity() { return {LARGEST ? lowest<T>() : highest<T>()}; }
     static INLINE Extreme of(Vec<T> value) { return {value}; }
     INLINE Extreme join(Extreme other) const { return {extreme<LARGEST>(other.value, value)}; }
+    INLINE Vec<T> result() const { return value; }
 };
 
 // Of the values' bits, less the sign of a floating one: so only a zero gives 0.

@@ -14,6 +14,7 @@ template <class T> struct Sum {
     static INLINE Sum identity() { return {Vec<T>{}}; }
     static INLINE Sum of(Vec<T> value) { return {value}; }
     INLINE Sum join(Sum other) const { return {sum + other.sum}; }
+    INLINE Vec<T> result() const { return sum; }
 };
 template <class T> constexpr bool ignores_zeros<Sum<T>> = true;
 

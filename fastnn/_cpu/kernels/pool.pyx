@@ -1,401 +1,407 @@
-"""Fractional pooling and its gradients, tile by tile.
+"""The pool engine: an accumulator over cells, and the gradients' way back. A task is one tile.
 
-Pooling is separable: a tile takes one pass for each pooled axis, in cache. The average's gradient is the
-same with the roles of cells and positions swapped. The maximum's gradient finds where each maximum came
-from, and routes the gradients to the part of the result that the tile owns.
+Pooling is separable, so a tile takes one pass for each pooled axis, in cache. The average's gradient is the same with
+cells and positions swapped. The maximum's gradient finds each cell's winner, and then routes the gradients to those.
 
-A cell too large for the cache is a tile by itself. It is pooled in pieces, and then the pieces' results are.
+Scratch is a stack: what a function takes from its own copy is free again when it returns.
 """
 
 cimport cython
 from cython.parallel cimport prange
-from libc.math cimport exp2
-from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t, uintptr_t
-from libc.string cimport memcpy
+from libc.math cimport isfinite
+from libc.stdint cimport int32_t, int64_t, uint64_t
 
+from fastnn._cpu.runtime.threads cimport Job, Scratch, Team, ceil_div, padded_bytes
 from fastnn._cpu.tiles.boxes cimport (
-    Box, copy_box, count_tiles, even_extent, fetch_box, find_tile, locate, run_length, stride_of, volume,
-    volume_between, write_box,
+    Box, copy_box, count_tiles, even_extent, fetch_box, find_tile, list_in_order, locate, run_length, stride_of,
+    target_box, volume, volume_between, write_box,
 )
-from fastnn._cpu.tiles.cell_tiles cimport (
-    AVERAGE, AVERAGE_GRAD, MAXIMUM, MAXIMUM_GRAD, Kind, choose_tiles, line_of, tiled,
+from fastnn._cpu.tiles.cells cimport (
+    TILE, Grid, cell_width, cells_of, grow_tile, list_cells, list_positions, positions_of,
 )
-from fastnn._cpu.tiles.cells cimport Grid, cell_end, cells_of, in_index_order, list_cells, list_positions, positions_of
 from fastnn._cpu.tiles.operand cimport FLOAT32, FLOAT64, INT64, ElementType, Operand, size_of
-from fastnn._cpu.tiles.routes cimport Routes, gather_gradients, scatter_gradients
-from fastnn._cpu.runtime.threads cimport Job, Scratch, Team, padded_bytes
+from fastnn._cpu.tiles.views cimport as_rows, take
 
 
 cdef extern from "pool_rows.hpp" namespace "fastnn" nogil:
-    const int VECTOR_BYTES
-    cdef struct Prefetcher:
-        uintptr_t next, end
+    const int VECTOR_BYTES, LIST_SLACK, SHORT_INNER
     cdef struct Pass:
-        int64_t outer, length, inner, outputs
-        const int32_t* first
-        const int32_t* last
-        Prefetcher* prefetcher
-        void* spare
-        int64_t spare_bytes
-    void pool_maximum[T](T* to, const T* values, const Pass& p)
-    void pool_first_maximum[T](T* to, const T* values, void* indices_to, const void* indices, const Pass& p)
-    void pool_total[T](T* to, const T* values, const Pass& p, bint compensated)
-    void multiply_row[T](T* to, const T* values, T factor, int64_t count)
-    void divide_rows[T](T* to, const T* values, const T* row_factors, int64_t rows, const T* factors, int64_t count)
+        int64_t outer, length, inner, outputs, widest
+        int32_t* first
+        int32_t* last
+        const void* upcoming
+    void pool_maxima[T](T* to, const T* values, Pass p)
+    void pool_sums[T](T* to, const T* values, Pass p)
+    void pool_winners[T](T* to, T* places_to, const T* values, const T* places, Pass p)
+    void gather_line[T](T* to, int64_t place, const T* places, const T* grads, const int64_t* rows, Pass p)
     bint has_overflowed()
-    void keep_finite[T](T* second, const T* first, int64_t count)
 
 ctypedef fused real:
     float
     double
 
-ctypedef fused ordered:
-    float
-    double
-    int64_t
+ctypedef fused summed:
+    real
     uint64_t
 
+ctypedef fused ordered:
+    summed
+    int64_t
+
+cdef enum Kind:
+    MAXIMUM, MAXIMUM_GRAD, AVERAGE, AVERAGE_GRAD
+
+KINDS = {"max_pool": MAXIMUM, "max_pool_grad": MAXIMUM_GRAD, "avg_pool": AVERAGE, "avg_pool_grad": AVERAGE_GRAD}
+
 cdef enum:
-    LARGE_CELL = 1 << 13  # elements
-    PLAIN_TERMS = 5  # the most that are added along an axis without compensation
-
-# A thread's scratch. Passes take turns between the two of a pair.
-cdef enum:
-    INPUT, VALUES, OTHER_VALUES, INDICES, OTHER_INDICES, EXTRA, PIECE_VALUES, PIECE_INDICES
-    FIRST, LAST, TRANSPOSED, PREFETCHER
-    COUNTED  # where the line starts whose counts are in OTHER_INDICES, and its extents
-    RESULT  # no buffer, but where the last pass writes, if not null
-    BUFFERS
-
-cdef struct Pooled:
-    const void* values
-    void* indices  # for the maximum's gradient: where in the input box each value stands
-
-
-def max_pool(plan, Operand x, Operand out):
-    return Pooling(MAXIMUM, plan, x, None, out)
-
-
-def max_pool_grad(plan, Operand x, Operand grad, Operand out):
-    return Pooling(MAXIMUM_GRAD, plan, x, grad, out)
-
-
-def avg_pool(plan, Operand x, Operand out):
-    return Pooling(AVERAGE, plan, x, None, out)
-
-
-def avg_pool_grad(plan, Operand grad, Operand out):
-    return Pooling(AVERAGE_GRAD, plan, None, grad, out)
+    VALUES = 0  # accumulators are [field, element]; only winners have the second field
+    PLACES = 1
+    LARGE_CELL = 1 << 13  # elements; a larger one is pooled in pieces
+    LARGE_CELL_LANES = 16  # carried elements that it is pooled for at a time
 
 
 @cython.final
 cdef class Pooling(Job):
     cdef Kind kind
-    cdef Operand x, grad, out
-    cdef Operand full, source  # x; or else the result that has its shape, and the gradient
+    cdef Operand input, grad, out  # the input is x, or for the average's gradient that of the cells
     cdef ElementType type, grad_type  # that values, and gradients, are computed in
+    cdef int fields, passes
+    cdef int axis_of_pass[3]
     cdef Grid grid
-    cdef Box shape  # the extents of a tile
-    cdef int by_pass[3]
-    cdef bint large_cells
-    cdef int64_t capacity  # the elements of a buffer
-    cdef int64_t tiles, transposed_bytes
-    cdef int64_t buffer_start[BUFFERS]
+    cdef Box whole, shape  # what is cut into tiles, and their extents
+    cdef int64_t capacity, list_length  # the most elements in a buffer, and in a list of first or last terms
+    cdef bint has_large_cells
+    cdef bint adds_in_memory_order  # gradients that meet add up in index order, so that every layout rounds alike
 
-    def __cinit__(self, Kind kind, plan, Operand x, Operand grad, Operand out):
-        self.kind, self.x, self.grad, self.out, self.grid.overlap = kind, x, grad, out, plan.overlapping
-        self.full, self.source = (out, grad) if x is None else (x, x)
+    def __cinit__(self, plan, Operand input, *others):
+        self.kind, self.input, self.out = KINDS[plan.kernel], input, others[len(others) - 1]
+        self.type, self.grad_type, self.fields = plan.work, plan.grad_work, 1
+        pooled = sorted(plan.index_order)
+        self.adds_in_memory_order = tuple(pooled) == plan.index_order or not plan.overlapping
+        # The passes that are cheapest for each element go where the elements are many. But the first maximum in index
+        # order is the first of the rows' first maxima, so there the last index leads.
+        if self.kind == AVERAGE_GRAD:
+            pooled = pooled[::-1]
+        elif self.kind == MAXIMUM_GRAD:
+            pooled, self.grad, self.fields = plan.index_order[::-1], others[0], 2
+        for axis in pooled:
+            self.axis_of_pass[self.passes] = axis
+            self.passes += 1
+        self.read_grid(plan)
+        self.choose_tiles()
+
+    cdef read_grid(self, plan):
+        cdef Grid* grid = &self.grid
         cdef const int64_t[::1] boundaries
-        cdef int axis = 0, i
-        cdef int64_t cell, cell_volume = 1
-        for self.grid.positions.extent[axis], bounds in plan.axes:
-            self.grid.cells.extent[axis], self.grid.widest[axis] = self.grid.positions.extent[axis], 1
+        cdef int64_t cell
+        cdef int axis
+        grid.overlap, in_index_order = plan.overlapping, iter(plan.index_order)
+        grid.positions.rank = grid.cells.rank = len(plan.axes)
+        for axis, (length, bounds) in enumerate(plan.axes):
+            grid.positions.extent[axis] = grid.cells.extent[axis] = length
+            grid.widest[axis], grid.index_order[axis] = 1, axis
             if bounds is not None:
                 boundaries = bounds  # the plan keeps it alive
-                self.grid.boundaries[axis], self.grid.cells.extent[axis] = &boundaries[0], boundaries.shape[0] - 1
-                for cell in range(self.grid.cells.extent[axis]):
-                    self.grid.widest[axis] = max(
-                        self.grid.widest[axis], cell_end(&self.grid, axis, cell) - boundaries[cell]
-                    )
-                cell_volume *= self.grid.widest[axis]
-                self.by_pass[self.grid.axes] = axis
-                self.grid.axes += 1
-            axis += 1
-        self.grid.positions.rank = self.grid.cells.rank = axis
-        for i in range(self.grid.axes):
-            self.grid.by_index[i] = plan.index_order[i]
-        self.large_cells = kind != AVERAGE_GRAD and cell_volume > LARGE_CELL
+                grid.boundaries[axis], grid.cells.extent[axis] = &boundaries[0], boundaries.shape[0] - 1
+                grid.index_order[axis] = next(in_index_order)
+                for cell in range(grid.cells.extent[axis]):
+                    grid.widest[axis] = max(grid.widest[axis], cell_width(grid, axis, cell))
 
-        # The passes that are cheapest for each element go where the elements are many. But the first
-        # maximum in index order is the first of the rows' first maxima, so there the last index leads.
-        if kind == AVERAGE_GRAD:
-            self.by_pass[0], self.by_pass[self.grid.axes - 1] = self.by_pass[self.grid.axes - 1], self.by_pass[0]
-        elif kind == MAXIMUM_GRAD:
-            for i in range(self.grid.axes):
-                self.by_pass[i] = self.grid.by_index[self.grid.axes - 1 - i]
+    cdef void choose_tiles(self) noexcept:
+        self.shape = self.whole = self.grid.positions if self.kind == AVERAGE_GRAD else self.grid.cells
+        cdef int64_t cell_volume = 1, lanes = 1, longest = 1
+        cdef int axis, last = self.whole.rank - 1
+        for axis in range(self.whole.rank):
+            cell_volume *= self.grid.widest[axis]
+            self.shape.extent[axis] = 1
+        if cell_volume > LARGE_CELL and self.type == FLOAT32 and self.kind != MAXIMUM:
+            self.type = FLOAT64  # which holds any count and any place
 
-        self.type = plan.work
-        self.grad_type = plan.grad_work
-        # Indices are as wide as the values, and a large cell's need 64 bits. So does the count of its elements.
-        if cell_volume > LARGE_CELL and self.type == FLOAT32 and kind != MAXIMUM:
-            self.type = FLOAT64
-        self.lay_out_scratch()
+        self.has_large_cells = cell_volume > LARGE_CELL and self.kind != AVERAGE_GRAD
+        if self.has_large_cells:
+            if not self.grid.boundaries[last]:
+                self.shape.extent[last] = lanes = even_extent(self.whole.extent[last], LARGE_CELL_LANES)
+            # A piece is at least a quarter of a tile, or else a whole cell. The pieces' results must fit too.
+            self.capacity = max(<int64_t>TILE, (4 * cell_volume * lanes // TILE + 1) * lanes)
+        else:
+            self.capacity = grow_tile(
+                &self.shape, &self.grid, self.kind != AVERAGE_GRAD, self.kind in (MAXIMUM_GRAD, AVERAGE_GRAD))
 
-    cdef void lay_out_scratch(self) noexcept:
-        self.capacity = choose_tiles(&self.shape, &self.grid, self.kind, self.large_cells)
-        cdef int64_t longest = 1, pieces = 1, total = 0, size
-        cdef int axis, buffer
-        for axis in range(self.shape.rank):
-            if self.grid.boundaries[axis]:
-                longest = max(longest, (self.shape.extent[axis] + 1) * self.grid.widest[axis])
-                pieces *= self.grid.widest[axis]
-        # A piece is at least a quarter of a buffer, or else a whole cell.
-        cdef int64_t lanes = volume(&self.shape), line = line_of(&self.grid, &self.shape)
-        pieces = (4 * pieces * lanes // self.capacity + 1) * lanes if self.large_cells else 0
-        for buffer in range(BUFFERS):
-            self.buffer_start[buffer] = total
-            size = (self.capacity + 1) * max(size_of(self.type), size_of(self.grad_type))
-            if buffer == FIRST or buffer == LAST:
-                size = 4 * min(longest, self.capacity + 1)
-            elif buffer == PIECE_VALUES or buffer == PIECE_INDICES:
-                size = 8 * pieces
-            elif buffer == TRANSPOSED:
-                size = min(2 * size, 4 * VECTOR_BYTES * longest * line) + 512 * VECTOR_BYTES
-                size *= (1 + (self.kind == MAXIMUM_GRAD)) * (line * size_of(self.type) < VECTOR_BYTES)
-                self.transposed_bytes = size
-            elif buffer in (PREFETCHER, COUNTED, RESULT):
-                size = 3 * sizeof(int64_t)
-            elif buffer in (INDICES, OTHER_INDICES, EXTRA) and self.kind == MAXIMUM:
-                size = 0
-            total += padded_bytes(size)
-        self.scratch_bytes, self.tiles = total, count_tiles(tiled(&self.grid, self.kind), &self.shape)
+        for axis in self.axis_of_pass[:self.passes]:
+            longest = max(longest, (self.shape.extent[axis] + 1) * self.grid.widest[axis])
+        self.list_length = min(longest * SHORT_INNER, self.capacity) + LIST_SLACK
+        # The input, each pass's output, the pieces' results, and one more for counts or totals.
+        cdef int64_t buffers = 2 + self.fields * (self.passes + 1 if self.has_large_cells else self.passes)
+        cdef int64_t itemsize = max(size_of(self.type), size_of(self.grad_type))
+        self.scratch_bytes = buffers * padded_bytes(padded_bytes(self.capacity * itemsize))
+        self.scratch_bytes += 2 * padded_bytes(self.list_length * sizeof(int32_t))
 
     cdef bint compute(self) noexcept nogil:
-        return self.run(self.tiles, 8 * self.full.size, self.scratch_bytes, self.source.size * self.source.itemsize)
+        cdef int64_t cost = 8 * volume(&self.grid.positions), input_bytes = self.input.size * self.input.itemsize
+        return self.run(count_tiles(&self.whole, &self.shape), cost, self.scratch_bytes, input_bytes)
 
     cdef void spread(self, Team* team) noexcept nogil:
         cdef int member
         for member in prange(team.members, num_threads=team.threads, schedule="static", chunksize=1):
             self.take_tasks(team, member)
 
-    cdef void work(self, int64_t first, int64_t last, Scratch memory) noexcept nogil:
-        cdef uint8_t* scratch = memory.next
-        cdef Box tile
-        cdef void* buffers[BUFFERS]
+    cdef void work(self, int64_t first, int64_t last, Scratch scratch) noexcept nogil:
         cdef int64_t number
-        for number in range(BUFFERS):
-            buffers[number] = scratch + self.buffer_start[number]
-        buffers[RESULT] = NULL
-        (<int64_t*>buffers[COUNTED])[0] = -1
+        cdef Box tile
         for number in range(first, last):
-            find_tile(&tile, tiled(&self.grid, self.kind), &self.shape, number)
-            self.look_ahead(<Prefetcher*>buffers[PREFETCHER], &tile)
-            if self.kind == MAXIMUM:
-                buffers[RESULT] = self.place_for(&tile, &self.grid.cells, NULL)
-                write_box(self.out, &self.grid.cells, &tile, self.pool_cells(&tile, 1, buffers).values, self.type)
-            elif self.kind == MAXIMUM_GRAD:
-                self.max_gradient(&tile, buffers)
-            elif self.kind == AVERAGE and self.type == FLOAT32:
-                average[float](self, &tile, <float**>buffers)
-            elif self.kind == AVERAGE:
-                average[double](self, &tile, <double**>buffers)
-            elif self.type == FLOAT32:
-                average_gradient[float](self, &tile, <float**>buffers)
-            else:
-                average_gradient[double](self, &tile, <double**>buffers)
-
-    cdef void look_ahead(self, Prefetcher* prefetcher, const Box* tile) noexcept nogil:
-        """The part of the large array that is wanted next: the next tile's input, or else this one's result."""
-        cdef Box box
-        if self.x is None:
-            copy_box(&box, tile)
-        else:
-            positions_of(&self.grid, &box, tile, True)
-        cdef int64_t size = volume(&box), start = locate(&box, 0, &self.grid.positions) + (self.x is not None) * size
-        prefetcher.next = prefetcher.end = <uintptr_t>self.full.address(start)
-        if run_length(&box, &self.grid.positions) == size:
-            prefetcher.end = <uintptr_t>self.full.address(start + size)
-
-    cdef void* place_for(self, const Box* tile, const Box* whole, void* otherwise) noexcept nogil:
-        """A tile's own place in the result, if it can be computed there."""
-        if self.large_cells or run_length(tile, whole) < volume(tile):
-            return otherwise
-        return self.out.target(locate(tile, 0, whole), volume(tile), otherwise, self.type)
-
-    cdef Pooled fold(self, Pooled source, const Pass* p, int64_t terms, void* to, void** buffers) noexcept nogil:
-        """One pass, in which an output has at most `terms` terms. It writes to scratch unless given `to`."""
-        cdef bint other = source.values == buffers[VALUES]
-        if to == NULL or p.outputs * p.inner * size_of(self.type) < VECTOR_BYTES:  # such a short row is overshot
-            to = buffers[VALUES + other]
-        cdef void* indices = buffers[INDICES + other] if self.kind == MAXIMUM_GRAD else NULL
-        if self.kind in (AVERAGE, AVERAGE_GRAD) and self.type == FLOAT32:
-            pool_total(<float*>to, <const float*>source.values, p[0], terms > PLAIN_TERMS)
-        elif self.kind in (AVERAGE, AVERAGE_GRAD):
-            pool_total(<double*>to, <const double*>source.values, p[0], terms > PLAIN_TERMS)
-        elif self.type == FLOAT32:
-            find_maxima[float](<float*>to, indices, source, p)
-        elif self.type == FLOAT64:
-            find_maxima[double](<double*>to, indices, source, p)
-        elif self.type == INT64:
-            find_maxima[int64_t](<int64_t*>to, indices, source, p)
-        else:
-            find_maxima[uint64_t](<uint64_t*>to, indices, source, p)
-        return Pooled(to, indices)
-
-    cdef Pooled fold_axes(
-        self, const void* values, const Box* source, const Box* target, void** buffers
-    ) noexcept nogil:
-        """Turns the packed values of a box of positions into those of a box of cells, or the other way round."""
-        cdef int32_t* first = <int32_t*>buffers[FIRST]
-        cdef int32_t* last = <int32_t*>buffers[LAST]
-        cdef Pooled pooled = Pooled(values, NULL)
-        cdef Box current
-        copy_box(&current, source)
-        cdef Pass p = Pass(
-            0, 0, 0, 0, first, last, <Prefetcher*>buffers[PREFETCHER], buffers[TRANSPOSED], self.transposed_bytes)
-        cdef int axis, step
-        cdef int64_t terms
-        for step in range(self.grid.axes):
-            axis = self.by_pass[step]
-            p.outer, p.inner = volume_between(&current, 0, axis), stride_of(&current, axis)
-            p.length, p.outputs = source.extent[axis], target.extent[axis]
-            if self.kind == AVERAGE_GRAD:
-                list_cells(&self.grid, first, last, axis, target, source)
-            else:
-                list_positions(&self.grid, first, last, axis, target, source)
-            terms = 2 if self.kind == AVERAGE_GRAD else self.grid.widest[axis]
-            pooled = self.fold(pooled, &p, terms, buffers[RESULT] if step == self.grid.axes - 1 else NULL, buffers)
-            current.extent[axis] = p.outputs
-        return pooled
-
-    cdef Pooled pool_piece(self, const Box* piece, const Box* cells, double scale, void** buffers) noexcept nogil:
-        cdef const void* values = fetch_box(self.x, &self.grid.positions, piece, buffers[INPUT], self.type)
-        if scale != 1:
+            find_tile(&tile, &self.whole, &self.shape, number)
             if self.type == FLOAT32:
-                multiply_row(<float*>buffers[INPUT], <const float*>values, <float>scale, volume(piece))
+                compute_tile(self, &tile, <float*>NULL, scratch)
+            elif self.type == FLOAT64:
+                compute_tile(self, &tile, <double*>NULL, scratch)
+            elif self.type == INT64:
+                compute_tile(self, &tile, <int64_t*>NULL, scratch)
             else:
-                multiply_row(<double*>buffers[INPUT], <const double*>values, scale, volume(piece))
-            values = buffers[INPUT]
-        return self.fold_axes(values, piece, cells, buffers)
+                compute_tile(self, &tile, <uint64_t*>NULL, scratch)
 
-    cdef Pooled pool_cells(self, const Box* cells, double scale, void** buffers) noexcept nogil:
-        """The maxima or the sums of a tile's cells, with x multiplied by `scale`."""
-        cdef Box source, shape, piece
-        positions_of(&self.grid, &source, cells, False)
-        if not self.large_cells:
-            return self.pool_piece(&source, cells, scale, buffers)
 
-        # Pieces are intervals in index order, and are taken in that order, so the first maximum stays first.
-        cdef int64_t lanes = volume(cells), room = self.capacity // lanes, size = size_of(self.type), number, lane
-        cdef int step, axis
-        copy_box(&shape, &source)
-        for step in reversed(range(self.grid.axes)):
-            axis = self.grid.by_index[step]
-            shape.extent[axis] = even_extent(source.extent[axis], room)
-            room = room // shape.extent[axis] if shape.extent[axis] == source.extent[axis] else 1
-        cdef int64_t pieces = count_tiles(&source, &shape)
-        cdef int64_t* indices = <int64_t*>buffers[PIECE_INDICES]
-        cdef Pooled pooled
-        for number in range(pieces):
-            find_tile(&piece, &source, &shape, in_index_order(&self.grid, number, &source, &shape))
-            pooled = self.pool_piece(&piece, cells, scale, buffers)
-            memcpy(<uint8_t*>buffers[PIECE_VALUES] + number * lanes * size, pooled.values, lanes * size)
-            if pooled.indices:
-                for lane in range(lanes):
-                    indices[number * lanes + lane] = locate(&piece, (<int64_t*>pooled.indices)[lane], &source)
-        cdef int32_t first = 0, last = pieces - 1
-        cdef Pass p = Pass(1, pieces, lanes, 1, &first, &last, <Prefetcher*>buffers[PREFETCHER], NULL, 0)
-        return self.fold(Pooled(buffers[PIECE_VALUES], indices), &p, pieces, NULL, buffers)
+max_pool = max_pool_grad = avg_pool = avg_pool_grad = Pooling
 
-    cdef const void* find_argmax(self, const Box* cells, const Box* source, void** buffers) noexcept nogil:
-        """Where in `source` the first maximum of each cell stands."""
-        if not self.large_cells:
-            return self.pool_cells(cells, 1, buffers).indices
-        cdef int64_t* indices = <int64_t*>buffers[EXTRA]
-        cdef const int64_t* found
-        cdef Box cell, held
-        cdef int64_t number, lane
-        for number in range(count_tiles(cells, &self.shape)):
-            find_tile(&cell, cells, &self.shape, number)
-            positions_of(&self.grid, &held, &cell, False)
-            found = <const int64_t*>self.pool_cells(&cell, 1, buffers).indices
-            for lane in range(volume(&cell)):
-                indices[number * volume(&cell) + lane] = locate(&held, found[lane], source)
-        return indices
 
-    cdef void max_gradient(self, const Box* tile, void** buffers) noexcept nogil:
-        """The maximum's gradient at the positions that a tile of cells owns."""
-        cdef Routes r
-        positions_of(&self.grid, &r.owned, tile, True)
-        cells_of(&self.grid, &r.cells, &r.owned)
-        positions_of(&self.grid, &r.source, &r.cells, False)
-        r.indices, r.index_size = self.find_argmax(&r.cells, &r.source, buffers), size_of(self.type)
-        r.type = self.grad_type
-        r.grads = fetch_box(self.grad, &self.grid.cells, &r.cells, buffers[VALUES], r.type)
-        cdef int64_t line_bytes = line_of(&self.grid, tile) * r.index_size
-        if line_bytes < 2 * VECTOR_BYTES or r.index_size != size_of(r.type) or self.large_cells:
-            scatter_gradients(&self.grid, &r, self.out, buffers[INPUT], self.capacity)
+cdef void compute_tile(Pooling job, const Box* tile, ordered* like, Scratch scratch) noexcept nogil:
+    if job.kind == MAXIMUM_GRAD:
+        max_gradient(job, tile, like, scratch)
+        return
+    cdef ordered[::1] result = target_box(job.out, &job.whole, tile, take(&scratch, like, volume(tile)), job.type)
+    if job.kind == MAXIMUM:
+        pool_cells(job, as_rows(result, 1, volume(tile)), tile, <ordered>1, scratch)
+    elif ordered is float or ordered is double:
+        if job.kind == AVERAGE:
+            average(job, result, tile, scratch)
         else:
-            gather_gradients(
-                &self.grid, &r, self.out, <uint8_t*>buffers[INPUT], <int32_t*>buffers[FIRST], <int32_t*>buffers[LAST])
+            average_gradient(job, result, tile, scratch)
+    write_box(job.out, &job.whole, tile, &result[0], job.type)
 
 
-cdef void find_maxima(ordered* to, void* indices, Pooled source, const Pass* p) noexcept nogil:
-    if indices:
-        pool_first_maximum(to, <const ordered*>source.values, indices, source.indices, p[0])
-    else:
-        pool_maximum(to, <const ordered*>source.values, p[0])
+cdef inline ordered[:, ::1] take_states(Pooling job, Scratch* scratch, ordered* like, int64_t count) noexcept nogil:
+    """Room for so many accumulators, with slack after each field."""
+    cdef int64_t pitch = padded_bytes(count * sizeof(ordered)) // sizeof(ordered)
+    return as_rows(take(scratch, like, job.fields * pitch), job.fields, pitch)[:, :count]
 
 
-cdef void count_elements(const Grid* grid, real* counts, const Box* cells, int first_axis, int end) noexcept nogil:
-    """Writes the cells' numbers of elements over some axes: an outer product, built from the innermost outwards."""
-    cdef int64_t done = 1, i, cell
-    cdef int axis
-    cdef real width = 1
+cdef void fold(Pooling job, ordered[:, ::1] to, ordered[:, ::1] source, Pass p) noexcept nogil:
+    cdef const ordered* places = &source[PLACES, 0] if source.shape[0] > PLACES else NULL
+    if job.kind == MAXIMUM:
+        pool_maxima(&to[VALUES, 0], &source[VALUES, 0], p)
+    elif job.kind == MAXIMUM_GRAD:
+        pool_winners(&to[VALUES, 0], &to[PLACES, 0], &source[VALUES, 0], places, p)
+    elif ordered is float or ordered is double:
+        pool_sums(&to[VALUES, 0], &source[VALUES, 0], p)
+
+
+cdef void fold_axes(
+    Pooling job, ordered[:, ::1] to, const Box* to_box, ordered[::1] values, const Box* box, Scratch scratch
+) noexcept nogil:
+    """Turns the values of a box of positions into the accumulators of a box of cells, or the other way round."""
+    cdef ordered[:, ::1] before = as_rows(values, 1, values.shape[0]), after
+    cdef int32_t[::1] first = take(&scratch, <int32_t*>NULL, job.list_length)
+    cdef int32_t[::1] last = take(&scratch, <int32_t*>NULL, job.list_length)
+    cdef Pass p = Pass(0, 0, 0, 0, 0, &first[0], &last[0], NULL)
+    cdef Box current
+    copy_box(&current, box)
+    cdef int step, axis
+    for step in range(job.passes):
+        axis = job.axis_of_pass[step]
+        p.outer, p.inner = volume_between(&current, 0, axis), stride_of(&current, axis)
+        p.length, p.outputs = box.extent[axis], to_box.extent[axis]
+        if job.kind == AVERAGE_GRAD:
+            list_cells(&job.grid, first, last, axis, to_box, box)
+            p.widest = 1 + job.grid.overlap
+            p.upcoming = &to[VALUES, 0] if step < job.passes - 1 else NULL
+        else:
+            list_positions(&job.grid, first, last, axis, to_box, box)
+            p.widest = job.grid.widest[axis]
+            p.upcoming = &values[0] + values.shape[0] if p.inner <= SHORT_INNER else NULL  # a slow pass: the next tile
+        current.extent[axis] = p.outputs
+        after = to if step == job.passes - 1 else take_states(job, &scratch, &values[0], volume(&current))
+        fold(job, after, before, p)
+        before = after
+
+
+cdef void pool_box(
+    Pooling job, ordered[:, ::1] to, const Box* cells, const Box* box, ordered scale, Scratch scratch
+) noexcept nogil:
+    """Pools what the cells hold of a box of x, times `scale`. A winner's place is its number in that box."""
+    cdef ordered[::1] buffer = take(&scratch, &scale, volume(box))
+    cdef bint overshoots = stride_of(box, job.axis_of_pass[0]) * sizeof(ordered) < VECTOR_BYTES
+    cdef int64_t i, beyond = 2 * VECTOR_BYTES if overshoots else 0
+    cdef ordered[::1] values = fetch_box(job.input, &job.grid.positions, box, buffer, job.type, beyond)
+    if scale != 1:
+        for i in range(values.shape[0]):
+            buffer[i] = values[i] * scale
+        values = buffer
+    fold_axes(job, to, cells, values, box, scratch)
+
+
+cdef void pool_cells(Pooling job, ordered[:, ::1] to, const Box* cells, ordered scale, Scratch scratch) noexcept nogil:
+    """The same for all the positions that the cells hold."""
+    cdef Box source, cell
+    cdef int64_t number
+    positions_of(&job.grid, &source, cells, False)
+    if not job.has_large_cells:
+        pool_box(job, to, cells, &source, scale, scratch)
+        return
+    for number in range(count_tiles(cells, &job.shape)):
+        find_tile(&cell, cells, &job.shape, number)
+        pool_in_pieces(job, to[:, number * volume(&cell):], &cell, &source, scale, scratch)
+
+
+cdef void pool_in_pieces(
+    Pooling job, ordered[:, ::1] to, const Box* cell, const Box* source, ordered scale, Scratch scratch
+) noexcept nogil:
+    """Pools each piece of a large cell, and then their results. They are intervals in index order, as winners need."""
+    cdef Box held, shape, counts, piece
+    cdef int64_t room = TILE, lanes = volume(cell), number, i
+    cdef int step, axis
+    positions_of(&job.grid, &held, cell, False)
+    counts.rank = held.rank
+    for step in reversed(range(held.rank)):
+        axis = job.grid.index_order[step]
+        shape.extent[axis] = even_extent(held.extent[axis], room)
+        counts.extent[axis] = ceil_div(held.extent[axis], shape.extent[axis])
+        room //= held.extent[axis]
+
+    cdef int32_t pieces = volume(&counts), first = 0, last = pieces - 1
+    cdef int32_t[::1] numbers = list_in_order(take(&scratch, &first, pieces), &counts, job.grid.index_order)
+    cdef ordered[:, ::1] results = take_states(job, &scratch, &scale, pieces * lanes)
+    for number in range(pieces):
+        find_tile(&piece, &held, &shape, numbers[number])
+        pool_box(job, results[:, number * lanes:], cell, &piece, scale, scratch)
+        if job.kind == MAXIMUM_GRAD:
+            for i in range(number * lanes, (number + 1) * lanes):
+                results[PLACES, i] = locate(&piece, <int64_t>results[PLACES, i], source)
+    fold(job, to, results, Pass(1, pieces, lanes, 1, pieces, &first, &last, NULL))
+
+
+cdef void divide_by_counts(Pooling job, real[::1] to, real[::1] sums, const Box* cells, Scratch scratch) noexcept nogil:
+    """A cell's count is the product of its widths. Those of the inner axes are listed once, for all rows."""
+    cdef real[::1] counts = take(&scratch, &to[0], volume(cells))
+    cdef int64_t length = 1, cell, row, i
+    cdef int axis = cells.rank, outer
+    cdef real factor
     counts[0] = 1
-    for axis in reversed(range(first_axis, end)):
-        for i in reversed(range(cells.extent[axis])):
-            cell = cells.start[axis] + i
-            width = cell_end(grid, axis, cell) - grid.boundaries[axis][cell] if grid.boundaries[axis] else 1
-            if done == 1:
-                counts[i] = counts[0] * width
-            elif i or width != 1:
-                multiply_row(counts + i * done, <const real*>counts, width, done)
-        done *= cells.extent[axis]
+    while axis > 0 and length < 256:
+        axis -= 1
+        for cell in reversed(range(cells.extent[axis])):
+            factor = cell_width(&job.grid, axis, cells.start[axis] + cell)
+            for i in range(length):
+                counts[cell * length + i] = counts[i] * factor
+        length *= cells.extent[axis]
+    for row in range(volume_between(cells, 0, axis)):
+        factor = 1
+        for outer in range(axis):
+            cell = row // volume_between(cells, outer + 1, axis) % cells.extent[outer]
+            factor *= cell_width(&job.grid, outer, cells.start[outer] + cell)
+        for i in range(length):
+            to[row * length + i] = sums[row * length + i] / (counts[i] * factor)
 
 
-cdef void divide_by_counts(Pooling job, real* to, const void* values, const Box* cells, real** buffers) noexcept nogil:
-    """Most tiles have the same lines, whose counts are then kept."""
-    cdef int axis = cells.rank - 1 - (job.grid.boundaries[cells.rank - 1] == NULL)  # the innermost pooled one
-    cdef int64_t line = volume_between(cells, axis, cells.rank)
-    cdef int64_t* counted = <int64_t*>buffers[COUNTED]
-    if counted[0] != cells.start[axis] or counted[1] != cells.extent[axis] or counted[2] != line:
-        count_elements(&job.grid, buffers[OTHER_INDICES], cells, axis, cells.rank)
-        counted[0], counted[1], counted[2] = cells.start[axis], cells.extent[axis], line
-    count_elements(&job.grid, buffers[INDICES], cells, 0, axis)
-    divide_rows(
-        to, <const real*>values, <const real*>buffers[INDICES], volume(cells) // line,
-        <const real*>buffers[OTHER_INDICES], line)
-
-
-cdef void average(Pooling job, const Box* tile, real** buffers) noexcept nogil:
-    cdef real* means = <real*>job.place_for(tile, &job.grid.cells, buffers[EXTRA])
-    cdef real* rescued = buffers[INPUT]
+cdef void average(Pooling job, real[::1] means, const Box* cells, Scratch scratch) noexcept nogil:
+    cdef int64_t count = means.shape[0], i
     has_overflowed()
-    divide_by_counts(job, means, job.pool_cells(tile, 1, <void**>buffers).values, tile, buffers)
-    if has_overflowed():  # as a sum can where its mean does not
-        divide_by_counts(job, rescued, job.pool_cells(tile, exp2(-64), <void**>buffers).values, tile, buffers)
-        multiply_row(rescued, <const real*>rescued, <real>exp2(64), volume(tile))
-        keep_finite(rescued, <const real*>means, volume(tile))
-        means = rescued
-    write_box(job.out, &job.grid.cells, tile, means, job.type)
+    pool_cells(job, as_rows(means, 1, count), cells, <real>1, scratch)
+    divide_by_counts(job, means, means, cells, scratch)
+    if not has_overflowed():  # as a sum can where its mean does not
+        return
+    cdef real scale = 2.0 ** -64
+    cdef real[::1] scaled = take(&scratch, &scale, count)
+    pool_cells(job, as_rows(scaled, 1, count), cells, scale, scratch)
+    divide_by_counts(job, scaled, scaled, cells, scratch)
+    for i in range(count):
+        if not isfinite(means[i]):
+            means[i] = scaled[i] / scale
 
 
-cdef void average_gradient(Pooling job, const Box* tile, real** buffers) noexcept nogil:
+cdef void average_gradient(Pooling job, real[::1] to, const Box* positions, Scratch scratch) noexcept nogil:
     cdef Box cells
-    cells_of(&job.grid, &cells, tile)
-    divide_by_counts(
-        job, buffers[EXTRA], fetch_box(job.grad, &job.grid.cells, &cells, buffers[INPUT], job.type), &cells, buffers)
-    buffers[RESULT] = <real*>job.place_for(tile, &job.grid.positions, NULL)
-    cdef Pooled spread = job.fold_axes(buffers[EXTRA], &cells, tile, <void**>buffers)
-    write_box(job.out, &job.grid.positions, tile, spread.values, job.type)
+    cells_of(&job.grid, &cells, positions)
+    cdef real[::1] shares = take(&scratch, &to[0], volume(&cells))
+    divide_by_counts(job, shares, fetch_box(job.input, &job.grid.cells, &cells, shares, job.type, 0), &cells, scratch)
+    fold_axes(job, as_rows(to, 1, to.shape[0]), positions, shares, &cells, scratch)
+
+
+# The positions that a tile of cells owns, the cells that hold any of those, and the positions that places count.
+cdef struct Routes:
+    Box owned, cells, source
+
+
+cdef void max_gradient(Pooling job, const Box* tile, ordered* like, Scratch scratch) noexcept nogil:
+    cdef Routes routes
+    positions_of(&job.grid, &routes.owned, tile, True)
+    cells_of(&job.grid, &routes.cells, &routes.owned)
+    positions_of(&job.grid, &routes.source, &routes.cells, False)
+    cdef ordered[:, ::1] winners = take_states(job, &scratch, like, volume(&routes.cells))
+    pool_cells(job, winners, &routes.cells, <ordered>1, scratch)
+
+    cdef int last = tile.rank - 1
+    cdef bint fills_lanes = not job.grid.boundaries[last] and tile.extent[last] * sizeof(ordered) >= VECTOR_BYTES
+    if fills_lanes and job.grad_type == job.type and job.adds_in_memory_order and not job.has_large_cells:
+        gather(job, &routes, winners[PLACES], scratch)
+    elif job.grad_type == FLOAT32:
+        scatter(job, &routes, winners[PLACES], <float*>NULL, scratch)
+    elif job.grad_type == FLOAT64:
+        scatter(job, &routes, winners[PLACES], <double*>NULL, scratch)
+    else:
+        scatter(job, &routes, winners[PLACES], <uint64_t*>NULL, scratch)
+
+
+cdef void gather(Pooling job, const Routes* r, ordered[::1] places, Scratch scratch) noexcept nogil:
+    """By vectors, a line of the last two axes at a time: each position asks the cells that hold it."""
+    cdef ordered[::1] grads = take(&scratch, &places[0], volume(&r.cells))
+    grads = fetch_box(job.grad, &job.grid.cells, &r.cells, grads, job.type, 0)
+    cdef int axis = r.owned.rank - 2, outer
+    cdef int32_t[::1] first = take(&scratch, <int32_t*>NULL, r.owned.extent[axis])
+    cdef int32_t[::1] last = take(&scratch, <int32_t*>NULL, r.owned.extent[axis])
+    list_cells(&job.grid, first, last, axis, &r.owned, &r.cells)
+    cdef Pass p = Pass(0, 0, r.owned.extent[axis + 1], r.owned.extent[axis], 0, &first[0], &last[0], NULL)
+    cdef ordered[::1] buffer = take(&scratch, &places[0], p.outputs * p.inner), totals
+
+    cdef Box shape = r.owned, line, holders
+    cdef int64_t number, row
+    cdef int64_t[4] rows
+    for outer in range(axis):
+        shape.extent[outer] = 1
+    for number in range(count_tiles(&r.owned, &shape)):
+        find_tile(&line, &r.owned, &shape, number)
+        cells_of(&job.grid, &holders, &line)
+        p.outer = volume_between(&holders, 0, axis)
+        for row in range(p.outer):
+            rows[row] = locate(&holders, row * holders.extent[axis] * p.inner, &r.cells)
+        totals = target_box(job.out, &job.grid.positions, &line, buffer, job.type)
+        gather_line(&totals[0], locate(&line, 0, &r.source), &places[0], &grads[0], rows, p)
+        write_box(job.out, &job.grid.positions, &line, &totals[0], job.type)
+
+
+cdef void scatter(Pooling job, const Routes* r, ordered[::1] places, summed* like, Scratch scratch) noexcept nogil:
+    """One cell at a time, into totals for the places from `start` on. Only large cells need more than one round."""
+    cdef summed[::1] grads = take(&scratch, like, volume(&r.cells))
+    grads = fetch_box(job.grad, &job.grid.cells, &r.cells, grads, job.grad_type, 0)
+    cdef int64_t size = min(volume(&r.source), job.capacity)
+    cdef summed[::1] totals = take(&scratch, like, size)
+    if volume(&r.owned) == volume(&r.source) == size:
+        totals = target_box(job.out, &job.grid.positions, &r.owned, totals, job.grad_type)
+    cdef bint in_memory_order = job.adds_in_memory_order
+    cdef int32_t[::1] numbers = None
+    if not in_memory_order:
+        numbers = list_in_order(take(&scratch, <int32_t*>NULL, grads.shape[0]), &r.cells, job.grid.index_order)
+
+    cdef int64_t length = run_length(&r.owned, &job.grid.positions), done = 0, start = -size, count, at, i, cell, place
+    while done < volume(&r.owned):
+        count = min(length - done % length, size)
+        at = locate(&r.owned, done, &r.source)
+        if at + count > start + size:
+            start = min(at, volume(&r.source) - size)
+            for i in range(size):
+                totals[i] = 0
+            for i in range(grads.shape[0]):
+                cell = i if in_memory_order else numbers[i]
+                place = <int64_t>places[cell] - start
+                if <uint64_t>place < <uint64_t>size:
+                    totals[place] += grads[cell]
+        job.out.write(locate(&r.owned, done, &job.grid.positions), count, &totals[at - start], job.grad_type)
+        done += count

@@ -19,26 +19,26 @@ template <bool HIGH, class V, size_t... I> INLINE V zip(V a, V b, std::index_seq
 #endif
 }
 
-// Reads `quad` adjacent elements from each of `lanes` rows, and calls use(i, column i).
-template <class T, class Use> INLINE void load_columns(const T* from, int64_t pitch, Use use) {
+// Reads `quad` adjacent elements for each lane, from its offset(lane) on. Column i has the i-th of each.
+template <class T, class Offset> INLINE void load_columns(Vec<T> (&columns)[quad<T>], const T* from, Offset offset) {
     constexpr int Q = quad<T>;
     constexpr auto all = std::make_index_sequence<lanes<T>>{};
-    Vec<T> v[Q], zipped[Q];
     unrolled(Q, [&](int i) INLINED {
 #ifdef FASTNN_AVX2
-        const auto low = (__m128)load<T, Q>(from + i * pitch), high = (__m128)load<T, Q>(from + (Q + i) * pitch);
-        v[i] = (Vec<T>)_mm256_insertf128_ps(_mm256_castps128_ps256(low), high, 1);
+        const auto low = (__m128)load<T, Q>(from + offset(i)), high = (__m128)load<T, Q>(from + offset(Q + i));
+        columns[i] = (Vec<T>)_mm256_insertf128_ps(_mm256_castps128_ps256(low), high, 1);
 #else
-        v[i] = load(from + i * pitch);
+        columns[i] = load(from + offset(i));
 #endif
     });
     unrolled(Q / 2, [&](int) INLINED {
+        Vec<T> zipped[Q];
         unrolled(Q / 2, [&](int i) INLINED {
-            zipped[2 * i] = zip<false>(v[i], v[i + Q / 2], all), zipped[2 * i + 1] = zip<true>(v[i], v[i + Q / 2], all);
+            zipped[2 * i] = zip<false>(columns[i], columns[i + Q / 2], all);
+            zipped[2 * i + 1] = zip<true>(columns[i], columns[i + Q / 2], all);
         });
-        unrolled(Q, [&](int i) INLINED { v[i] = zipped[i]; });
+        unrolled(Q, [&](int i) INLINED { columns[i] = zipped[i]; });
     });
-    unrolled(Q, [&](int i) INLINED { use(i, v[i]); });
 }
 
 }  // namespace fastnn

@@ -1,10 +1,11 @@
 # Boxes: the rectangular parts of an array that windowed kernels work on, one at a time.
 # A box's elements are "packed" when they lie in a buffer of their own, in C order.
 
-from libc.stdint cimport int64_t, uint8_t
+from libc.stdint cimport int32_t, int64_t, uint8_t
 
 from fastnn._cpu.tiles.operand cimport MAX_RANK, ElementType, Operand, size_of
 from fastnn._cpu.runtime.threads cimport ceil_div
+from fastnn._cpu.tiles.views cimport item, run_at, target
 
 cdef struct Box:
     int rank
@@ -98,24 +99,37 @@ cdef inline bint next_run(Run* run, const Box* box, const Box* around, int64_t m
     return True
 
 
-cdef inline const void* read_box(
-    Operand array, const Box* whole, const Box* box, void* buffer, ElementType type
+cdef inline int32_t[::1] list_in_order(int32_t[::1] numbers, const Box* box, const int* order) noexcept nogil:
+    """The packed numbers of a box's elements, as they come along the axes in `order`."""
+    cdef int64_t done = 1, i
+    cdef int step, stride
+    numbers[0] = 0
+    for step in reversed(range(box.rank)):
+        stride = stride_of(box, order[step])
+        for i in range(done, done * box.extent[order[step]]):
+            numbers[i] = numbers[i - done] + stride
+        done *= box.extent[order[step]]
+    return numbers
+
+
+cdef inline item[::1] fetch_box(
+    Operand array, const Box* whole, const Box* box, item[::1] buffer, ElementType type, int64_t bytes_beyond
 ) noexcept nogil:
-    """Packs a box of an array into `buffer`, as `type`."""
-    cdef Run run = Run(0, 0, 0)
-    while next_run(&run, box, whole, volume(box)):
-        array.read(run.offset, run.count, <uint8_t*>buffer + run.packed * size_of(type), type)
+    """A packed box: where it lies, if it is packed there and so many more bytes can be read; or else in the buffer."""
+    cdef int64_t size = volume(box), length = run_length(box, whole), run
+    cdef item* first = <item*>array.place(locate(box, 0, whole), size, type, bytes_beyond)
+    if first and length == size:
+        return run_at(first, size)
+    for run in range(size // length):
+        array.read(locate(box, run * length, whole), length, &buffer[run * length], type)
     return buffer
 
 
-cdef inline const void* fetch_box(
-    Operand array, const Box* whole, const Box* box, void* buffer, ElementType type
+cdef inline item[::1] target_box(
+    Operand array, const Box* whole, const Box* box, item[::1] buffer, ElementType type
 ) noexcept nogil:
-    """The same, but in place if possible."""
-    cdef const void* values = array.place(locate(box, 0, whole), volume(box), type, 0)
-    if values and run_length(box, whole) == volume(box):
-        return values
-    return read_box(array, whole, box, buffer, type)
+    """Where to compute a packed box, of the buffer's size, that then goes to `write_box`."""
+    return buffer if run_length(box, whole) < volume(box) else target(array, locate(box, 0, whole), buffer, type)
 
 
 cdef inline void write_box(

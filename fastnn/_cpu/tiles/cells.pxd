@@ -1,24 +1,29 @@
-# The geometry of fractional pooling: which cells hold which positions.
+# The geometry of pooling: which cells hold which positions, and the shape of a tile.
 
 from libc.stdint cimport int32_t, int64_t
 
-from fastnn._cpu.tiles.boxes cimport Box, copy_box, stride_of
-from fastnn._cpu.runtime.threads cimport ceil_div
+from fastnn._cpu.tiles.boxes cimport Box, copy_box, even_extent, volume
 
 cdef enum:
     RANK = 7  # three pooled axes, with carried ones round them
+    TILE = 1 << 16  # positions that a tile may touch
+    RUN = 128  # adjacent elements that are worth a visit to memory
+    HALO_CELLS = 4  # cells along an axis that are worth a halo of one more
 
 cdef struct Grid:
     Box positions, cells  # the large array, and the pooled one
     const int64_t* boundaries[RANK]  # null for a carried axis
-    int64_t widest[RANK]
+    int64_t widest[RANK]  # the most positions in a cell
     int overlap
-    int axes  # that are pooled
-    int by_index[3]  # those, in the index order of the caller's array
+    int index_order[RANK]  # all axes, with the pooled ones in the order that they have in the caller's array
 
 
 cdef inline int64_t cell_end(const Grid* grid, int axis, int64_t cell) noexcept nogil:
     return min(grid.boundaries[axis][cell + 1] + grid.overlap, grid.positions.extent[axis])
+
+
+cdef inline int64_t cell_width(const Grid* grid, int axis, int64_t cell) noexcept nogil:
+    return cell_end(grid, axis, cell) - grid.boundaries[axis][cell] if grid.boundaries[axis] else 1
 
 
 cdef inline int64_t cell_at(const Grid* grid, int axis, int64_t position) noexcept nogil:
@@ -33,8 +38,8 @@ cdef inline int64_t cell_at(const Grid* grid, int axis, int64_t position) noexce
     return low
 
 
-cdef inline void positions_of(const Grid* grid, Box* to, const Box* cells, bint owned) noexcept nogil:
-    """The positions that cells hold; or those they own, without the ones that the next cells share."""
+cdef inline void positions_of(const Grid* grid, Box* to, const Box* cells, bint only_owned) noexcept nogil:
+    """The positions that cells hold. They own all but those that the next cells hold too."""
     cdef int axis
     cdef int64_t last, end
     copy_box(to, cells)
@@ -42,7 +47,7 @@ cdef inline void positions_of(const Grid* grid, Box* to, const Box* cells, bint 
         if grid.boundaries[axis]:
             last = cells.start[axis] + cells.extent[axis] - 1
             to.start[axis] = grid.boundaries[axis][cells.start[axis]]
-            end = grid.boundaries[axis][last + 1] if owned else cell_end(grid, axis, last)
+            end = grid.boundaries[axis][last + 1] if only_owned else cell_end(grid, axis, last)
             to.extent[axis] = end - to.start[axis]
 
 
@@ -58,39 +63,58 @@ cdef inline void cells_of(const Grid* grid, Box* to, const Box* positions) noexc
 
 
 cdef inline void list_positions(
-    const Grid* grid, int32_t* first, int32_t* last, int axis, const Box* cells, const Box* positions,
+    const Grid* grid, int32_t[::1] first, int32_t[::1] last, int axis, const Box* cells, const Box* positions
 ) noexcept nogil:
     """For each of the cells, the first and last of the positions that it holds."""
-    cdef int64_t i, start = positions.start[axis]
-    for i in range(cells.extent[axis]):
-        first[i] = max(grid.boundaries[axis][cells.start[axis] + i] - start, 0)
-        last[i] = min(cell_end(grid, axis, cells.start[axis] + i) - start, positions.extent[axis]) - 1
+    cdef const int64_t* boundaries = grid.boundaries[axis] + cells.start[axis]
+    cdef int32_t start = positions.start[axis], length = positions.extent[axis], overlap = grid.overlap
+    cdef int64_t cell
+    for cell in range(cells.extent[axis]):
+        first[cell] = max(<int32_t>boundaries[cell] - start, 0)
+        last[cell] = min(<int32_t>boundaries[cell + 1] + overlap - start, length) - 1
 
 
 cdef inline void list_cells(
-    const Grid* grid, int32_t* first, int32_t* last, int axis, const Box* positions, const Box* cells,
+    const Grid* grid, int32_t[::1] first, int32_t[::1] last, int axis, const Box* positions, const Box* cells
 ) noexcept nogil:
     """For each of the positions, the first and last of the cells that hold it."""
     cdef const int64_t* boundaries = grid.boundaries[axis] + cells.start[axis]
     cdef int64_t i, position, cell = 0
     for i in range(positions.extent[axis]):
         position = positions.start[axis] + i
-        cell += boundaries[cell + 1] <= position
+        if boundaries[cell + 1] <= position:
+            cell += 1
         first[i] = last[i] = cell
         if position and boundaries[cell] == position:
             first[i] -= grid.overlap
 
 
-cdef inline int64_t in_index_order(const Grid* grid, int64_t number, const Box* box, const Box* shape) noexcept nogil:
-    """The place in memory order of the tile that is `number` in index order. Only pooled axes are cut."""
-    cdef Box tiles
-    cdef int axis, step
-    cdef int64_t place = 0
-    tiles.rank = box.rank
-    for axis in range(box.rank):
-        tiles.extent[axis] = ceil_div(box.extent[axis], shape.extent[axis])
-    for step in reversed(range(grid.axes)):
-        axis = grid.by_index[step]
-        place += number % tiles.extent[axis] * stride_of(&tiles, axis)
-        number //= tiles.extent[axis]
-    return place
+cdef inline int64_t grow_tile(Box* tile, const Grid* grid, bint is_of_cells, bint is_gradient) noexcept:
+    """Grows a tile while it fits: first to what each axis needs, and then from the innermost axis outwards.
+
+    Say that (8, 100, 100, 64) is pooled on axes 1 and 2, in cells of 2. A tile needs (1, 1, 1, 64) cells, which touch
+    256 positions. It grows to (1, 1, 50, 64), with 12,800; and to (1, 5, 50, 64), since 6 would touch too many.
+    Returns the most positions that it touches: along each axis, its extent times a step, plus a halo.
+    """
+    cdef Box whole = grid.cells if is_of_cells else grid.positions, needed = whole, touched = whole, wanted
+    cdef int64_t[RANK] step, halo
+    cdef int64_t room, extent
+    cdef int axis
+    for axis in range(whole.rank):
+        halo[axis] = grid.overlap if grid.boundaries[axis] else 0
+        step[axis] = max(grid.widest[axis] - halo[axis], 1) if is_of_cells else 1
+        needed.extent[axis] = RUN if axis == whole.rank - 1 and not grid.boundaries[axis] else 1
+        if is_gradient and halo[axis]:  # the cell before a tile holds its first position too
+            halo[axis] += step[axis]
+            needed.extent[axis] = HALO_CELLS
+        touched.extent[axis] = min(step[axis] + halo[axis], grid.positions.extent[axis])
+
+    for wanted in (needed, whole):
+        for axis in reversed(range(whole.rank)):
+            room = TILE * touched.extent[axis] // volume(&touched)
+            extent = wanted.extent[axis]
+            if room < grid.positions.extent[axis]:
+                extent = min(extent, (room - halo[axis]) // step[axis])
+            tile.extent[axis] = even_extent(whole.extent[axis], max(extent, tile.extent[axis]))
+            touched.extent[axis] = min(tile.extent[axis] * step[axis] + halo[axis], grid.positions.extent[axis])
+    return volume(&touched)
