@@ -132,5 +132,9 @@ class ReducePlan(Plan):
         return len(self.types) - 1 - self.has_mask
 
     @property
+    def outputs(self) -> int:
+        return math.prod(length for length, step in self.axes if not step)
+
+    @property
     def ends_reduced(self) -> bool:
         return self.axes[-1][1] > 0

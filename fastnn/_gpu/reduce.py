@@ -1,13 +1,12 @@
-"""Launching the reduce engine, cuda/reduce.cu."""
+"""Launching the reduce engine: cuda/reduce.cu, and cuda/join_states.cu."""
 
 import bisect
 import itertools
 import math
 import operator
-from typing import Any
 
 from fastnn._core.backend import Array, Kernel
-from fastnn._core.dtypes import Kind
+from fastnn._core.dtypes import Element
 from fastnn._core.plans import ReducePlan
 from fastnn._gpu.arguments import NARROW_LIMIT, Axis, Operand, axes, divisor, merged, storage_of
 from fastnn._gpu.declarations import Fields, constant
@@ -22,91 +21,91 @@ _FEWEST_ITEMS, _MOST_ITEMS = 16, 128  # of a member, in a slice; more would add 
 _SCRATCH_BYTES = 8 << 20  # for slices that only serve to fill the GPU
 
 
-class _Launches:
-    """The kernels of one build, and the parameters that they share."""
-
-    def __init__(self, driver: Driver, plan: ReducePlan, operands: tuple[Operand, ...]) -> None:
-        self.driver, self.plan, self.x, self.outs = driver, plan, operands[0], operands[-plan.results :]
-        self.outputs = math.prod(length for length, step in plan.axes if not step)
-        last_place = sum((length - 1) * step for length, step in plan.axes)
-        is_narrow = last_place < NARROW_LIMIT and all(operand.is_narrow for operand in operands)
-        self.storage = Storage() if plan.joins_states else Storage(storage_of(self.x).element, is_narrow=is_narrow)
-        self.widest = 1 if self.storage.element is None else min(self.storage.pack, plan.gpu_lanes)
-        self.build = variant(
-            "reduce.cu",
-            self.storage,
-            REDUCTION=plan.formula,
-            HELD=WORK_TYPES[plan.held],
-            WORDS=plan.words,
-            RESULTS=plan.results,
-            PLACES=plan.finds_place,
-            GAPS=plan.skipna or plan.has_mask,
-            WIDE=self.widest,
-        )
-
-    def bind(
-        self, name: str, blocks: int, team: int, jobs: int, slices: int, source: Fields | None, shared: int = 0
-    ) -> Kernel:
-        """A block has `jobs` teams at a time. By default its shared memory holds a state for each thread."""
-        plan = self.plan
-        fields = {
-            "out": [out.format for out in self.outs],
-            "options": plan.options._asdict(),
-            "hands_on": plan.hands_on or (slices > 1 and name != "join_slices"),
-            "slices": slices,
-            "outputs": divisor(self.outputs),
-            "team": divisor(team),
-            "block_jobs": divisor(jobs),
-            "source": source,
-        }
-        return self.driver.bind(self.build, name, blocks, fields, shared or THREADS * 8 * plan.words * (team > 1))
-
-    def join(self, slices: int) -> Kernel:
-        team = min(THREADS // min(self.outputs, 8), ceil_div(slices, _GROUP))
-        return self.bind("join_slices", ceil_div(self.outputs, THREADS // team), team, THREADS // team, slices, None)
-
-
 def reduce(driver: Driver, plan: ReducePlan, *operands: Operand) -> Kernel:
-    """The kernels take x, a mask and two results. Another array stands for one that a call lacks."""
-    launches, x, mask = _Launches(driver, plan, operands), operands[0], operands[plan.has_mask]
-    first_result, outputs = -plan.results, launches.outputs
+    """The kernels take a mask and two results. Another array stands for one that a call lacks."""
+    first_result, outs = -plan.results, operands[-plan.results :]
     if plan.joins_states:
-        join = launches.join(plan.count)
+        join = _join(driver, plan, outs, plan.count)
         return lambda *arrays: join(arrays[0], arrays[first_result], arrays[-1])
-
-    items = x.size // outputs
-    is_short = plan.ends_reduced and len(plan.axes) <= 2 and items <= _LONGEST_SHORT_ROW and not plan.has_mask
-    kept, reduced = (merged([]), merged(x.axes)) if is_short else _kept_and_reduced(plan, x)
-    places = merged((length, step) for length, step in plan.axes if step) if plan.finds_place else None
-    lanes = 1 if plan.has_mask else _lanes(plan, x, kept, reduced, places, launches.widest)
-    team = power_of_two(ceil_div(items, 2 * _FEWEST_ITEMS)) if is_short else _team(plan, items)
-    slice_items = items if is_short else _slice_items(plan, outputs, items, team)
-    slices, prefix = ceil_div(items, slice_items), "wide_" if lanes > 1 else ""
-    mask_kept, mask_reduced = map(axes, _kept_and_reduced(plan, mask)) if plan.has_mask else (None, None)
-    source: dict[str, Any] = {"type": x.type, "skipna": plan.skipna, "has_mask": plan.has_mask}
-    source |= {"jobs": outputs * slices, "items": items, "slice_items": slice_items}
-    source |= {"kept": axes(kept), "reduced": axes(reduced), "mask_kept": mask_kept, "mask_reduced": mask_reduced}
-    source |= {"places": places and axes(places), "first_place": plan.first_place}
-
-    if is_short:
-        tile = THREADS * _GROUP * max(lanes, 2)
-        rows = tile // items // 4 * 4
-        held_bytes = x.type.size if launches.storage.element else 16 if x.type.kind == Kind.COMPLEX else 8
-        shared_bytes = tile * 33 // 32 * held_bytes
-        fold = launches.bind(prefix + "short_rows", ceil_div(outputs, rows), team, rows, 1, source, shared_bytes)
-    else:
-        name, jobs = "rows" if plan.ends_reduced else "columns", THREADS // team * lanes
-        fold = launches.bind(prefix + name, ceil_div(outputs * slices, jobs), team, jobs, slices, source)
+    fold, slices = _fold(driver, plan, operands)
     if slices == 1:
         return lambda *arrays: fold(arrays[0], arrays[plan.has_mask], arrays[first_result], arrays[-1])
-    join = launches.join(slices)
+    join, states_bytes = _join(driver, plan, outs, slices), slices * plan.words * plan.outputs * 8
 
     def run(*arrays: Array) -> None:
-        states = driver.scratch(slices * plan.words * outputs * 8)
+        states = driver.scratch(states_bytes)
         fold(arrays[0], arrays[plan.has_mask], states, states)
         join(states, arrays[first_result], arrays[-1])
 
     return run
+
+
+def _fold(driver: Driver, plan: ReducePlan, operands: tuple[Operand, ...]) -> tuple[Kernel, int]:
+    """The launch, and its number of slices."""
+    x, mask, outputs = operands[0], operands[plan.has_mask], plan.outputs
+    last_place = sum((length - 1) * step for length, step in plan.axes)
+    is_narrow = last_place < NARROW_LIMIT and all(operand.is_narrow for operand in operands)
+    storage = Storage(storage_of(x).element, is_narrow=is_narrow)
+    widest = 1 if storage.element is None else min(storage.pack, plan.gpu_lanes)
+    options = {"WIDE": widest, "GAPS": plan.skipna or plan.has_mask, "PLACES": plan.finds_place}
+    build = variant("reduce.cu", storage, **_formula(plan, plan.held), **options)
+
+    items = x.size // outputs
+    is_short = plan.ends_reduced and len(plan.axes) <= 2 and items <= _LONGEST_SHORT_ROW and not plan.has_mask
+    kept, reduced = (merged([]), merged(x.axes)) if is_short else _kept_and_reduced(plan, x)
+    mask_kept, mask_reduced = map(axes, _kept_and_reduced(plan, mask)) if plan.has_mask else (None, None)
+    places = merged((length, step) for length, step in plan.axes if step) if plan.finds_place else None
+    lanes = 1 if plan.has_mask else _lanes(plan, x, kept, reduced, places, widest)
+    if is_short:
+        name, team, slice_items = "short_rows", power_of_two(ceil_div(items, 2 * _FEWEST_ITEMS)), items
+        tile = THREADS * _GROUP * max(lanes, 2)
+        element_bytes = x.type.size if storage.element else max(plan.held.size, 8)
+        block_jobs, shared_bytes = tile // items // 4 * 4, tile * 33 // 32 * element_bytes
+    else:
+        name, team = "rows" if plan.ends_reduced else "columns", _team(plan, items)
+        slice_items = _slice_items(plan, outputs, items, team)
+        block_jobs, shared_bytes = THREADS // team * lanes, THREADS * 8 * plan.words
+    slices = ceil_div(items, slice_items)
+    fields = {
+        "destination": _destination(plan, operands[-plan.results :], plan.hands_on or slices > 1),
+        "type": x.type,
+        "skipna": plan.skipna,
+        "has_mask": plan.has_mask,
+        "jobs": outputs * slices,
+        "items": items,
+        "slice_items": slice_items,
+        "first_place": plan.first_place,
+        "team": divisor(team),
+        "block_jobs": divisor(block_jobs),
+        "kept": axes(kept),
+        "reduced": axes(reduced),
+        "mask_kept": mask_kept,
+        "mask_reduced": mask_reduced,
+        "places": places and axes(places),
+    }
+    name, blocks = f"wide_{name}" if lanes > 1 else name, ceil_div(outputs * slices, block_jobs)
+    return driver.bind(build, name, blocks, fields, shared_bytes), slices
+
+
+def _join(driver: Driver, plan: ReducePlan, outs: tuple[Operand, ...], slices: int) -> Kernel:
+    held = {Element.FLOAT32: Element.FLOAT64, Element.INT32: Element.INT64}.get(plan.held, plan.held)
+    team = min(THREADS // min(plan.outputs, 8), ceil_div(slices, _GROUP))
+    fields = {"destination": _destination(plan, outs, plan.hands_on), "slices": slices, "team": team}
+    fields["block_outputs"] = divisor(THREADS // team)
+    build, blocks = (
+        variant("join_states.cu", Storage(), **_formula(plan, held)),
+        ceil_div(plan.outputs, THREADS // team),
+    )
+    return driver.bind(build, "join_states", blocks, fields, THREADS * 8 * plan.words)
+
+
+def _formula(plan: ReducePlan, held: Element) -> dict[str, str | int]:
+    return {"REDUCTION": plan.formula, "HELD": WORK_TYPES[held], "WORDS": plan.words, "RESULTS": plan.results}
+
+
+def _destination(plan: ReducePlan, outs: tuple[Operand, ...], hands_on: bool) -> Fields:
+    formats, options = [out.format for out in outs], plan.options._asdict()
+    return {"out": formats, "options": options, "hands_on": hands_on, "outputs": divisor(plan.outputs)}
 
 
 def _kept_and_reduced(plan: ReducePlan, x: Operand) -> tuple[list[Axis], list[Axis]]:

@@ -47,6 +47,7 @@ def every_call(x, other):
         yield fastnn.fractional_avg_pool_grad, [grad, one], {}
     for name, gaps in itertools.product(REDUCTIONS, [{}, {"where": np.ones(8, bool).view(DeviceArray)}]):
         if name[7:] in ("sum", "prod") or x.dtype == other.dtype:
+            yield getattr(fastnn, name), [np.ones((4096, 8), x.dtype).view(DeviceArray), 0], gaps  # in slices
             yield getattr(fastnn, name), [x], gaps | (out if name[7:] in ("sum", "prod") else {})
 
 
@@ -76,7 +77,7 @@ def budget(build):
     macros = dict(macro[2:].split("=") for macro in build.macros)
     is_narrow = macros["INDEX"] == "int" and macros["ELEMENT"] in ("float", "Half", "BFloat")
     if build.file == "reduce.cu":
-        return 40 if is_narrow and macros["GAPS"] == "0" and macros["REDUCER"] != "RealProduct" else 255
+        return 40 if is_narrow and macros["GAPS"] == "0" and macros["REDUCTION"] != "ProductOf" else 255
     if not is_narrow or macros["STRIDED"] == "1":
         return 255
     if macros.get("GRADIENT") != "1":
@@ -136,7 +137,8 @@ def test_compiles_within_its_registers(run_nvrtc, build, capability):
 
 def test_sums_ask_for_several_wide_loads_before_they_add(run_nvrtc):
     storage = variants.Storage(Element.FLOAT32, is_narrow=True)
-    build = variants.variant("reduce.cu", storage, REDUCER="Sum", WIDE=4, GAPS=False)
+    formula = {"REDUCTION": "SumOf", "HELD": "float", "WORDS": 2, "RESULTS": 1}
+    build = variants.variant("reduce.cu", storage, **formula, WIDE=4, GAPS=False, PLACES=False)
     source = (variants.SOURCES / build.file).read_text("utf-8")
     ptx = run_nvrtc(source, build.file, variants.options_for(build, "compute_90"))[0].decode()
     kernels = dict(re.findall(r"\.entry (\w+)\((.*?)(?=\.entry|\Z)", ptx, re.DOTALL))

@@ -65,7 +65,7 @@ template <class To, class From> INLINE To convert(From value) {
 }
 
 // clang-format off
-enum class ElementType {
+enum class ElementType : i64 {
     BOOL, INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, UINT64,
     FLOAT16, BFLOAT16, FLOAT32, FLOAT64, COMPLEX64, COMPLEX128
 };

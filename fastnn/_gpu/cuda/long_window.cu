@@ -6,7 +6,7 @@ constexpr int RESIDENT_BLOCKS = 1, MOST_AXES = 64;
 using T = WIDE::Input;
 using State = WIDE::State;
 
-enum class Step { STATES, SHARED_TERMS, RESULTS };
+enum class Step : i64 { STATES, SHARED_TERMS, RESULTS };
 
 struct BoxStep {
     Format x, grad, out;
