@@ -27,7 +27,7 @@ Source = Callable[[Box], Array]
 
 
 def buffers(tiling: Tiling) -> int:
-    """A piece, its blocks, its totals and the other round's; and the totals of each long pass under way."""
+    """A piece, its subtotals, its totals and the other round's; and the totals of each long pass under way."""
     return 4 + sum(one.is_long for one in tiling.passes)
 
 
@@ -36,21 +36,24 @@ class LongWindow:
         """`size` is the bytes of a state."""
         self.driver, self.build, self.fields, self.tiling, self.size = driver, build, fields, tiling, size
         self.whole, self.strides = tuple(map(range, shape)), strides_of(shape)
-        self.step, self.pass_on = lru_cache(64)(self.bind_step), lru_cache(1024)(self.bind_pass)
+        self.step_launch, self.pass_launch = lru_cache(64)(self.bind_step), lru_cache(1024)(self.bind_pass)
 
     def run(self, rounds: int, *arrays: Array) -> None:
         def apply(step: Step, source: Source, box: Box, all_shared: Array | None = None) -> Array:
             states, corner = source(box), np.dot([span.start for span in box], self.strides).astype(np.int64)
-            self.step(step, _extents(box))(*arrays, states, states if all_shared is None else all_shared, corner)
+            launch = self.step_launch(step, _extents(box))
+            launch(*arrays, states, states if all_shared is None else all_shared, corner)
             return states
 
-        sources, count = [self.empty], len(self.tiling.passes) // rounds
-        for start, step in zip(range(0, rounds * count, count), (Step.STATES, Step.SHARED_TERMS), strict=False):
-            sources.append(partial(apply, step, sources[-1]))
-            for one in self.tiling.passes[start : start + count]:
-                sources[-1] = partial(self.windows, one, sources[-1], self.table(one, sources[-1]))
+        source: Source = self.empty
+        sources, count = [], len(self.tiling.passes) // rounds
+        for number, step in enumerate([Step.STATES, Step.SHARED_TERMS][:rounds]):
+            source = partial(apply, step, source)
+            for one in self.tiling.passes[number * count : (number + 1) * count]:
+                source = partial(self.windows, one, source, self.table(one, source))
+            sources.append(source)
         for tile in _boxes(self.whole, self.tiling.tile):
-            apply(Step.RESULTS, sources[1], tile, sources[2](tile) if rounds > 1 else None)
+            apply(Step.RESULTS, sources[0], tile, sources[1](tile) if rounds > 1 else None)
 
     def table(self, one: Pass, source: Source) -> Array | None:
         """The totals of the source's whole blocks along the pass's axis."""
@@ -78,17 +81,17 @@ class LongWindow:
     def join(self, totals: Array | None, box: Box, axis: int, source: Source, span: range, window: range) -> Array:
         """Joins to a box's totals what a span of the source has of their windows. `window` is the first of those."""
         for piece in _pieces(span, self.tiling.box[axis]):
-            states = blocks = source(piece_box := _with(box, axis, piece))
-            block = 1
-            while min(len(window), len(piece)) > DIRECT_TAPS * block:
-                blocks = self.empty(piece_box) if block == 1 else blocks
-                self.pass_on("join_blocks", _extents(piece_box), axis, len(piece), block)(states, blocks)
-                block *= _RADIX
+            states = subtotals = source(piece_box := _with(box, axis, piece))
+            largest = 1
+            while min(len(window), len(piece)) > DIRECT_TAPS * largest:
+                subtotals = self.empty(piece_box) if largest == 1 else subtotals
+                self.pass_launch("make_subtotals", _extents(piece_box), axis, len(piece), largest)(states, subtotals)
+                largest *= _RADIX
             low, high = (min(max(at - piece.start, -len(box[axis])), len(piece)) for at in (window.start, window.stop))
-            launch = self.pass_on("join_piece", _extents(box), axis, len(piece), block, low, high, totals is None)
+            launch = self.pass_launch("join_piece", _extents(box), axis, len(piece), largest, low, high, totals is None)
             totals = self.empty(box) if totals is None else totals
-            launch(states, blocks, totals)
-            del states, blocks  # before the next piece takes scratch
+            launch(states, subtotals, totals)
+            del states, subtotals  # before the next piece takes scratch
         return totals
 
     def bind_step(self, step: Step, extents: Shape) -> Kernel:
@@ -97,14 +100,14 @@ class LongWindow:
         return self.driver.bind(self.build, "apply", blocks_for(math.prod(extents)), fields)
 
     def bind_pass(
-        self, name: str, extents: Shape, axis: int, piece: int, block: int, low: int = 0, high: int = 0, first: int = 0
+        self, name: str, extents: Shape, axis: int, piece: int, size: int, low: int = 0, high: int = 0, first: int = 0
     ) -> Kernel:
-        fields = {"volume": math.prod(extents), "source_places": piece, "block": block, "low": low, "high": high}
+        fields = {"volume": math.prod(extents), "piece_places": piece, "largest": size, "low": low, "high": high}
         lines = {"places": divisor(extents[axis]), "columns": divisor(strides_of(extents)[axis]), "is_first": first}
         return self.driver.bind(self.build, name, blocks_for(math.prod(extents)), fields | lines)
 
     def empty(self, box: Box) -> Array:
-        return self.driver.empty((*_extents(box), self.size // 8), np.dtype(np.uint64))
+        return self.driver.empty((*_extents(box), self.size // 4), np.dtype(np.uint32))
 
     def copy_of(self, table: Array, box: Box) -> Array:
         copy = self.empty(box)

@@ -52,8 +52,8 @@ def prepare(driver: Driver, plan: LrnPlan, quick: Formula | None, wide: Formula,
         small = build("small_window.cu", storage, QUICK=quick.name, ACTIVATES=plan.activation is not None, **macros)
         return driver.bind(small, "small_window", blocks_for(threads), fields)
 
-    has_blocks = any(before + after >= DIRECT_TAPS for _, before, after in plan.axes)
-    bytes_each = wide.state_bytes * (1 + rounds + (1 if has_blocks else 0))
+    has_subtotals = any(before + after >= DIRECT_TAPS for _, before, after in plan.axes)
+    bytes_each = wide.state_bytes * (1 + rounds + (1 if has_subtotals else 0))
     if quick and (tiling := _in_shared_memory(plan, rounds, _BUFFERS_BYTES // bytes_each)):
         storage, volume = general_storage_of(*operands), math.prod(tiling.box)
         row_packs = ceil_div(tiling.box[-1], storage.pack)

@@ -51,7 +51,7 @@ def total(shape, axis, view=()):
 
 
 SMALL_LRN, GENERAL_LRN = ["small_window"] * 2, ["window"] * 2
-LONG_PASS = ["apply", *["join_blocks"] * 4, "join_piece"]
+LONG_PASS = ["apply", *["make_subtotals"] * 4, "join_piece"]
 SMALL_POOL, GENERAL_POOL = ["small_pool"] * 4, ["pool", "pool", "pool_gradient", "pool", "pool_gradient"]
 
 

@@ -24,49 +24,40 @@ KERNEL apply(const void* x_data, const void* grad, void* out, State* states, con
     if (index >= p.volume) return;
     const i64 number = corner + p.box.offset(index);
     const T x = arrays.x.get<T>(number);
-    WIDE::Watch unread;
     if (p.step == Step::STATES) {
         states[index] = p.wide.of(x);
-    } else if constexpr (GRADIENT) {
-        State own;
-        const State shared = p.wide.shared(x, arrays.rounded(arrays.grad.get<T>(number)), states[index], own, unread);
-        if (p.step == Step::SHARED_TERMS) states[index] = shared;
-        else arrays.out.set(number, p.wide.gradient(x, own, all_shared[index], unread));
-    } else {
-        arrays.out.set(number, p.wide.result(x, states[index], unread));
+        return;
     }
+    WIDE::Watch unread;
+#if GRADIENT
+    State own;
+    const State shared = p.wide.shared(x, arrays.rounded(arrays.grad.get<T>(number)), states[index], own, unread);
+    if (p.step == Step::SHARED_TERMS) states[index] = shared;
+    else arrays.out.set(number, p.wide.gradient(x, own, all_shared[index], unread));
+#else
+    arrays.out.set(number, p.wide.result(x, states[index], unread));
+#endif
 }
 
-// A pass sees a box as (lines, places, columns). Its source is a piece with other places, but the same lines.
+// A pass sees a box as (lines, places, columns). It reads a piece with other places, but the same lines and columns.
 struct Pass {
-    int volume, source_places, block;
+    int volume, piece_places, largest;  // of the subtotals that there are
     Divisor places, columns;
-    int low, high;  // the first place's window, in the source
+    int low, high;  // the first place's window, in the piece
     bool is_first;  // of the pieces
-
-    INLINE Line<State> line_of(int index, State* source, State* blocks, int& place) const {
-        const int stride = columns.value, column = columns.peel(index);
-        place = places.peel(index);
-        const int start = index * source_places * stride + column;
-        return {source + start, blocks + start, stride, source_places};
-    }
 };
 
-// Makes the next larger blocks than `block`.
-KERNEL join_blocks(State* source, State* blocks, BY_VALUE Pass p) {
-    int place;
-    if (thread_number() < p.volume) {
-        const auto line = p.line_of(thread_number(), source, blocks, place);
-        line.join_block(place, p.block);
-    }
+// Without totals, it makes the piece's next larger subtotals. With them, it joins the piece's part of each window.
+template <bool HAS_TOTALS> INLINE void pass(State* piece, State* subtotals, State* totals, const Pass& p) {
+    int rest = thread_number();
+    if (rest >= p.volume) return;
+    const int stride = p.columns.value, column = p.columns.peel(rest), place = p.places.peel(rest);
+    const int start = rest * p.piece_places * stride + column;
+    const Line<State> line{piece + start, subtotals + start, stride, p.piece_places};
+    if (!HAS_TOTALS) return line.make_subtotal(place, p.largest);
+    const State part = line.window(place + p.low, place + p.high, p.largest);
+    totals[thread_number()] = p.is_first ? part : totals[thread_number()].join(part);
 }
 
-// Joins what the source has of each window to its total.
-KERNEL join_piece(State* source, State* blocks, State* totals, BY_VALUE Pass p) {
-    const int index = thread_number();
-    if (index >= p.volume) return;
-    int place;
-    const auto line = p.line_of(index, source, blocks, place);
-    const State part = line.window(place + p.low, place + p.high, p.block);
-    totals[index] = p.is_first ? part : totals[index].join(part);
-}
+KERNEL make_subtotals(State* piece, State* subtotals, BY_VALUE Pass p) { pass<false>(piece, subtotals, nullptr, p); }
+KERNEL join_piece(State* piece, State* subtotals, State* out, BY_VALUE Pass p) { pass<true>(piece, subtotals, out, p); }

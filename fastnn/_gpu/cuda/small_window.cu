@@ -8,7 +8,8 @@
 constexpr int SHARED_HALO = GRADIENT ? REACH : 0;  // of the elements whose windows are needed
 constexpr int HALO = SHARED_HALO + REACH;
 // More slots need more registers.
-constexpr int GRADIENT_BLOCKS = (REACH > 2 ? 3 : 4) + (!ADJACENT ? 0 : PACK > 4 ? -1 : REACH > 2 ? 0 : 1);
+constexpr int WIDE_PACKS_BLOCKS = REACH > 2 ? 2 : 3, OTHER_BLOCKS = REACH > 2 ? 3 : ADJACENT ? 5 : 4;
+constexpr int GRADIENT_BLOCKS = ADJACENT && PACK > 4 ? WIDE_PACKS_BLOCKS : OTHER_BLOCKS;
 constexpr int RESIDENT_BLOCKS = STRIDED || sizeof(Index) > 4 ? 1 : GRADIENT ? GRADIENT_BLOCKS : 6;
 
 // A window holds the element i + 1 before its own if its place is at least first[i], and the one i + 1 after if it is
@@ -23,7 +24,7 @@ struct Parameters {
     i64 size, threads;
     Taps taps, mirrored;
     Divisor length, inner, runs;  // of the axis, of all that follows it, and along it
-    i64 wrapped_halo;             // -SHARED_HALO modulo the length
+    Index wrapped_halo;           // -SHARED_HALO modulo the length
     QUICK quick;
     WIDE wide;
     Activation activation;
@@ -44,7 +45,7 @@ struct AdjacentRun {
     Index start, places[RUN + 2 * SHARED_HALO];
 
     INLINE AdjacentRun(const Parameters& p, Index thread) : p(p), start(thread * RUN) {
-        Index rest = start + Index(p.wrapped_halo), place = p.length.peel(rest);
+        Index rest = start + p.wrapped_halo, place = p.length.peel(rest);
         for_each_item<RUN + 2 * SHARED_HALO>([&](int i) {
             places[i] = place;
             if (++place == Index(p.length.value)) place = 0;
@@ -146,19 +147,18 @@ INLINE void repair(const Arrays& arrays, const Parameters& p, Index number, Inde
         return state;
     };
     QUICK::Watch watch;
-    WIDE::Input result;
-    if constexpr (GRADIENT) {
-        WIDE::State own, last_own, all_shared = WIDE::State::identity();
+#if GRADIENT
+    WIDE::State own, last_own, all_shared = WIDE::State::identity();
 #pragma unroll 1
-        for (int k = -lesser<Index>(p.taps.after, place); k <= lesser<Index>(p.taps.before, room); k++) {
-            const float grad = arrays.grad.get<float>(number + k * step);
-            all_shared = all_shared.join(p.wide.shared(x_at(k), grad, window_at(k), last_own, watch));
-            if (k == 0) own = last_own;
-        }
-        result = p.wide.gradient(x_at(0), own, all_shared, watch);
-    } else {
-        result = p.wide.result(x_at(0), window_at(0), watch);
+    for (int k = -lesser<Index>(p.taps.after, place); k <= lesser<Index>(p.taps.before, room); k++) {
+        const float grad = arrays.grad.get<float>(number + k * step);
+        all_shared = all_shared.join(p.wide.shared(x_at(k), grad, window_at(k), last_own, watch));
+        if (k == 0) own = last_own;
     }
+    const auto result = p.wide.gradient(x_at(0), own, all_shared, watch);
+#else
+    const auto result = p.wide.result(x_at(0), window_at(0), watch);
+#endif
     // With slack, since these values have rounded differently.
     if (!p.quick.trusts(watch, 2) || !is_finite(arrays.out.get<float>(number))) arrays.out.set(number, result);
 }
@@ -181,22 +181,22 @@ KERNEL small_window(const void* x, const void* grad, void* out, BY_VALUE Paramet
 
     QUICK::Watch watch;
     Pack<float, RUN> results;
-    if constexpr (GRADIENT) {
-        auto grads = run.load<SHARED_HALO>(arrays.grad);
-        Slots<SHARED_HALO, QUICK::State> own, shared;
-        grads.for_each([&](int k) {
-            auto state = window_at(k);
-            if (!run.holds(k)) state = p.quick.of(1);  // any tame one will do, since the gradient there is zero
-            shared[k] = p.quick.shared(values[k], grads[k], state, own[k], watch);
-        });
-        for_each_item<RUN>([&](int k) {
-            auto all_shared = shared[k];
-            for_each_tap(run, k, p.mirrored, [&](int tap) { all_shared = all_shared.join(shared[tap]); });
-            results[k] = p.quick.gradient(values[k], own[k], all_shared, watch);
-        });
-    } else {
-        for_each_item<RUN>([&](int k) { results[k] = p.quick.result(values[k], window_at(k), watch); });
-    }
+#if GRADIENT
+    auto grads = run.load<SHARED_HALO>(arrays.grad);
+    Slots<SHARED_HALO, QUICK::State> own, shared;
+    grads.for_each([&](int k) {
+        auto state = window_at(k);
+        if (!run.holds(k)) state = p.quick.of(1);  // any tame one will do, since the gradient there is zero
+        shared[k] = p.quick.shared(values[k], grads[k], state, own[k], watch);
+    });
+    for_each_item<RUN>([&](int k) {
+        auto all_shared = shared[k];
+        for_each_tap(run, k, p.mirrored, [&](int tap) { all_shared = all_shared.join(shared[tap]); });
+        results[k] = p.quick.gradient(values[k], own[k], all_shared, watch);
+    });
+#else
+    for_each_item<RUN>([&](int k) { results[k] = p.quick.result(values[k], window_at(k), watch); });
+#endif
     const int suspects = computed_here(p.quick.trusts(watch) ? 0 : run.count());
     run.store(arrays.out, results);
 #pragma unroll 1

@@ -58,7 +58,7 @@ struct Box {
 
 // Windows are cut off at the box's faces, which only harms the halo's. The two buffers change places after each pass.
 template <class State>
-INLINE void join_windows(const Parameters& p, State*& states, State*& spare, State* blocks, bool mirrored) {
+INLINE void join_windows(const Parameters& p, State*& states, State*& spare, State* subtotals, bool mirrored) {
     for (int a = 0; a < p.rank; a++) {
         const WindowAxis axis = p.axes[a];
         const int before = mirrored ? axis.after : axis.before, taps = axis.before + axis.after + 1;
@@ -68,12 +68,12 @@ INLINE void join_windows(const Parameters& p, State*& states, State*& spare, Sta
             for (int index = threadIdx.x; index < p.volume; index += THREADS) {
                 int rest = axis.box_stride.quotient(index);
                 const int place = axis.box.peel(rest), stride = axis.box_stride.value, start = index - place * stride;
-                body(Line<State>{states + start, blocks + start, stride, int(axis.box.value)}, place, spare[index]);
+                body(Line<State>{states + start, subtotals + start, stride, int(axis.box.value)}, place, spare[index]);
             }
         };
         int size = 1;
         for (; taps > DIRECT_TAPS * size; size *= RADIX)
-            for_each_place([&](Line<State> line, int place, State&) { line.join_block(place, size); });
+            for_each_place([&](Line<State> line, int place, State&) { line.make_subtotal(place, size); });
         for_each_place([&](Line<State> line, int place, State& total) {
             total = line.window(place - before, place - before + taps, size);
         });
@@ -91,7 +91,7 @@ INLINE bool compute(const Formula& formula, const Arrays& arrays, const Paramete
     using State = typename Formula::State;
     constexpr bool REPAIRS = same<Formula, WIDE>;
     State *states = (State*)dynamic_shared_memory(), *spare = states + p.volume, *own = spare + p.volume;
-    State* const blocks = GRADIENT ? own + p.volume : own;  // only there if a window needs them
+    State* const subtotals = GRADIENT ? own + p.volume : own;  // only there if a window needs them
 
     box.for_each_pack(p, false, [&](int index, i64 number, int, int end) {
         const auto x = arrays.x.load<T>(number, end);
@@ -99,7 +99,7 @@ INLINE bool compute(const Formula& formula, const Arrays& arrays, const Paramete
             if (i < end) states[index + i] = formula.of(x[i]);
         });
     });
-    join_windows(p, states, spare, blocks, false);
+    join_windows(p, states, spare, subtotals, false);
     if constexpr (GRADIENT) {
         // x is read again, from the cache, which is cheaper than a further buffer.
         box.for_each_pack(p, false, [&](int index, i64 number, int, int end) {
@@ -112,7 +112,7 @@ INLINE bool compute(const Formula& formula, const Arrays& arrays, const Paramete
                 if (!REPAIRS && !formula.trusts(watch)) state = formula.of(not_a_number<T>());
             });
         });
-        join_windows(p, states, spare, blocks, true);
+        join_windows(p, states, spare, subtotals, true);
     }
     bool has_suspects = false;
     box.for_each_pack(p, true, [&](int index, i64 number, int first, int end) {

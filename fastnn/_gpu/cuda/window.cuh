@@ -21,44 +21,44 @@ struct Arrays {
     }
 };
 
-// States along one axis. A window of more than DIRECT_TAPS is made of aligned blocks of 8, 64, ... of them, so that
+// States along one axis. A window of more than DIRECT_TAPS is made of aligned subtotals of 8, 64, ... of them, so that
 // its time and error grow with the logarithm of its size, and nothing is subtracted. 5 to 150 is 5, 6, 7, then seven
-// blocks of 8, one of 64, two of 8, and 144 to 150.
+// subtotals of 8, one of 64, two of 8, and 144 to 150.
 template <class State> struct Line {
-    State *states, *blocks;
+    State *states, *subtotals;
     int stride, length;
 
-    // The blocks of all sizes fit one buffer.
-    INLINE State& block(int start, int size) const {
-        return size == 1 ? states[start * stride] : blocks[(start + size / RADIX) * stride];
+    // The subtotals of all sizes fit one buffer.
+    INLINE State& subtotal(int start, int size) const {
+        return size == 1 ? states[start * stride] : subtotals[(start + size / RADIX) * stride];
     }
 
-    // Joins the blocks of one size from `low` to `high` - 1.
+    // Joins the subtotals of one size from `low` to `high` - 1.
     INLINE State join(State total, int low, int high, int size) const {
-        const State* next = &block(low, size);
+        const State* next = &subtotal(low, size);
 #pragma unroll 1
         for (; low < high; low += size, next += size * stride) total = total.join(*next);
         return total;
     }
 
-    // The block of RADIX parts that starts at this place, if one does.
-    INLINE void join_block(int place, int part) const {
+    // The subtotal of RADIX parts that starts at this place, if one does.
+    INLINE void make_subtotal(int place, int part) const {
         const int size = part * RADIX;
         if (place & (size - 1) || place + size > length) return;
-        block(place, size) = join(State::identity(), place, place + size, part);
+        subtotal(place, size) = join(State::identity(), place, place + size, part);
     }
 
     // Of the places from `low` to `high` - 1 that the line has.
-    INLINE State window(int low, int high, int largest_block) const {
+    INLINE State window(int low, int high, int largest) const {
         State total = State::identity();
         low = greater(low, 0), high = lesser(high, length);
-        if (largest_block == 1) return join(total, low, high, 1);
-        for (int size = 1; size < largest_block; size *= RADIX) {
+        if (largest == 1) return join(total, low, high, 1);
+        for (int size = 1; size < largest; size *= RADIX) {
             const int mask = -size * RADIX, first = lesser((low - mask - 1) & mask, high);
             const int end = greater(high & mask, first);
             total = join(join(total, low, first, size), end, high, size);
             low = first, high = end;
         }
-        return join(total, low, high, largest_block);
+        return join(total, low, high, largest);
     }
 };
