@@ -171,7 +171,8 @@ KERNEL small_window(const void* x, const void* grad, void* out, BY_VALUE Paramet
     if (ACTIVATES)
         values.for_each([&](int k) {
             const Index number = run.holds(k) ? greater<Index>(run.start + k * run.step(), 0) : 0;
-            values[k] = run.holds(k) ? activated(values[k], grad, number, p) : 0;
+            const float value = activated(values[k], grad, number, p);  // under a branch, this would spill
+            values[k] = run.holds(k) ? value : 0;
         });
     const auto window_at = [&](int k) {
         auto state = p.quick.of(values[k]);
