@@ -12,7 +12,7 @@ from devices import emulated
 from hypothesis import given
 from hypothesis import strategies as st
 from interpreters import output
-from operations import OPERATIONS, REDUCTIONS, bind, dtypes_of
+from operations import OPERATIONS, REDUCTIONS, bind, dtypes_of, suited_to
 from test_views import peak_bytes
 
 import fastnn
@@ -240,6 +240,24 @@ def test_chunks_on_the_gpu_take_a_numpy_operand():
         chunk = lazy.blocks[1].compute(scheduler="sync")
         assert_same(gpu.get(chunk), x[3:] + x[0])
         assert type(lazy._meta) is type(chunk)
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("name", REDUCTIONS)
+@pytest.mark.parametrize("dtype", ["f4", "f8", "i2"])
+@pytest.mark.parametrize("has_gaps", [False, True])
+def test_emulated_chunks_hand_on_their_states(name, dtype, has_gaps):
+    """In more chunks than one task joins, and one chunk in several slices."""
+    x, function = suited_to(name)(random((5, 2100), dtype)), getattr(fastnn, name)
+    where = {"where": random(x.shape, bool)} if has_gaps else {}
+    with emulated() as gpu:
+        lazy = da.from_array(gpu.put(x.T), ((2000, *[10] * 10), 3), asarray=False)
+        lazy_where = {key: da.from_array(gpu.put(mask.T), lazy.chunks, asarray=False) for key, mask in where.items()}
+        results = as_tuple(function(lazy, 0, **lazy_where))
+        first_chunks = [gpu.get(one.blocks[0].compute(scheduler="sync")) for one in results]
+    for actual, expected in zip(first_chunks, as_tuple(function(x, 1, **where)), strict=True):
+        assert actual.dtype == expected.dtype
+        np.testing.assert_allclose(actual, expected[:3], rtol=2e-7 if dtype == "f4" else 1e-12)
 
 
 def test_bad_arguments_raise_at_the_call():

@@ -75,6 +75,7 @@ def _fold(driver: Driver, plan: ReducePlan, operands: tuple[Operand, ...]) -> tu
         "items": items,
         "slice_items": slice_items,
         "first_place": plan.first_place,
+        "counts": [slice_items, items - (slices - 1) * slice_items],
         "team": divisor(team),
         "block_jobs": divisor(block_jobs),
         "kept": axes(kept),

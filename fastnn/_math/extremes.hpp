@@ -40,9 +40,9 @@ template <class S, bool LARGEST> struct ExtremeBits : Like<Extreme<UInt<S>, LARG
 template <class S, bool LARGEST> INLINE Vec<Int<S>> rank_of(Vec<S> value) {
     using Ranks = Vec<Int<S>>;
     if constexpr (is_floating<S>) {
-        const Ranks bits = (Ranks)bits_of(value), size = bits & highest<Int<S>>();
-        const Ranks falls = (LARGEST ? bits : ~bits) >> (8 * sizeof(S) - 1);
-        return select(exceeds(size, (Ranks)bits_of(infinity<S>())), highest<Int<S>>(), (size ^ falls) - falls);
+        const Ranks bits = (Ranks)bits_of(LARGEST ? value + S(0) : S(0) - value);  // which leaves no -0.0
+        const Ranks if_negative = (bits >> (8 * sizeof(S) - 1)) & highest<Int<S>>();
+        return select(value != value, highest<Int<S>>(), bits ^ if_negative);
     } else {
         const Ranks rank = (Ranks)(value ^ lowest<S>()) ^ lowest<Int<S>>();
         return LARGEST ? rank : ~rank;

@@ -6,6 +6,7 @@
 namespace fastnn {
 
 INLINE Doubles upper_half(Doubles value) { return from_bits<double>(bits_of(value) & ~u64(0) << 26); }
+INLINE Doubles or_one(Doubles count) { return count == 0 ? splat(1.0) : count; }
 
 // Values of at most 24 bits need no mean to start from. In float64 their squares are exact, and so are sums of a few
 // that are alike in size; and where sizes differ, the variance is too large for a rounding to matter.
@@ -63,7 +64,7 @@ struct Deviations {
     static INLINE Deviations identity() { return from(Differences::identity()); }
 
     static INLINE Deviations from(Differences chain) {
-        const Doubles offset = chain.sum / bound<true>(chain.count, splat(1.0)), mean = chain.origin + offset;
+        const Doubles offset = chain.sum / or_one(chain.count), mean = chain.origin + offset;
         const Doubles squares = bound<true>(Doubles{}, chain.squares - chain.sum * offset);
         return {chain.count, mean, offset - (mean - chain.origin), Compensated<double>::of(squares)};
     }
@@ -71,7 +72,7 @@ struct Deviations {
     // Shifts both sums to the float32 that is nearest the mean, by products that are exact.
     static INLINE Deviations from(PowerSums powers, Doubles count) {
         const Compensated<double> sum = powers.first, squares = powers.second;
-        const Doubles divisor = bound<true>(count, splat(1.0));
+        const Doubles divisor = or_one(count);
         const Doubles centre = cast<double>(cast<float>(sum.result() / divisor));
         const auto less_centres = [&](Doubles value, Doubles factor) INLINED {
             return value - centre * upper_half(factor) - centre * (factor - upper_half(factor));
@@ -85,7 +86,7 @@ struct Deviations {
     INLINE Deviations join(const Deviations& other) const {
         const Doubles own_mean = count == 0 ? other.mean : mean, own_rest = count == 0 ? other.rest : rest;
         const Doubles gap = other.count == 0 ? Doubles{} : (other.mean - own_mean) + (other.rest - own_rest);
-        const Doubles both = count + other.count, step = gap * (other.count / bound<true>(both, splat(1.0)));
+        const Doubles both = count + other.count, step = gap * (other.count / or_one(both));
         const Doubles new_mean = own_mean + (own_rest + step), new_rest = (own_rest + step) - (new_mean - own_mean);
         return {both, new_mean, new_rest, squares.join({other.squares.sum + step * gap * count, other.squares.error})};
     }

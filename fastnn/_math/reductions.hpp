@@ -44,7 +44,7 @@ INLINE auto is_nan(Complex<Doubles> values) { return is_nan(values.real) | is_na
 template <class S> using Widest = Either<sizeof(S) >= 8, S, Either<is_floating<S>, double, i64>>;
 
 // A chain or a total that an engine has folded without the count that `Declared` has.
-template <class Declared, class A> INLINE auto with_count(A state, i64 count) {
+template <class Declared, class A> INLINE auto with_count(A state, double count) {
     using T = typename A::Lane;
     if constexpr (same<Uncounted<Declared>, Declared> || !same<Uncounted<A>, A>) return state;
     else return Counted<A>{state, splat<T>(count)};

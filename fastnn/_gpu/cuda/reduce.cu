@@ -25,6 +25,7 @@ struct Parameters {
     ElementType type;
     bool skipna, has_mask;
     i64 jobs, items, slice_items, first_place;
+    double counts[2];  // the items of a whole slice, and of the last
     Divisor team, block_jobs;
     Axes<MOST_AXES> kept, reduced;
     Axes<GAPS ? MOST_AXES : 1> mask_kept, mask_reduced;
@@ -73,7 +74,7 @@ INLINE Chain with_term(Chain chain, Loaded element, Index place, const Parameter
 
 INLINE Total with_chain(const Total& total, const Chain& chain) { return settled(total.join(widened<Total>(chain))); }
 
-template <class A> INLINE auto state_of(const A& total, Index count, const Parameters& p) {
+template <class A> INLINE auto state_of(const A& total, double count, const Parameters& p) {
     if constexpr (finds_place<A>)
         return FirstHighest<i64>::renumbered(total.rank, total.place, A::NOWHERE, p.first_place, 1);
     else return widened<State>(with_count<Formula::Chain>(total, count));
@@ -134,7 +135,7 @@ template <bool COLUMNS, int LANES> INLINE void fold(Arrays arrays, const Paramet
     if (!is_busy || member) return;
     const Job done(IS_LIGHT ? computed_here(number) : number, p);  // again, which frees the loop's registers
     Pack<State, JOBS> states;
-    for_each_item<JOBS>([&](int i) { states[i] = state_of(totals[i], done.end - done.start, p); });
+    for_each_item<JOBS>([&](int i) { states[i] = state_of(totals[i], p.counts[done.end == p.items], p); });
     p.destination.store(arrays.out, arrays.second, done.slice, done.output, states);
 }
 
@@ -168,7 +169,7 @@ template <int LANES> INLINE void fold_short_rows(Arrays arrays, const Parameters
         }
         const Total total = join_team(widened<Total>(chain), team);
         if (row < rows && member == 0)
-            p.destination.store<1>(arrays.out, arrays.second, 0, first + row, {state_of(total, width, p)});
+            p.destination.store<1>(arrays.out, arrays.second, 0, first + row, {state_of(total, p.counts[1], p)});
     }
 }
 
