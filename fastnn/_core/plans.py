@@ -59,13 +59,14 @@ class PoolPlan(Plan):
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class PlanesPlan(Plan):
-    """See _ops/planes.py. The forward kernel writes its last input, the indices."""
+class PlanePoolPlan(Plan):
+    """See _ops/plane_pool.py. Its arrays are x, the indices, the starts and the maxima; or grad, the indices and dx."""
 
     lengths: tuple[int, ...]  # these three are for depth, height and width
     counts: tuple[int, ...]
     window: tuple[int, ...]
-    lanes: int  # the channels if they are last in memory, else 1
+    channels: int  # if they are last in memory, else 1
+    work: Element
 
 
 class Buffer(NamedTuple):

@@ -23,7 +23,7 @@ from fastnn._cpu.tiles.stages import StagedKernel
 
 _SOURCES = {"lrn": "lrn", "lrn_grad": "lrn", "map": "map", "reduce": "reduce"}
 _SOURCES |= dict.fromkeys(["max_pool", "max_pool_grad", "avg_pool", "avg_pool_grad"], "pool")
-_SOURCES |= dict.fromkeys(["plane_max", "plane_max_grad"], "planes")
+_SOURCES |= dict.fromkeys(["plane_max", "plane_max_grad"], "pool")
 
 
 def runnable_instruction_sets() -> list[str]:

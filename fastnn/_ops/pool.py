@@ -34,13 +34,15 @@ class Pool(LocalCall):
 
     def fit(self, cells: Cells, first: Array, sources: tuple[Element, ...], dtype: DType) -> None:
         """The first input is x, or else the gradient of the pooled array."""
-        self.dtype, is_full = dtypes.native(dtype), self.names[0] == "x"
+        self.dtype, self.types = dtypes.native(dtype), (*sources, element_of("the result", dtype))
         self.boundaries = cells.by_axis(len(first.shape))
-        other = resized(self.names[0], first.shape, self.boundaries, pooling=is_full)
-        self.full_shape, self.pooled_shape = (first.shape, other) if is_full else (other, first.shape)
-        self.shape = self.full_shape if "grad" in self.names else self.pooled_shape
         self.overlapping, self.uploads = flag("overlapping", cells.overlapping), cells.uploads
-        self.types = (*sources, element_of("the result", dtype))
+        if "x" in self.names:
+            self.full_shape, self.pooled_shape = first.shape, resized("x", first.shape, self.boundaries, pooling=True)
+        else:
+            self.full_shape = resized("grad", first.shape, self.boundaries, pooling=False)
+            self.pooled_shape = first.shape
+        self.shape = self.full_shape if self.is_gradient else self.pooled_shape
         self.work = self.grad_work = working_float(sources[0], self.types[-1])
 
     def segments(self, axis: int, chunks: Sequence[int]) -> list[Segment]:

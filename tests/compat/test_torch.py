@@ -82,6 +82,25 @@ def test_pooling_has_pytorchs_values_indices_and_random_stream(pooling, unbatche
     torch.testing.assert_close(*results, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("shape", "window", "counts"),
+    [
+        ((2, 3, 70, 61), [2, 2], [47, 43]),
+        ((2, 19, 9, 90), [3, 6], [5, 67]),
+        ((2, 3, 14, 15, 40), [2, 1, 3], [9, 7, 29]),
+    ],
+)
+def test_pooling_of_many_windows(shape, window, counts, dtype, channels_last):
+    x = random(*shape).round().to(dtype)
+    x = x.contiguous(memory_format=LAST[x.dim()]) if channels_last else x
+    samples = torch.rand(*shape[:2], len(window), generator=torch.Generator().manual_seed(0)).to(dtype) * 0.5
+    pools = [getattr(module, f"fractional_max_pool{len(window)}d") for module in (ours, F)]
+    results = [with_gradient(lambda x, p=pool: p(x, window, counts, None, True, samples), x) for pool in pools]
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("wanted", [2, "yes", "", None, torch.tensor(True)])
 def test_return_indices_is_any_truth_value_as_in_pytorch(wanted):
     ours_, theirs = (m.fractional_max_pool2d(random(1, 2, 6, 6), 2, 3, return_indices=wanted) for m in (ours, F))
@@ -122,7 +141,7 @@ def test_opcheck(memory_format):
         (_lrn.varying_lrn, (x, torch.tensor([1, 0.75, 1]), 3)),
         (_pooling.window_starts, (torch.rand(2, 3, 1), 4, 3)),
         (_pooling.plane_max, (x, starts, [2, 2], [3, 2])),
-        (_pooling.plane_max_grad, (y.detach(), starts, indices, [2, 2], [6, 5])),
+        (_pooling.plane_max_grad, (y.detach(), indices, [6, 5])),
     ]:
         assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
 

@@ -405,3 +405,6 @@ cdef void scatter(Pooling job, const Routes* r, ordered[::1] places, summed* lik
                     totals[place] += grads[cell]
         job.out.write(locate(&r.owned, done, &job.grid.positions), count, &totals[at - start], job.grad_type)
         done += count
+
+
+include "../tiles/plane_pool.pxi"

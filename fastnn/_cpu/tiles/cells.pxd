@@ -96,10 +96,10 @@ cdef inline int64_t grow_tile(Box* tile, const Grid* grid, bint is_of_cells, bin
     256 positions. It grows to (1, 1, 50, 64), with 12,800; and to (1, 5, 50, 64), since 6 would touch too many.
     Returns the most positions that it touches: along each axis, its extent times a step, plus a halo.
     """
-    cdef Box whole = grid.cells if is_of_cells else grid.positions, needed = whole, touched = whole, wanted
+    cdef Box whole = grid.cells if is_of_cells else grid.positions, needed = whole, touched = whole
     cdef int64_t[RANK] step, halo
     cdef int64_t room, extent
-    cdef int axis
+    cdef int axis, turn
     for axis in range(whole.rank):
         halo[axis] = grid.overlap if grid.boundaries[axis] else 0
         step[axis] = max(grid.widest[axis] - halo[axis], 1) if is_of_cells else 1
@@ -109,10 +109,10 @@ cdef inline int64_t grow_tile(Box* tile, const Grid* grid, bint is_of_cells, bin
             needed.extent[axis] = HALO_CELLS
         touched.extent[axis] = min(step[axis] + halo[axis], grid.positions.extent[axis])
 
-    for wanted in (needed, whole):
+    for turn in range(2):
         for axis in reversed(range(whole.rank)):
             room = TILE * touched.extent[axis] // volume(&touched)
-            extent = wanted.extent[axis]
+            extent = needed.extent[axis] if turn == 0 else whole.extent[axis]
             if room < grid.positions.extent[axis]:
                 extent = min(extent, (room - halo[axis]) // step[axis])
             tile.extent[axis] = even_extent(whole.extent[axis], max(extent, tile.extent[axis]))

@@ -1,18 +1,17 @@
 """Fractional max pooling as operators that are differentiable to any order."""
 
 import math
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from fastnn._core.arguments import for_each_axis, integer, is_sequence, real, shown, truth
-from fastnn._core.backend import Array
-from fastnn._devices import adopt
-from fastnn._ops import planes
+from fastnn._devices import BACKENDS
+from fastnn._ops import plane_pool
 from fastnn.compat._errors import also
 from fastnn.compat.torch._bridge import check_floating, is_autocast, operator, run, widened
 from fastnn.compat.torch._routing import is_backward_redirected, is_redirected
@@ -128,23 +127,19 @@ def _pooled_pair(x: Tensor, starts: Tensor, window: list[int], counts: list[int]
     return _with_planes(x, counts, x.dtype), _with_planes(x, counts, torch.int64)
 
 
-def _on_planes(kernel: Callable[..., None], window: list[int], source: Array, starts: Array, *results: Array) -> None:
-    kernel(adopt("input", source)[0], source, starts, window, *results)
-
-
 @operator(fake=_pooled_pair)
 def plane_max(x: Tensor, starts: Tensor, window: list[int], counts: list[int]) -> tuple[Tensor, Tensor]:
     y, indices = _pooled_pair(x, starts, window, counts)
     x = x.contiguous(memory_format=_format_of(x))
-    run(partial(_on_planes, planes.plane_max, window), x, starts.contiguous(), indices, y)
+    run(partial(plane_pool.plane_max, BACKENDS[np.ndarray], window), x, starts, indices, y)
     return y, indices
 
 
-@operator(fake=lambda grad, starts, indices, window, lengths: _with_planes(indices, lengths, grad.dtype))
-def plane_max_grad(grad: Tensor, starts: Tensor, indices: Tensor, window: list[int], lengths: list[int]) -> Tensor:
+@operator(fake=lambda grad, indices, lengths: _with_planes(indices, lengths, grad.dtype))
+def plane_max_grad(grad: Tensor, indices: Tensor, lengths: list[int]) -> Tensor:
     dx = _with_planes(indices, lengths, grad.dtype)
     grad, indices = (tensor.contiguous(memory_format=_format_of(indices)) for tensor in (grad, indices))
-    run(partial(_on_planes, planes.plane_max_grad, window), grad, starts.contiguous(), indices, dx)
+    run(partial(plane_pool.plane_max_grad, BACKENDS[np.ndarray]), grad, indices, dx)
     return dx
 
 
@@ -156,19 +151,19 @@ def _grad_by_pytorch(x: Tensor, grad: Tensor, indices: Tensor, window: list[int]
 
 
 def _save_windows(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    x, starts, ctx.window, _ = inputs
-    ctx.save_for_backward(x, starts, output[1])
+    x, _, ctx.window, _ = inputs
+    ctx.save_for_backward(x, output[1])
     ctx.set_materialize_grads(False)  # or PyTorch would make a zero gradient for the indices
 
 
 def _backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-    x, starts, indices = ctx.saved_tensors
+    x, indices = ctx.saved_tensors
     if grad is None:
         dx = None
     elif torch.is_grad_enabled() or is_backward_redirected(x, grad):
         dx = _grad_by_pytorch(x, grad, indices, ctx.window)
     else:
-        dx = plane_max_grad(grad, starts, indices, ctx.window, x.shape[2:])
+        dx = plane_max_grad(grad, indices, x.shape[2:])
     return dx, None, None, None
 
 

@@ -1,0 +1,77 @@
+// Finding the winners of windows that lie anywhere in their planes, with one window in each lane.
+#pragma once
+
+#include "transpose.hpp"
+#include "winners.hpp"
+
+namespace fastnn {
+
+struct Windows {
+    int64_t extent[3], stride[3];  // the second in a plane's positions
+    int64_t channels;              // planes that are interleaved
+};
+
+// BY_COLUMNS reads several elements of a row at once, and so a few beyond the plane.
+template <bool BY_COLUMNS, class E, class Channels>
+void find_winners(E* maxima, int64_t* indices, const E* x, const int32_t* corners, int64_t count, const Windows w,
+                  Channels channels) {
+    using T = Either<same<E, double>, double, float>;
+    using A = Winner<T, Int<T>, true>;
+    constexpr int L = lanes<T>, READ = BY_COLUMNS ? quad<T> : 1;
+    for (int64_t at = 0, channel = 0; at < count; at += L) {
+        int64_t offsets[L];
+        unrolled(L, [&](int lane) INLINED {
+            offsets[lane] = int64_t(corners[at + lane]) * channels + channel;
+            channel = channels > 1 && channel + 1 < channels ? channel + 1 : 0;
+        });
+        A state = A::identity();
+        const auto join = [&](int64_t step, int64_t terms) INLINED {
+            Vec<T> values[quad<T>];
+            if constexpr (BY_COLUMNS) {
+                load_columns(values, x + step, [&](int lane) INLINED { return offsets[lane]; });
+            } else {
+                const auto* from = (const UInt<E>*)x + step * channels;
+                const auto bits = build<UInt<E>>([&](int lane) INLINED { return lane < L ? from[offsets[lane]] : 0; });
+                values[0] = load_as<T>((const E*)&bits);
+            }
+            unrolled(READ, [&](int i) INLINED {
+                if (i < terms) state = state.join(moved(A::of(values[i]), Int<T>(step + i)));
+            });
+        };
+        const auto search = [&](int64_t depth, int64_t height, int64_t width) INLINED {
+            for (int64_t layer = 0; layer < depth; layer++)
+                for (int64_t row = 0; row < height; row++)
+                    for (int64_t i = 0; i < width; i += READ)
+                        join(layer * w.stride[0] + row * w.stride[1] + i, width - i);
+        };
+        prefetch(x + offsets[L - 1] + w.stride[1] * channels, 2048);
+        if (w.extent[0] == 1 && w.extent[1] == 2 && w.extent[2] == 2) search(1, 2, 2);
+        else search(w.extent[0], w.extent[1], w.extent[2]);
+
+        E values[L];
+        int32_t positions[L];
+        store_as(values, state.value);
+        store(positions, load<int32_t, L>(corners + at) + cast<int32_t>(state.place));
+        const auto put = [&](int64_t live) INLINED {
+            std::memcpy(maxima + at, values, live * sizeof(E));
+            std::copy_n(positions, live, indices + at);
+        };
+        at + L <= count ? put(L) : put(count - at);
+    }
+}
+
+// Window i starts at position corners[i] of the plane at x + i % channels. That list has a vector of slack.
+inline void pool_windows(void* maxima, int64_t* indices, const void* x, ElementType type, int32_t* corners,
+                         int64_t count, const Windows& w, bool ends_array) {
+    store(corners + count, Vec<int32_t>{});
+    with_type(type, [&](auto element) {
+        using E = decltype(element);
+        if constexpr (is_floating<E>) {
+            if (w.channels > 1 || ends_array)
+                find_winners<false>((E*)maxima, indices, (const E*)x, corners, count, w, w.channels);
+            else find_winners<!is_half<E>>((E*)maxima, indices, (const E*)x, corners, count, w, Constant<1>{});
+        }
+    });
+}
+
+}  // namespace fastnn
