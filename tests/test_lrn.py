@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import fastnn
 from fastnn import _reference as reference
+from fastnn._devices import BACKENDS
 from fastnn._gpu import window
 from fastnn._ops import execution
 
@@ -143,12 +144,14 @@ def test_planes_of_every_shape(cpu, size, alpha):
 
 @contextlib.contextmanager
 def without_room(scratch_bytes, tables_share=1 / 4):
-    """Makes small arrays take the GPU's way for windows that are too large for shared memory."""
+    """Makes small arrays take the way of windows that are too large for scratch, or for a GPU's shared memory."""
     with pytest.MonkeyPatch.context() as patch:
         execution.CACHE.clear()
         patch.setattr(window, "_BUFFERS_BYTES", 0)
         patch.setattr(window, "scratch_limit", lambda _: scratch_bytes)
         patch.setattr(window, "_TABLES_SHARE", tables_share)
+        patch.setattr(BACKENDS[np.ndarray].modules["window"], "SCRATCH_BYTES", scratch_bytes // 3)
+        patch.setattr(BACKENDS[np.ndarray].modules["window"], "TABLE_BYTES", int(scratch_bytes * tables_share))
         yield
     execution.CACHE.clear()
 

@@ -75,6 +75,8 @@ def test_adding_a_bias_in_place_needs_no_copy():
         ((100, 100, 100), (0, 1, 2), 31),
         ((64, 64, 256), (0, 1), 9),
         ((160, 100, 128), (0, 1), 16),
+        ((32, 32, 32, 32), (0, 1, 2, 3), 25),
+        ((7,) * 7, tuple(range(7)), 3),
     ],
 )
 def test_scratch_is_bounded_for_any_window(shape, axis, size):

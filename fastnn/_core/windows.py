@@ -21,6 +21,7 @@ class Pass(NamedTuple):
     axis: int
     before: int
     after: int
+    box: tuple[int, ...]  # the largest that it computes
     is_long: bool
     block: int  # the elements along the axis that an entry of its table stands for, or 0 if it has no table
 
@@ -61,17 +62,18 @@ def tilings(axes: Axes, rounds: int, row: int, least: int, table_room: int) -> I
 
 
 def _tiling(tile: list[int], lengths: list[int], passes: Axes, least_block: int) -> Tiling:
-    box, are_long = list(tile), []
+    box, planned = list(tile), []
     for axis, before, after in reversed(passes):
         grown = min(box[axis] + before + after, lengths[axis])
-        is_long = before + after > 2 * box[axis] and grown > box[axis]
-        are_long.insert(0, is_long)
+        is_long = grown > box[axis] and (before + after > 2 * box[axis] or box[axis] == 1)
+        planned.append(Pass(axis, before, after, tuple(box), is_long, 0))
         if not is_long:
             box[axis] = grown
 
-    planned = []
-    for (axis, before, after), is_long in zip(passes, are_long, strict=True):
-        block = max(tile[axis] // 4, least_block * sum(are_long), 2)
-        has_table = is_long and 3 * block <= min(before + after, lengths[axis])
-        planned.append(Pass(axis, before, after, is_long, block if has_table else 0))
-    return Tiling(tuple(tile), tuple(box), tuple(planned))
+    long_passes = [number for number, one in enumerate(planned) if one.is_long]
+    for number in long_passes:
+        axis, before, after = planned[number][:3]
+        block = max(tile[axis] // 4, least_block * len(long_passes), 2)
+        if 3 * block <= min(before + after, lengths[axis]):
+            planned[number] = planned[number]._replace(block=block)
+    return Tiling(tuple(tile), tuple(box), tuple(reversed(planned)))

@@ -21,7 +21,7 @@ from fastnn._cpu.runtime.instruction_sets import INSTRUCTION_SETS
 from fastnn._cpu.tiles.kernel import Allocator, Kernel
 from fastnn._cpu.tiles.stages import StagedKernel
 
-_SOURCES = {"lrn": "lrn", "lrn_grad": "lrn", "map": "map", "reduce": "reduce"}
+_SOURCES = {"lrn": "window", "lrn_grad": "window", "map": "map", "reduce": "reduce"}
 _SOURCES |= dict.fromkeys(["max_pool", "max_pool_grad", "avg_pool", "avg_pool_grad"], "pool")
 _SOURCES |= dict.fromkeys(["plane_max", "plane_max_grad"], "pool")
 

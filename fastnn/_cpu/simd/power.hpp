@@ -20,9 +20,9 @@ template <int QUARTERS> INLINE Vec<float> inverse_quarter_power(Vec<float> norm)
 }
 
 // Roots of float64 are slow. A guess at the inverse fourth root from the bits is within 3.2%, and for the error e of
-// its fourth power, two binomial series in e mend it.
+// its fourth power, two binomial series in e refine it.
 template <int QUARTERS> INLINE Vec<double> inverse_quarter_power(Vec<double> norm) {
-    const auto mended = [&](Vec<double> root, auto quarters, auto terms) INLINED {
+    const auto refined = [&](Vec<double> root, auto quarters, auto terms) INLINED {
         const Vec<double> square = root * root, e = mul_add(-(norm * square), square, splat(1.0));
         const Vec<double> power = quarters == 1 ? root : quarters == 2 ? square : square * root;
         Vec<double> series = splat(binomial(quarters / 4.0, terms));
@@ -31,7 +31,7 @@ template <int QUARTERS> INLINE Vec<double> inverse_quarter_power(Vec<double> nor
         return mul_add(power * e, series, power);
     };
     const auto guess = (Vec<double>)(0x4FEB0C0B7FA99600 - ((Bits<double>)norm >> 2));
-    return mended(mended(guess, Constant<1>{}, Constant<3>{}), Constant<QUARTERS>{}, Constant<3>{});
+    return refined(refined(guess, Constant<1>{}, Constant<3>{}), Constant<QUARTERS>{}, Constant<3>{});
 }
 
 // 2 ** (-beta * log2(norm)). With norm = m * 2**k, the large part of the exponent, beta * k, is formed
@@ -39,12 +39,7 @@ template <int QUARTERS> INLINE Vec<double> inverse_quarter_power(Vec<double> nor
 template <class T> struct AnyPower {
     static constexpr double LN2 = 0.693147180559945309417;
     static constexpr int LOG_TERMS = same<T, float> ? 3 : 10, EXP_TERMS = same<T, float> ? 6 : 13;
-    T whole, head, tail;  // -beta = head + tail, and head has 12 bits
-
-    explicit AnyPower(double beta) : whole(-beta) {
-        const double rounded = reinterpret<double>(reinterpret<uint64_t>(-beta) >> 41 << 41);
-        head = rounded, tail = -beta - rounded;
-    }
+    T whole, head, tail;  // -beta, and its two parts
 
     // Estrin's scheme, from term FIRST on: the length of the chain sets the loop's time, not the number of steps.
     template <int TERMS, int FIRST = 0, class Coefficient> static INLINE Vec<T> polynomial(Vec<T> x, Coefficient c) {

@@ -1,216 +1,333 @@
-// Sums over a short sliding window, by additions alone: subtracting what leaves a window would lose the small values
-// after a large one.
+// The row loops of kernels/window.pyx, for any accumulator. They only join: subtracting what leaves a window would lose
+// the small values after a large one. The order of joining never depends on where a tile lies in memory.
 #pragma once
 
-#include "elements.hpp"
+#include <array>
+
+#include "accumulator.hpp"
 
 namespace fastnn {
 
-constexpr int MOST_TAPS = 16;  // of a short window
-constexpr int GROUP = 4;       // vectors that are worked on together
+constexpr i64 MOST_TAPS = 16;           // that are joined one by one
+constexpr i64 NARROW = 16;              // fewer adjacent elements than this are not worth a row of their own
+constexpr i64 STRIP = 4096, BAND = 32;  // the elements of a strip, which stays in cache, and its fewest columns
 
-// A tile's rows in an array or a buffer. One that is shorter than a vector is read or written to the vector's end.
-struct Plane {
+// A view of [field, line, place, column]. Its start and its steps are in elements.
+struct Tile {
     void* data;
-    int64_t pitch;  // in bytes
-    int64_t ahead;  // bytes to the place that is prefetched
-    template <class S> INLINE S* row(int64_t number) const { return (S*)((char*)data + number * pitch); }
-};
-
-// Calls body(count, i) for `count` adjacent vectors from element i on. The last one starts early, to end with the row.
-template <class T, class Body> INLINE void for_each_group(int64_t length, Body body) {
-    constexpr int L = lanes<T>;
-    int64_t i = 0;
-    for (; i + GROUP * L <= length; i += GROUP * L) body(Constant<GROUP>{}, i);
-#pragma GCC unroll 1
-    for (; i < length; i += L) body(Constant<1>{}, std::max<int64_t>(std::min(i, length - L), 0));
-}
-
-template <class T, class S> void square(void* squares, const Plane x, int64_t rows, int64_t length) {
-    if (x.pitch == length * int64_t(sizeof(S))) length *= std::exchange(rows, 1);
-    for (int64_t row = 0; row < rows; row++)
-        for_each_group<T>(length,
-                          [to = (T*)squares + row * length, from = x.row<S>(row)](auto count, int64_t i) INLINED {
-                              unrolled(count, [&](int v) INLINED {
-                                  const Vec<T> value = load_as<T>(from + i + v * lanes<T>);
-                                  store(to + i + v * lanes<T>, value * value);
-                              });
-                          });
-}
-
-// In each slab, row i of the `kept` adds the `taps` rows from first + i on, of the `rows` that exist.
-struct Across {
-    Plane values;
-    int64_t slabs, rows, length, first, kept;
-    int taps;
-    const void* zeros;  // a row of them
-};
-
-// The windows of GROUP adjacent rows share most of their rows, which are read and added once.
-template <class V, class Term> INLINE void sum_group(V (&sums)[GROUP], int taps, Term term) {
-    const V t0 = term(0), t1 = term(1), t2 = term(2), u1 = term(taps + 1), u2 = term(taps + 2);
-    if (taps == 2) return void((sums[0] = t0 + t1, sums[1] = t1 + t2, sums[2] = t2 + u1, sums[3] = u1 + u2));
-    const V u0 = term(taps);
-    V upper = t1 + t2, lower = u0 + u1;
-    if (taps > 3) {
-        V common = term(3);
-        if (taps > 4) common = common + term(4);
-#pragma GCC unroll 1
-        for (int k = 5; k < taps; k++) common = common + term(k);
-        upper = upper + common, lower = lower + common;
-    }
-    sums[0] = upper + t0, sums[1] = upper + u0, sums[2] = lower + t2, sums[3] = lower + u2;
-}
-
-// A group's vectors stand side by side in a row, or else in a stack of rows. Where those have run out, the last stands
-// in for the others, so stores must go backwards.
-template <int LANES> struct Row {
-    int64_t number;
-};
-struct Stack {
-    int64_t rows[GROUP];
-};
-
-// Where they are in a plane. A prefetch is wanted for every EVERY of them.
-template <class S, int EVERY> struct Places {
-    S* starts[GROUP];
-    int64_t ahead;
-    INLINE S* operator()(int v, int64_t i) const { return starts[v] + i; }
-    INLINE void prefetch_at(int64_t i) const {
-        unrolled(GROUP / EVERY, [&](int v) INLINED { prefetch(starts[v * EVERY] + i, ahead); });
+    i64 start, lines, places, columns, field_step, line_step, place_step;
+    template <class E> INLINE E* row(i64 line, i64 place) const {
+        return (E*)data + start + line * line_step + place * place_step;
     }
 };
-template <class S, int LANES> INLINE auto places_of(Row<LANES> row, const Plane& plane) {
-    Places<S, std::min<int>(64 / (LANES * sizeof(S)), GROUP)> places{{}, plane.ahead};
-    unrolled(GROUP, [&](int v) INLINED { places.starts[v] = plane.row<S>(row.number) + v * LANES; });
-    return places;
-}
-template <class S> INLINE auto places_of(const Stack& stack, const Plane& plane) {
-    Places<S, 1> places{{}, plane.ahead};
-    unrolled(GROUP, [&](int v) INLINED { places.starts[v] = plane.row<S>(stack.rows[v]); });
-    return places;
+
+// The window of place i holds the `taps` places of the source from first + i on, as far as they exist.
+struct Window {
+    i64 first, taps;
+    bool of_elements;  // the source holds those, and not yet accumulators
+};
+
+// What becomes of a window's accumulator. The last two are the operation's pointwise steps.
+enum Step { STORE, JOIN_INTO, BETWEEN_ROUNDS, FINISH };
+struct Target {
+    Step step;
+    bool is_marking;  // a result that may have left the range is to be NaN
+    Tile to, x, grad, own;
+    const void* in_arrays[3];  // where the box starts in x, the result and the gradient; what follows is prefetched
+};
+inline Target storing(Tile to) { return {STORE, false, to, to, to, to, {}}; }
+
+// The room for each of three strips, with lines of so many places, their halo included.
+inline i64 strip_size(i64 lines, i64 places, i64 columns) {
+    const i64 all = lines * (places * columns + NARROW), one_band = places * std::min(columns, BAND) + NARROW;
+    return std::max(std::min(all, STRIP), one_band) / NARROW * NARROW + 4 * NARROW;
 }
 
-// start(group) gives a function use(sums, i) for the vectors at i. Rows are a vector or more.
-template <class T, class S, bool SQUARE, class Start> INLINE void for_each_sum_across(const Across a, Start start) {
-    for (int64_t slab = 0; slab < a.slabs; slab++)
-        for (int64_t top = 0; top < a.kept; top += GROUP) {
-            const S* rows[MOST_TAPS + GROUP - 1];
-            for (int64_t k = 0, row = a.first + top; k < a.taps + GROUP - 1; k++, row++)
-                rows[k] = uint64_t(row) < uint64_t(a.rows) ? a.values.row<S>(slab * a.rows + row) : (const S*)a.zeros;
-            Stack group;
-            unrolled(GROUP, [&](int v) INLINED { group.rows[v] = slab * a.kept + std::min(top + v, a.kept - 1); });
-            const auto use = start(group);
-            for (int64_t next = 0; next < a.length; next += lanes<T>) {
-                const int64_t i = std::min(next, a.length - lanes<T>);
-                Vec<T> sums[GROUP];
-                sum_group(sums, a.taps, [&](int k) INLINED {
-                    const Vec<T> value = load_as<T>(rows[k] + i);
-                    return SQUARE ? value * value : value;
-                });
-                use(sums, i);
-            }
-        }
-}
+// An operation in one precision.
+struct RowLoops {
+    int fields;
+    RowLoops* of_halves = nullptr;  // perhaps the same for tiles of a half type
+    virtual ~RowLoops() { delete of_halves; }
+    virtual void slide(const Target&, const Tile& source, Window, const Tile& strips) const = 0;
+    virtual bool has_left_range() const { return false; }  // since the last look
+};
 
-template <class To, class V, int N> INLINE void store_group(const To& to, int64_t i, const V (&vectors)[N]) {
-    unrolled(N, [&](int v) INLINED { store_as(to(N - 1 - v, i), vectors[N - 1 - v]); });
-}
-
-// Of values or their squares, into a packed buffer.
-template <class T, class S, bool SQUARE> void sum_across(void* packed, const Across a) {
-    for_each_sum_across<T, S, SQUARE>(a, [&](const Stack& group) INLINED {
-        const auto to = places_of<T>(group, Plane{packed, a.length * int64_t(sizeof(T))});
-        return [=](auto& sums, int64_t i) INLINED { store_group(to, i, sums); };
-    });
-}
-
-template <int N, class Term> INLINE auto sum_in_pairs(Term term, int first = 0) {
-    if constexpr (N == 1) return term(first);
-    else return sum_in_pairs<N / 2>(term, first) + sum_in_pairs<N - N / 2>(term, first + N / 2);
-}
-
-// Adds TAPS values, `stride` apart, and those of `more` unless it is null. `to` may be either of the others.
-// All have a vector of slack.
-template <int TAPS, class T> void add_taps(T* to, const T* from, int64_t stride, const T* more, int64_t count) {
-    const auto sum = [&](int64_t i) INLINED {
-        return sum_in_pairs<TAPS>([&](int k) INLINED { return load(from + i + k * stride); });
+// A is the accumulator, and S the type of the elements in the arrays' tiles. An operation overrides `join`.
+template <class A, class S = typename A::Lane> struct RowLoopsOf : RowLoops {
+    using T = typename A::Lane;
+    static constexpr int L = lanes<T>, GROUP = L > 1 ? 4 : 1;  // vectors that are worked on together
+    struct Row {
+        T *to, *own;
+        S *x, *grad, *out;
     };
-    if (more) {
-        for (int64_t i = 0; i < count; i += lanes<T>) store(to + i, sum(i) + load(more + i));
-    } else {
-#pragma GCC unroll 4
-        for (int64_t i = 0; i < count; i += lanes<T>) store(to + i, sum(i));
+
+    RowLoopsOf() { fields = FIELDS<A>; }
+
+    // Short windows across wide rows are joined where they lie. The others go through strips, a few lines at a time.
+    void slide(const Target& t, const Tile& source, Window w, const Tile& strips) const override {
+        const bool has_step = t.step >= BETWEEN_ROUNDS;
+        if (w.taps == 1 && !has_step) return copy(t.to, source, w.of_elements, t.step);
+        if (w.taps <= MOST_TAPS && source.columns >= NARROW && t.step != JOIN_INTO) {
+            const i64 places_ahead = w.first + w.taps + GROUP - 1 + STRIP / 2 / t.x.place_step;
+            return join(t, source, w, places_ahead * t.x.place_step);
+        }
+        const i64 places = t.to.places, next_tile = t.x.lines > 1 ? t.x.lines * t.x.line_step : places * t.x.place_step;
+        const bool is_narrow = L > 1 && places == source.places && places * source.columns < NARROW;
+        const i64 padded = is_narrow ? places : places + w.taps - 1, unit = is_narrow ? 1 : L;
+        const i64 band = std::min(source.columns, std::max<i64>(STRIP / padded / BAND, 1) * BAND);
+        const i64 pitch = (padded * band + unit - 1) / unit * unit, batch = std::max<i64>(STRIP / pitch, 1);
+        for (i64 line = 0; line < source.lines; line += batch)
+            for (i64 column = 0; column < source.columns; column += band) {
+                const i64 lines = std::min(batch, source.lines - line), width = std::min(band, source.columns - column);
+                Target target = t;
+                Tile part = source;
+                for (Tile* one : {&part, &target.to, &target.x, &target.grad, &target.own})
+                    one->start += line * one->line_step + column, one->lines = lines, one->columns = width;
+                // Each line's own elements start on a whole vector.
+                const i64 start = NARROW + w.first * width % unit, step = strips.field_step;
+                const Tile strip{strips.data, start, lines, padded, width, step, pitch, width};
+                const Tile joined{strips.data, strips.line_step, lines, places, width, step, places * width, width};
+                if (is_narrow) join_narrow(joined, strip, part, w);
+                else join_padded(joined, strip, part, w, strips.row<T>(2, 0));
+                if (has_step) join(target, joined, {0, 1, false}, next_tile);
+                else copy(target.to, joined, false, t.step);
+            }
     }
-}
 
-#ifdef FASTNN_AVX2
-// The same for adjacent taps. An unaligned vector often takes two loads, so this reads every fourth tap, and shifts.
-template <int TAPS> void add_adjacent_taps(float* to, const float* from, int64_t count) {
-#pragma GCC unroll 2
-    for (int64_t i = 0; i < count; i += lanes<float>) {
-        const auto read = [&](int k) INLINED { return load(from + i + 4 * k); };
-        const auto taps = [&](auto shift) INLINED {
-            constexpr int COUNT = (TAPS - shift + 3) / 4;
-            const auto low = (__m256i)sum_in_pairs<COUNT>(read), high = (__m256i)sum_in_pairs<COUNT>(read, 1);
-            return (Vec<float>)(shift ? _mm256_alignr_epi8(high, low, 4 * shift) : low);
-        };
-        store(to + i, (taps(Constant<0>{}) + taps(Constant<1>{})) + (taps(Constant<2>{}) + taps(Constant<3>{})));
-    }
-}
-#endif
-
-// Packed lines of `length` elements, `count` in all, whose taps are `stride` apart.
-struct Along {
-    int64_t count, length, stride;
-    int before, after;
-};
-
-// The elements that sum_along may use before and after either of its buffers.
-inline int64_t margin_of(const Along& a) { return (a.before + a.after) * a.stride + 64; }
-
-// Lines of any length fill whole vectors: they are summed as one, and then again, with masks, round each end.
-template <class T> void sum_along(void* sums, void* values, const Along a) {
-    constexpr int L = lanes<T>, MOST = 7;
-    const int taps = a.before + a.after + 1;
-    const int64_t halo = (taps - 1) * a.stride;
-    T *const to = (T*)sums, *const from = (T*)values - a.before * a.stride;
-    std::fill_n((T*)values - halo, halo, 0), std::fill_n((T*)values + a.count, halo + 2 * L, 0);
-
-    const bool is_all_ends = a.length <= halo + L;
-    int done = is_all_ends ? taps : 0;
-#ifdef FASTNN_AVX2
-    if constexpr (same<T, float>)
-        if (!done && a.stride == 1 && taps >= 4)
-            with_constant<MOST_TAPS, 4>(done = taps, [&](auto n) { add_adjacent_taps<n>(to, from, a.count); });
-#endif
-    for (; done < taps; done += MOST)
-        with_constant<MOST>(taps - done, [&](auto n) {
-            add_taps<n, T>(to, from + done * a.stride, a.stride, done ? to : nullptr, a.count);
+    virtual void join(const Target& t, const Tile& source, Window w, i64 ahead) const {
+        for_each_window<0>(t, source, w, ahead, [step = t.to.field_step](auto& states, auto& rows, auto at) INLINED {
+            unrolled(std::size(states), [&](int v) INLINED { write(at, rows[v].to, step, states[v]); });
         });
+    }
 
-    // Vectors that stand `step` apart have the same masks.
-    const int64_t start = is_all_ends ? 0 : -a.after * a.stride, step = is_all_ends ? L * a.length : a.length;
-    const int64_t end = is_all_ends ? std::min(step, a.count) : start + halo;
-    const auto wrapped = [&](Mask<T> places)
-                             INLINED { return places - ((places >= Int<T>(a.length)) & Int<T>(a.length)); };
-    Mask<T> places = wrapped(lane_numbers<Int<T>>() + Int<T>(start ? start + a.length : 0));
-    for (int64_t rest = a.length; rest < L; rest += a.length) places = wrapped(places);
-    const Int<T> advance = a.length > L ? L : L % a.length;
-    with_taps<5>(taps, [&](auto taps) INLINED {
-        for (int64_t first = start; first < end; first += L, places = wrapped(places + advance)) {
-            Mask<T> inside[MOST_TAPS];
-            for (int k = 0; k < taps; k++)
-                inside[k] = (Bits<T>)(places + Int<T>((k - a.before) * a.stride)) < UInt<T>(a.length);
-            for (int64_t i = first; i < a.count; i += step) {
-                const auto term = [&](int k)
-                                      INLINED { return (Vec<T>)((Mask<T>)load(from + i + k * a.stride) & inside[k]); };
-                Vec<T> sum = term(0);
-                for (int k = 1; k < taps; k++) sum += term(k);
-                store(to + i, sum);
+    // Joins each window tap by tap, and calls use(states, rows, at) for a few vectors of them: the elements of vector v
+    // are at(rows[v].x). A row's last vector starts early, to end with the row. So many ARRAYS are prefetched.
+    template <int ARRAYS, class Use>
+    static INLINE void for_each_window(const Target t, const Tile source, const Window w, i64 ahead, Use use) {
+        const auto [lines, places, length] = longest_rows(t, source, w.taps == 1);
+        const i64 step = source.place_step, pace = t.x.place_step == length ? GROUP * L : 0;
+        for (i64 line = 0; line < lines; line++)
+            for (i64 place = 0; place < places; place++) {
+                const i64 first = std::max<i64>(w.first + place, 0);
+                const i64 taps = std::min(w.first + place + w.taps, source.places) - first;
+                const Row row{t.to.row<T>(line, place), t.own.row<T>(line, place), t.x.row<S>(line, place),
+                              t.grad.row<S>(line, place), t.to.row<S>(line, place)};
+                const S* const elements = source.row<S>(line, first);
+                const T* const stored = source.row<T>(line, first);
+                i64 upcoming = row.x - (S*)t.x.data + ahead;
+                // The vectors stand side by side, or else in a stack of places.
+                const auto compute = [&](auto count, auto is_stack, auto at) INLINED {
+                    A states[count];
+                    const auto join_taps = [&](auto tap) INLINED {
+                        if constexpr (is_stack) return join_stack(states, taps, step, tap);
+                        unrolled(count, [&](int v) INLINED { states[v] = tap(v * L); });
+                        for (i64 k = 1; k < taps; k++)
+                            unrolled(count, [&](int v) INLINED { states[v] = states[v].join(tap(k * step + v * L)); });
+                    };
+                    if (w.of_elements) join_taps([&](i64 i) INLINED { return A::of(element(at, elements + i)); });
+                    else join_taps([&](i64 i) INLINED { return read(at, stored + i, source.field_step); });
+                    Row rows[count];
+                    unrolled(count, [&](int v) INLINED {
+                        const auto in = [&](const Tile& tile) INLINED { return v * (is_stack ? tile.place_step : L); };
+                        rows[v] = {row.to + in(t.to), row.own + in(t.own), row.x + in(t.x), row.grad + in(t.grad),
+                                   row.out + in(t.to)};
+                        if (v * L * sizeof(S) % 64 == 0)
+                            unrolled(ARRAYS, [&](int a) INLINED { prefetch((S*)t.in_arrays[a] + upcoming + v * L); });
+                    });
+                    upcoming += is_stack ? pace : count * L;
+                    use(states, rows, at);
+                };
+                const std::false_type in_row;
+                const bool is_inside = w.first + place >= 0 && first + w.taps + GROUP - 1 <= source.places;
+                i64 i = 0;
+                if (L > 1 && taps >= 3 && is_inside && place + GROUP <= places) {
+                    for (; i < length; i += L) compute(Constant<4>{}, std::true_type{}, Whole{std::min(i, length - L)});
+                    place += GROUP - 1;
+                } else if (L > 1 && length < L) {
+                    compute(Constant<1>{}, in_row, Part{0, int(length)});
+                } else {
+                    for (; i + GROUP * L <= length; i += GROUP * L) compute(Constant<GROUP>{}, in_row, Whole{i});
+                    for (; i < length; i += L) compute(Constant<1>{}, in_row, Whole{std::min(i, length - L)});
+                }
+            }
+    }
+
+    // The windows of four adjacent places have most of their taps in common, which are read and joined once.
+    template <class Term> static INLINE void join_stack(A* states, i64 taps, i64 step, Term term) {
+        const auto tap = [&](i64 k) INLINED { return term(k * step); };
+        const A third = tap(2), after = tap(taps);
+        A upper = tap(1).join(third), lower = after.join(tap(taps + 1));
+        if (taps > 3) {
+            A common = tap(3);
+            for (i64 k = 4; k < taps; k++) common = common.join(tap(k));
+            upper = upper.join(common), lower = common.join(lower);
+        }
+        states[0] = tap(0).join(upper), states[1] = upper.join(after);
+        states[2] = third.join(lower), states[3] = lower.join(tap(taps + 2));
+    }
+
+    // The lines, the places and the length of a row, once places and then lines that are adjacent in all tiles are one.
+    static INLINE std::array<i64, 3> longest_rows(const Target& t, const Tile& source, bool may_merge) {
+        const auto all = [&](i64 Tile::* step, i64 n) {
+            return source.*step == n && t.to.*step == n && t.x.*step == n && t.grad.*step == n && t.own.*step == n;
+        };
+        const i64 line = t.to.places * source.columns;
+        if (!may_merge || !all(&Tile::place_step, source.columns)) return {source.lines, t.to.places, source.columns};
+        if (!all(&Tile::line_step, line)) return {source.lines, 1, line};
+        return {1, 1, source.lines * line};
+    }
+
+    static NOT_INLINED void copy(const Tile to, const Tile source, bool of_elements, Step step) {
+        const auto [lines, places, length] = longest_rows(storing(to), source, true);
+        for (i64 line = 0; line < lines; line++)
+            for (i64 place = 0; place < places; place++)
+                for_each_vector<T>(length, [&, row = to.row<T>(line, place)](auto at) INLINED {
+                    const A state = term(at, source, line, place, of_elements);
+                    write(at, row, to.field_step, step == JOIN_INTO ? read(at, row, to.field_step).join(state) : state);
+                });
+    }
+
+    // Copies the source's lines, and fills in the places that the windows lack. Each store may overshoot into the next.
+    static NOT_INLINED void pad(const Tile strip, const Tile source, const Window w) {
+        const i64 runs = source.place_step == source.columns ? 1 : source.places;
+        const i64 length = source.places / runs * source.columns;
+        T* to = strip.row<T>(0, 0);
+        const auto fill_up_to = [&](T* end) INLINED {
+            for (; to < end; to += L) {
+                write(Whole{0}, to, strip.field_step, A::identity());
+                asm volatile("");  // often one vector: too short for the call of memset that this would become
+            }
+            to = end;
+        };
+        for (i64 line = 0; line < source.lines; line++) {
+            fill_up_to(strip.row<T>(line, -w.first));
+            for (i64 run = 0; run < runs; run++, to += length) {
+                const auto move = [&](auto at) INLINED {
+                    write(Whole{at.offset}, to, strip.field_step, term(at, source, line, run, w.of_elements));
+                };
+#pragma GCC unroll 2
+                for (i64 i = 0; i < length - L; i += L) move(Whole{i});
+                if (length >= L) move(Whole{length - L});
+                else move(Part{0, int(length)});
             }
         }
-    });
-}
+        fill_up_to(strip.row<T>(source.lines, 0) + NARROW);
+    }
+
+    // A long window is a shorter one over the joins of four taps, and then the rest of its taps. So its time and its
+    // rounding error grow with the logarithm of its size.
+    static NOT_INLINED void join_padded(const Tile joined, const Tile strip, const Tile& source, Window w, T* rest) {
+        pad(strip, source, w);
+        i64 taps = w.taps, stride = strip.columns;
+#ifdef FASTNN_AVX2
+        if constexpr (sizeof(T) == 4)
+            if (stride == 1 && 4 <= taps && taps <= MOST_TAPS)
+                return with_constant<MOST_TAPS, 4>(taps, [&](auto n) { join_adjacent<n>(joined, strip); });
+#endif
+        const i64 count = strip.lines * strip.line_step - (taps - 1) * stride, step = strip.field_step;
+        T *const values = strip.row<T>(0, 0), *later = nullptr;
+        const auto join_taps = [&](auto n, T* to, const T* from, const T* more, i64 length) INLINED {
+            for (Whole at{0}; at.offset < length; at.offset += L) {
+                A state = read(at, from, step);
+                unrolled(n - 1, [&](int k) INLINED { state = state.join(read(at, from + (k + 1) * stride, step)); });
+                write(at, to, step, more ? state.join(read(at, more, step)) : state);
+            }
+        };
+        for (; taps > 7; taps /= 4, stride *= 4) {
+            if (const i64 fours = taps / 4 * 4; fours < taps) {
+                const T* const from = values + fours * stride;
+                with_constant<3>(taps - fours, [&](auto n) INLINED { join_taps(n, rest, from, later, count); });
+                later = rest;
+            }
+            join_taps(Constant<4>{}, values, values, nullptr, count + (taps / 4 - 1) * 4 * stride);
+        }
+        with_constant<7>(taps, [&](auto n) INLINED {
+            for (i64 line = 0, start = 0; line < strip.lines; line++, start += strip.line_step)
+                join_taps(n, joined.row<T>(line, 0), values + start, later ? later + start : later, joined.line_step);
+        });
+    }
+
+#ifdef FASTNN_AVX2
+    // An unaligned vector often takes two loads, so this reads every fourth tap, and shifts.
+    template <int TAPS> static void join_adjacent(const Tile joined, const Tile strip) {
+        for (i64 line = 0; line < strip.lines; line++)
+#pragma GCC unroll 2
+            for (Whole at{0}; at.offset < joined.places; at.offset += L) {
+                const auto tap = [&](int k) INLINED { return read(at, strip.row<T>(line, 0) + k, strip.field_step); };
+                const auto every_fourth = [&](auto first) INLINED {
+                    A low = tap(0), high = tap(4);
+                    for (int k = 4; first + k < TAPS; k += 4) low = low.join(tap(k)), high = high.join(tap(k + 4));
+                    if (first == 0) return low;
+                    return from_fields<A>([&](int f) INLINED {
+                        return _mm256_alignr_epi8((__m256i)field_of(high, f), (__m256i)field_of(low, f), 4 * first);
+                    });
+                };
+                const A even = every_fourth(Constant<0>{}).join(every_fourth(Constant<2>{}));
+                const A odd = every_fourth(Constant<1>{}).join(every_fourth(Constant<3>{}));
+                write(at, joined.row<T>(line, 0), joined.field_step, even.join(odd));
+            }
+    }
+#endif
+
+    // Several lines share a vector, so masks cut the windows. Vectors that are `length` vectors apart have the same.
+    static NOT_INLINED void join_narrow(const Tile joined, const Tile strip, const Tile& source, const Window w) {
+        const int length = strip.line_step, count = strip.lines * length, stride = strip.columns;
+        copy(strip, source, w.of_elements, STORE);
+        for (int i = 0; i < 2 * NARROW; i += L)
+            write(Whole{count + i}, strip.row<T>(0, 0), strip.field_step, A::identity());
+        if constexpr (L > 1)
+            with_taps<5>(w.taps, [&](auto taps) INLINED {
+                for (int first = 0; first < std::min(L * length, count); first += L) {
+                    const Mask<T> in_line = build<Int<T>>([&](int lane) { return (first + lane) % length; });
+                    Mask<T> holds[2 * NARROW];
+                    for (int k = 0; k < taps; k++)
+                        holds[k] = (Bits<T>)(in_line + int(w.first + k) * stride) < UInt<T>(length);
+                    for (Whole at{first}; at.offset < count; at.offset += L * length) {
+                        A state = A::identity();
+                        for (int k = 0; k < taps; k++) {
+                            const A tap = read(at, strip.row<T>(0, w.first + k), strip.field_step),
+                                    none = A::identity();
+                            const auto field = [&](int f) INLINED {
+                                return select(holds[k], field_of(tap, f), field_of(none, f));
+                            };
+                            state = state.join(from_fields<A>(field));
+                        }
+                        write(at, joined.row<T>(0, 0), joined.field_step, state);
+                    }
+                }
+            });
+    }
+
+    // Accumulators in a buffer, and elements in an array.
+    template <class At> static INLINE A read(At at, const T* row, i64 field_step) {
+        return from_fields<A>([&](int field) INLINED { return at(row + field * field_step); });
+    }
+    template <class At> static INLINE void write(At at, T* row, i64 field_step, A state) {
+        unrolled(FIELDS<A>, [&](int field) INLINED { at.put(row + field * field_step, field_of(state, field)); });
+    }
+    template <class At> static INLINE A term(At at, const Tile& tile, i64 line, i64 place, bool of_elements) {
+        if (of_elements) return A::of(element(at, tile.row<S>(line, place)));
+        return read(at, tile.row<T>(line, place), tile.field_step);
+    }
+    static INLINE Vec<T> element(Whole at, const S* row) { return load_as<T>(row + at.offset); }
+    static INLINE Vec<T> element(Part at, const S* row) {
+        if constexpr (same<S, T>) return at(row);
+        S whole[64 / sizeof(S)] = {};
+        copy_short(whole, row + at.offset, at.count * sizeof(S));
+        return load_as<T>(whole);
+    }
+    // All are computed before any is stored: a load could not pass a store, so each would wait for the one before.
+    template <int N, class At, class Result> static INLINE void finish(const Row (&rows)[N], At at, Result result) {
+        Vec<T> results[N];
+        unrolled(N, [&](int v) INLINED { results[v] = result(v); });
+        if constexpr (same<At, Whole>) {
+            unrolled(N, [&](int v) INLINED { store_as(rows[v].out + at.offset, results[v]); });
+        } else {
+            S whole[64 / sizeof(S)];
+            store_as(whole, results[0]);
+            copy_short(rows[0].out + at.offset, whole, at.count * sizeof(S));
+        }
+    }
+};
 
 }  // namespace fastnn

@@ -1,0 +1,401 @@
+"""The window engine: an accumulator over a moving box, and then a pointwise step.
+
+_core/windows.py plans the tiles and the passes. A pass computes a box on demand, from boxes of the pass before it.
+A gradient has two rounds of passes. The step between them gives what the second joins, and an `own` term for the last.
+
+The work starts in the narrowest precision. Where finite values take that out of its range, the results are marked as
+NaN, and a job in the next wider one replaces them.
+"""
+
+cimport cython
+from cpython.mem cimport PyMem_RawFree, PyMem_RawMalloc
+from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_New
+from cython.parallel cimport prange
+from libc.math cimport isfinite
+from libc.stdint cimport int64_t, uint8_t
+
+from fastnn._cpu.runtime.threads cimport Job, Scratch, Team, ceil_div, round_up
+from fastnn._cpu.tiles.boxes cimport (
+    Box, copy_box, count_tiles, find_tile, locate, stride_of, volume, volume_between, write_box,
+)
+from fastnn._cpu.tiles.operand cimport FLOAT32, FLOAT64, MAX_RANK, ElementType, Operand, size_of
+from fastnn._cpu.tiles.window_tiles cimport (
+    Extended, Span, Tile, copy_part, in_place, is_slice, packed, read_runs, real, rows, shaped, slice_of, view_of,
+)
+
+from math import prod
+
+from fastnn._core.windows import tilings
+from fastnn._math.lrn import constants
+
+
+cdef extern from "window_rows.hpp" namespace "fastnn" nogil:
+    cdef struct Window:
+        int64_t first, taps
+        bint of_elements
+    cdef enum Step:
+        STORE, JOIN_INTO, BETWEEN_ROUNDS, FINISH
+    cdef struct Target:
+        Step step
+        bint is_marking
+        Tile to, x, grad, own
+        const void* in_arrays[3]
+    cdef cppclass RowLoops:
+        int fields
+        RowLoops* of_halves
+        void slide(const Target&, const Tile& source, Window, const Tile& strips)
+        bint has_left_range()
+    Target storing(Tile to)
+    int64_t strip_size(int64_t lines, int64_t places, int64_t columns)
+
+cdef extern from "lrn_rows.hpp" namespace "fastnn":
+    cdef struct LrnConstants "fastnn::Lrn<double>":
+        double scale, bias, beta, head, tail, lowest, highest, weight
+    RowLoops* new_lrn_loops(ElementType precision, ElementType held, const LrnConstants&, bint is_gradient) except +
+
+ROW = 4096  # elements that a tile has side by side, if there is room
+LEAST_TILE = {1: 16384, 2: 8192}  # elements, by the number of rounds: what goes from one to the next stays in cache
+SCRATCH_BYTES = 5900 << 10  # for each thread, so that the promised bound allows two
+TABLE_BYTES = 3 << 20  # plus a 50th of the input
+
+cdef enum:
+    MOST_PASSES = 2 * MAX_RANK
+    RESULT = -1  # in place of a pass whose table is filled
+
+cdef struct Pass:
+    int axis
+    int64_t before, after, block
+    bint is_long
+    int64_t piece  # the most places of a long pass's source that there is room for
+    Span source, results, ends, table
+
+# What a thread knows about its present tile.
+cdef struct State:
+    Box x_box, own_box  # that their buffers hold
+    Tile out, strips
+    bint is_marking, keeps_own
+
+
+def lrn(plan, Operand x, Operand out):
+    return lrn_grad(plan, x, None, out)
+
+
+def lrn_grad(plan, Operand x, Operand grad, Operand out):
+    job = None
+    for precision in reversed(plan.precisions):
+        loops = new_lrn_loops(precision, x.type, constants(plan, precision)._asdict(), grad is not None)
+        job = WindowJob(PyCapsule_New(loops, NULL, NULL), precision, plan.axes, x, grad, out, job)
+    return job
+
+
+cdef inline Span take(int64_t* used, int64_t length) noexcept:
+    cdef Span buffer = Span(used[0], used[0] + length)
+    used[0] += round_up(length, 16)
+    return buffer
+
+
+@cython.final
+cdef class WindowJob(Job):
+    """The work in one precision. It takes over the row loops in a capsule."""
+
+    cdef RowLoops* own_loops
+    cdef RowLoops* loops  # those, or their twins for half types
+    cdef ElementType precision, stored  # the second is the type of the arrays' tiles
+    cdef Operand x, grad, out
+    cdef WindowJob wider
+    cdef bint is_repair  # it replaces only what `out` holds as inf or NaN
+    cdef bint has_marked, starts_marking  # any thread may set the first; the second, once a table has left the range
+    cdef bint has_long_pass, may_read_halves
+    cdef Box whole, tile
+    cdef Pass passes[MOST_PASSES]
+    cdef int between, last  # the passes that end in a pointwise step
+    cdef int filling  # what the threads are computing: a pass's table, or the RESULT
+    cdef Span x_buffer, grad_buffer, own_buffer, strips
+    cdef Scratch tables
+    cdef int64_t table_bytes
+
+    def __cinit__(self, loops, ElementType precision, axes, Operand x, Operand grad, Operand out, WindowJob wider):
+        self.own_loops, self.precision = <RowLoops*>PyCapsule_GetPointer(loops, NULL), precision
+        self.x, self.grad, self.out, self.wider = x, grad, out, wider
+        if wider is not None:
+            wider.is_repair = True
+        size, state_bytes = prod([length for length, _, _ in axes]), self.own_loops.fields * size_of(precision)
+        table_room = (TABLE_BYTES + size * x.itemsize // 50) // state_bytes
+        rounds = 1 if grad is None else 2
+        for tiling in tilings(axes, rounds, ROW, LEAST_TILE[rounds], table_room):
+            if prod(tiling.box) * state_bytes <= SCRATCH_BYTES:
+                self.lay_out(tiling, axes, size, state_bytes)
+                if self.scratch_bytes <= SCRATCH_BYTES:
+                    break
+        self.whole.rank = self.tile.rank = len(axes)
+        for axis, extent in enumerate(tiling.tile):
+            self.whole.extent[axis], self.tile.extent[axis] = axes[axis][0], extent
+        # No tile of a half type is staged, so each must be a slice of a dense array.
+        are_slices = len(axes) <= 2 or (len(axes) == 3 and self.passes[0].axis > 0)
+        are_alike = x.type == out.type and (grad is None or grad.type == x.type)
+        self.may_read_halves = self.own_loops.of_halves != NULL and are_slices and are_alike
+
+    def __dealloc__(self):
+        del self.own_loops
+
+    cdef int lay_out(self, tiling, axes, int64_t size, int64_t state_bytes) except -1:
+        """Passes write to two buffers by turns. Their boxes only shrink, so the first two set the sizes."""
+        cdef int64_t used = 0, in_tables = 0, strip = 0, length, places
+        self.last, self.has_long_pass = len(tiling.passes) - 1, False
+        self.between = -1 if self.grad is None else self.last // 2
+        sizes = [prod(one.box) for one in tiling.passes]
+        cdef Span even = take(&used, sizes[0])
+        cdef Span odd = take(&used, sizes[0 if tiling.passes[0].is_long else min(self.last, 1)])
+        self.x_buffer = take(&used, prod(tiling.box))
+        if self.grad is not None:
+            self.grad_buffer, self.own_buffer = take(&used, sizes[self.between]), take(&used, sizes[self.between])
+        cdef Pass* p
+        for number, planned in enumerate(tiling.passes):
+            p = &self.passes[number]
+            p.axis, p.before, p.after, box, p.is_long, p.block = planned
+            p.source, p.results = (even, odd) if number % 2 else (odd, even)
+            p.piece, length = box[p.axis], axes[p.axis][0]
+            places = 2 * p.piece if p.is_long else p.piece + p.before + p.after
+            strip = max(strip, strip_size(prod(box[:p.axis]), places, prod(box[p.axis + 1:])))
+            if p.is_long:
+                p.ends, self.has_long_pass = take(&used, 2 * sizes[number]), True
+            if p.block:
+                p.table = take(&in_tables, size // length * ceil_div(length, p.block))
+        self.strips = take(&used, 3 * strip)
+        self.scratch_bytes, self.table_bytes = used * state_bytes, in_tables * state_bytes
+        return 0
+
+    cdef bint compute(self) noexcept nogil:
+        self.loops, self.stored = self.own_loops, self.precision
+        if self.may_read_halves and self.x.dense and self.out.dense and (self.grad is None or self.grad.dense):
+            self.loops, self.stored = self.own_loops.of_halves, self.x.type
+        cdef uint8_t* memory = <uint8_t*>PyMem_RawMalloc(self.table_bytes) if self.table_bytes else NULL
+        cdef bint has_run = memory != NULL or not self.table_bytes
+        cdef int number
+        self.tables, self.has_marked = Scratch(memory, memory + self.table_bytes), False
+        for number in range(self.last + 1):
+            if self.passes[number].block:
+                has_run = has_run and self.fill(number)
+        has_run = has_run and self.fill(RESULT)
+        PyMem_RawFree(memory)
+        return has_run and (not self.has_marked or self.wider.compute())
+
+    cdef bint fill(self, int what) noexcept nogil:
+        cdef Box whole, tile
+        self.filling, self.starts_marking = what, self.has_marked
+        self.find_extents(what, &whole, &tile)
+        cdef int64_t size = volume(&self.whole), input_bytes = size * self.x.itemsize
+        if self.table_bytes:  # which take a part of the input's allowance
+            input_bytes = input_bytes * 3 // 5
+        return self.run(count_tiles(&whole, &tile), 12 * (self.last + 1) * size, self.scratch_bytes, input_bytes)
+
+    cdef void find_extents(self, int what, Box* whole, Box* tile) noexcept nogil:
+        """Of the result or a pass's table, and of its tiles."""
+        copy_box(whole, &self.whole)
+        copy_box(tile, &self.tile)
+        cdef int axis
+        if what != RESULT:
+            axis = self.passes[what].axis
+            whole.extent[axis], tile.extent[axis] = ceil_div(whole.extent[axis], self.passes[what].block), 1
+
+    cdef void spread(self, Team* team) noexcept nogil:
+        cdef int member
+        for member in prange(team.members, num_threads=team.threads, schedule="static", chunksize=1):
+            self.take_tasks(team, member)
+
+    cdef void work(self, int64_t first, int64_t last, Scratch scratch) noexcept nogil:
+        if self.precision == FLOAT32:
+            self.compute_tiles(first, last, view_of(scratch, <float*>NULL, self.loops.fields))
+        elif self.precision == FLOAT64:
+            self.compute_tiles(first, last, view_of(scratch, <double*>NULL, self.loops.fields))
+        else:
+            self.compute_tiles(first, last, view_of(scratch, <Extended*>NULL, self.loops.fields))
+
+    cdef void compute_tiles(self, int64_t first, int64_t last, real[:, ::1] scratch) noexcept nogil:
+        cdef Box whole, extents, tile
+        cdef State state
+        cdef int64_t number
+        self.find_extents(self.filling, &whole, &extents)
+        state.strips = rows(shaped(scratch, self.strips, 3, 1, (self.strips.stop - self.strips.start) // 3))
+        state.x_box.start[0] = state.x_box.extent[0] = 0
+        for number in range(first, last):
+            find_tile(&tile, &whole, &extents, number)
+            if self.is_repair and self.filling == RESULT and not self.keep_finite(&tile, scratch, False):
+                continue
+            state.is_marking = self.starts_marking
+            if not self.compute_tile(&tile, &whole, scratch, &state):
+                state.is_marking = self.has_marked = True
+                self.compute_tile(&tile, &whole, scratch, &state)
+
+    cdef bint compute_tile(self, const Box* tile, const Box* whole, real[:, ::1] scratch, State* state) noexcept nogil:
+        """Returns False if values have left the range unmarked."""
+        self.loops.has_left_range()
+        state.keeps_own = True
+        if self.filling != RESULT:
+            self.fill_table(tile, whole, scratch, state)
+            return state.is_marking or not self.loops.has_left_range()
+        if self.grad is not None and self.has_long_pass:  # whose pieces do not cover the tile
+            self.evaluate(self.between, tile, scratch, state)
+            state.keeps_own = False
+
+        cdef const Pass* p = &self.passes[self.last]
+        state.out = in_place(self.out, whole, tile, p.axis, self.stored)
+        cdef bint is_staged = self.is_repair or state.out.data == NULL
+        if is_staged:
+            state.out = rows(packed(scratch, p.results, tile, p.axis))
+        self.evaluate(self.last, tile, scratch, state)
+        if self.loops.has_left_range() and not state.is_marking:
+            return False
+        if self.is_repair:
+            self.keep_finite(tile, scratch, True)
+        if is_staged:
+            write_box(self.out, whole, tile, &scratch[0, p.results.start], self.precision)
+        return True
+
+    cdef bint keep_finite(self, const Box* tile, real[:, ::1] scratch, bint has_results) noexcept nogil:
+        """Puts the finite values of `out` in place of any new results. Returns whether it has others."""
+        cdef const Pass* p = &self.passes[self.last]
+        cdef real[::1] earlier = scratch[0, p.source.start:p.source.stop]
+        cdef bint has_others = False
+        cdef int64_t i
+        read_runs(self.out, &self.whole, tile, earlier, self.precision, self.precision)
+        for i in range(volume(tile)):
+            if not isfinite(earlier[i].mantissa if real is Extended else earlier[i]):
+                has_others = True
+            elif has_results:
+                scratch[0, p.results.start + i] = earlier[i]
+        return has_others
+
+    cdef void evaluate(self, int number, const Box* box, real[:, ::1] scratch, State* state) noexcept nogil:
+        """Takes a box through a pass, and through the pointwise step if one follows."""
+        cdef const Pass* p = &self.passes[number]
+        cdef int axis = p.axis
+        cdef int64_t first = box.start[axis] - p.before, offset = locate(box, 0, &self.whole)
+        cdef Tile source
+        cdef Window window
+        cdef Box with_halo
+        if p.is_long:
+            source = rows(self.shortened_source(number, box, &window, scratch, state))
+        else:
+            self.cut(&with_halo, box, axis, first, box.start[axis] + box.extent[axis] + p.after)
+            source = self.source(number, &with_halo, scratch, state)
+            window = Window(first - with_halo.start[axis], p.before + 1 + p.after, number == 0)
+
+        cdef Target target = storing(state.out if number == self.last else rows(packed(scratch, p.results, box, axis)))
+        if number == self.between:
+            target.step, target.grad = BETWEEN_ROUNDS, self.fetch_grad(box, axis, scratch)
+            target.in_arrays[2] = self.grad.address(offset)
+            if state.keeps_own:
+                target.own = rows(packed(scratch, self.own_buffer, box, axis))
+                copy_box(&state.own_box, box)
+        elif number == self.last:
+            target.step = FINISH
+            if self.grad is not None:
+                target.own = self.fetch_own(box, axis, scratch, state)
+        if target.step != STORE:
+            target.x, target.is_marking = self.fetch_x(box, axis, scratch, state), state.is_marking
+            target.in_arrays[0], target.in_arrays[1] = self.x.address(offset), self.out.address(offset)
+        self.loops.slide(target, source, window, state.strips)
+
+    cdef Tile source(self, int number, const Box* box, real[:, ::1] scratch, State* state) noexcept nogil:
+        """What a pass joins."""
+        if number == 0:
+            return self.fetch_x(box, self.passes[0].axis, scratch, state)
+        self.evaluate(number - 1, box, scratch, state)
+        return rows(packed(scratch, self.passes[number].source, box, self.passes[number].axis))
+
+    cdef void cut(self, Box* to, const Box* box, int axis, int64_t start, int64_t stop) noexcept nogil:
+        """The box with other places along one axis, as far as the array has them."""
+        copy_box(to, box)
+        to.start[axis] = max(start, 0)
+        to.extent[axis] = max(min(stop, self.whole.extent[axis]) - to.start[axis], 0)
+
+    cdef Tile fetch_x(self, const Box* box, int axis, real[:, ::1] scratch, State* state) noexcept nogil:
+        cdef Tile x = in_place(self.x, &self.whole, box, axis, self.stored)
+        if x.data:
+            return x
+        if not is_slice(box, &state.x_box, axis):
+            read_runs(self.x, &self.whole, box, scratch[0, self.x_buffer.start:], self.precision, self.precision)
+            copy_box(&state.x_box, box)
+        return rows(slice_of(scratch, self.x_buffer, &state.x_box, box, axis))
+
+    cdef Tile fetch_grad(self, const Box* box, int axis, real[:, ::1] scratch) noexcept nogil:
+        """It is rounded to the result's type first."""
+        cdef Tile grad = in_place(self.grad, &self.whole, box, axis, self.stored)
+        if grad.data and self.out.type == self.stored:
+            return grad
+        read_runs(self.grad, &self.whole, box, scratch[0, self.grad_buffer.start:], self.out.type, self.precision)
+        return rows(packed(scratch, self.grad_buffer, box, axis))
+
+    cdef Tile fetch_own(self, const Box* box, int axis, real[:, ::1] scratch, State* state) noexcept nogil:
+        if is_slice(box, &state.own_box, axis):
+            return rows(slice_of(scratch, self.own_buffer, &state.own_box, box, axis))
+        copy_part(scratch[:, self.grad_buffer.start:], box, scratch[:, self.own_buffer.start:], &state.own_box, box)
+        return rows(packed(scratch, self.grad_buffer, box, axis))
+
+    cdef real[:, :, :, ::1] shortened_source(
+        self, int number, const Box* box, Window* window, real[:, ::1] scratch, State* state
+    ) noexcept nogil:
+        """For a long pass. The places that all the windows of a box hold become one, between those that some hold.
+
+        So for the windows 10..99, 11..100 and 12..101, the source is 10, 11, (12..99), 100, 101, with three taps.
+        """
+        cdef const Pass* p = &self.passes[number]
+        cdef int axis = p.axis
+        cdef int64_t extent = box.extent[axis], first = box.start[axis] - p.before, last = box.start[axis] + p.after
+        cdef Box head, tail
+        self.cut(&head, box, axis, first, first + extent - 1)
+        self.cut(&tail, box, axis, last + 1, last + extent)
+        cdef int64_t middle = head.extent[axis]
+        cdef real[:, :, :, ::1] ends = shaped(
+            scratch, p.ends, volume_between(box, 0, axis), middle + 1 + tail.extent[axis], stride_of(box, axis))
+        cdef Window copy = Window(0, 1, number == 0)
+        if head.extent[axis]:
+            source = self.source(number, &head, scratch, state)
+            self.loops.slide(storing(rows(ends[:, :, :middle])), source, copy, state.strips)
+        if tail.extent[axis]:
+            source = self.source(number, &tail, scratch, state)
+            self.loops.slide(storing(rows(ends[:, :, middle + 1:])), source, copy, state.strips)
+
+        cdef Target total = storing(rows(ends[:, :, middle:middle + 1]))
+        cdef int64_t start = max(first + extent - 1, 0), stop = min(last + 1, self.whole.extent[axis])
+        cdef int64_t low = 0, high = 0  # the middle's whole blocks
+        if p.block:  # the array's last block may be short
+            low = ceil_div(start, p.block)
+            high = ceil_div(stop, p.block) if stop == self.whole.extent[axis] else stop // p.block
+        if low < high:
+            self.join_pieces(&total, number, box, start, low * p.block, False, scratch, state)
+            self.join_pieces(&total, number, box, low, high, True, scratch, state)
+            start = high * p.block
+        self.join_pieces(&total, number, box, start, stop, False, scratch, state)
+        window[0] = Window(middle + 1 - extent, extent, False)
+        return ends
+
+    cdef void join_pieces(
+        self, Target* total, int number, const Box* box, int64_t start, int64_t stop, bint from_table,
+        real[:, ::1] scratch, State* state,
+    ) noexcept nogil:
+        """Joins the places from start to stop of a pass's source, or of its table, into one."""
+        cdef const Pass* p = &self.passes[number]
+        cdef Box piece, table, unused
+        cdef Tile source
+        while start < stop:
+            self.cut(&piece, box, p.axis, start, min(start + p.piece, stop))
+            if from_table:
+                self.find_extents(number, &table, &unused)
+                copy_part(scratch[:, p.source.start:], &piece, self.table_of(p, scratch), &table, &piece)
+                source = rows(packed(scratch, p.source, &piece, p.axis))
+            else:
+                source = self.source(number, &piece, scratch, state)
+            self.loops.slide(total[0], source, Window(0, source.places, number == 0 and not from_table), state.strips)
+            total.step, start = JOIN_INTO, start + source.places
+
+    cdef void fill_table(self, const Box* tile, const Box* table, real[:, ::1] scratch, State* state) noexcept nogil:
+        cdef const Pass* p = &self.passes[self.filling]
+        cdef Target total = storing(rows(packed(scratch, p.ends, tile, p.axis)))
+        cdef int64_t start = tile.start[p.axis] * p.block, stop = min(start + p.block, self.whole.extent[p.axis])
+        self.join_pieces(&total, self.filling, tile, start, stop, False, scratch, state)
+        copy_part(self.table_of(p, scratch), table, scratch[:, p.ends.start:], tile, tile)
+
+    cdef real[:, ::1] table_of(self, const Pass* p, real[:, ::1] like) noexcept nogil:
+        return view_of(self.tables, &like[0, 0], self.loops.fields)[:, p.table.start:p.table.stop]

@@ -1,0 +1,18 @@
+// An operation for the window engine that has nothing in common with LRN: a window's maximum minus its mean.
+#include "extremes.hpp"
+#include "sums.hpp"
+#include "window_rows.hpp"
+
+using namespace fastnn;
+
+struct Loops : RowLoopsOf<Both<Extreme<float, true>, Counted<Sum<float>>>> {
+    void join(const Target& t, const Tile& source, Window w, i64 ahead) const override {
+        if (t.step == STORE) return RowLoopsOf::join(t, source, w, ahead);
+        for_each_window<2>(t, source, w, ahead, [](auto& states, auto& rows, auto at) {
+            finish(rows, at,
+                   [&](int v) { return states[v].first.value - states[v].second.values.sum / states[v].second.count; });
+        });
+    }
+};
+
+extern "C" RowLoops* new_loops() { return new Loops; }
