@@ -1,12 +1,13 @@
 """What a back end is asked to do. A plan describes checked work on arrays with their axes in memory order.
 
-`kernel` names the back end's function, and `types` has the element type of each of its arrays, the results last.
+`engine` names a back end's module, and `kernel` what that is to compute. `types` has the element type of each of the
+arrays, the results last.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +17,7 @@ from fastnn._core.dtypes import DType, Element
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Plan:
+    engine: ClassVar[str] = ""  # a staged plan has those of its stages
     kernel: str
     types: tuple[Element, ...]
     # A bias and a leaky ReLU, which the first array goes through. The bias, if there is one, is the last input.
@@ -29,6 +31,7 @@ class Plan:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class LrnPlan(Plan):
+    engine = "window"
     axes: tuple[tuple[int, int, int], ...]  # each one's length, and the window's reach before and after an index
     scale: float
     bias: float
@@ -39,6 +42,7 @@ class LrnPlan(Plan):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class MapPlan(Plan):
+    engine = "map"
     formula: str  # in _math/elementwise.hpp
     work: Element
     rounding: Element  # the type that the values for each channel are converted to
@@ -50,6 +54,7 @@ class MapPlan(Plan):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class PoolPlan(Plan):
+    engine = "pool"
     axes: tuple[tuple[int, NDArray[np.int64] | None], ...]  # each one's length, and its boundaries if it is pooled
     index_order: tuple[int, ...]  # the pooled ones, in the order that they have in the caller's array
     overlapping: bool
@@ -62,6 +67,7 @@ class PoolPlan(Plan):
 class PlanePoolPlan(Plan):
     """See _ops/plane_pool.py. Its arrays are x, the indices, the starts and the maxima; or grad, the indices and dx."""
 
+    engine = "pool"
     lengths: tuple[int, ...]  # these three are for depth, height and width
     counts: tuple[int, ...]
     window: tuple[int, ...]
@@ -114,6 +120,7 @@ class ResultOptions(NamedTuple):
 class ReducePlan(Plan):
     """Its arrays are x, the mask if it has one, and one result or two. See _ops/reductions.py for the first fields."""
 
+    engine = "reduce"
     formula: str
     words: int
     finds_place: bool

@@ -21,10 +21,6 @@ from fastnn._cpu.runtime.instruction_sets import INSTRUCTION_SETS
 from fastnn._cpu.tiles.kernel import Allocator, Kernel
 from fastnn._cpu.tiles.stages import StagedKernel
 
-_SOURCES = {"lrn": "window", "lrn_grad": "window", "map": "map", "reduce": "reduce"}
-_SOURCES |= dict.fromkeys(["max_pool", "max_pool_grad", "avg_pool", "avg_pool_grad"], "pool")
-_SOURCES |= dict.fromkeys(["plane_max", "plane_max_grad"], "pool")
-
 
 def runnable_instruction_sets() -> list[str]:
     """Those that are built and that the CPU runs, from the oldest up to the one that FASTNN_ISA names."""
@@ -45,10 +41,8 @@ class CpuBackend(Backend):
 
     def __init__(self, instruction_set: str | None = None) -> None:
         self.instruction_set = instruction_set or runnable_instruction_sets()[-1]
-        self.modules = {
-            source: import_module(f"fastnn._cpu.kernels.{source}_{self.instruction_set}")
-            for source in {"convert", *_SOURCES.values()}
-        }
+        names = {"convert", *(kind.engine for kind in Plan.__subclasses__() if kind.engine)}
+        self.modules = {name: import_module(f"fastnn._cpu.kernels.{name}_{self.instruction_set}") for name in names}
 
     def prepare(self, plan: Plan) -> Callable[..., None]:
         if isinstance(plan, StagedPlan):
@@ -58,7 +52,7 @@ class CpuBackend(Backend):
     def job_for(self, plan: Plan) -> tuple[Any, tuple[Any, ...]]:
         """A job, and the operands through which it sees its arrays."""
         operands = tuple(map(self.modules["convert"].operand, plan.types))
-        kernel = getattr(self.modules[_SOURCES[plan.kernel]], plan.kernel)
+        kernel = getattr(self.modules[plan.engine], plan.kernel)
         if plan.activation:
             kernel = partial(self.modules["map"].with_activation, kernel)
         return kernel(plan, *operands), operands

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import cache
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -11,22 +12,11 @@ from fastnn._core.arguments import Shape
 from fastnn._core.backend import Array, Backend, Compute, Kernel
 from fastnn._core.dtypes import DType
 from fastnn._core.plans import LrnPlan, Plan, StagedPlan
-from fastnn._gpu import lrn, pool, reduce, stages
-from fastnn._gpu import map as map_engine
+from fastnn._gpu import stages, window
 from fastnn._gpu.arguments import MOST_STRIDES, Operand, merged
 from fastnn._gpu.driver import Driver
 from fastnn._gpu.variants import PACK_BYTES
 
-_KERNELS: dict[str, Callable[..., Kernel]] = {
-    "lrn": lrn.prepare,
-    "lrn_grad": lrn.prepare,
-    "map": map_engine.prepare,
-    "max_pool": pool.prepare,
-    "avg_pool": pool.prepare,
-    "max_pool_grad": pool.prepare,
-    "avg_pool_grad": pool.prepare,
-    "reduce": reduce.reduce,
-}
 _MOST_LAYOUTS = 16  # of its arrays, that a plan keeps launches for
 
 
@@ -75,7 +65,7 @@ class GpuBackend(Backend):
     def prepare(self, plan: Plan) -> Kernel:
         if isinstance(plan, StagedPlan):
             return stages.prepare(self, plan)
-        if plan.activation and isinstance(plan, LrnPlan) and not lrn.is_small(plan):
+        if plan.activation and isinstance(plan, LrnPlan) and not window.is_small(plan):
             return stages.after_activation(self, plan)
         launches: dict[Any, Kernel] = {}
         address = self.driver.address
@@ -95,7 +85,8 @@ class GpuBackend(Backend):
         if all(self.is_addressable(array) for array in arrays):  # here, `map` names the engine
             layouts = ((array.shape, array.strides, array.itemsize, self.address(array)) for array in arrays)
             operands = (Operand.of(type, *layout) for type, layout in zip(plan.types, layouts, strict=True))
-            return _KERNELS[plan.kernel](self.driver, plan, *operands)
+            launch: Kernel = import_module(f"fastnn._gpu.{plan.engine}").prepare(self.driver, plan, *operands)
+            return launch
         kernel = self.prepare(plan)
 
         def through_copies(*arrays: Array) -> None:

@@ -1,13 +1,20 @@
 """LRN on the window engine: which of the formulas in cuda/lrn.cuh a plan takes."""
 
-from fastnn._core.backend import Kernel
+from typing import NamedTuple
+
 from fastnn._core.dtypes import Element
 from fastnn._core.plans import LrnPlan
-from fastnn._gpu import window
-from fastnn._gpu.arguments import Operand
-from fastnn._gpu.driver import Driver
-from fastnn._gpu.window import Formula
+from fastnn._gpu.declarations import Fields
 from fastnn._math.lrn import constants
+
+
+class Formula(NamedTuple):
+    """See window.cuh."""
+
+    name: str
+    fields: Fields
+    precision: Element
+    state_bytes: int
 
 
 def formulas(plan: LrnPlan) -> tuple[Formula | None, Formula]:
@@ -22,13 +29,3 @@ def formulas(plan: LrnPlan) -> tuple[Formula | None, Formula]:
         return quick, formula("WidenedLrn", Element.FLOAT64, highest=1, weight=-2 * plan.beta * plan.scale)
     wide = formula("ExtendedLrn", Element.EXTENDED)
     return formula("Float64Lrn", Element.FLOAT64) if Element.FLOAT64 in plan.precisions else None, wide
-
-
-def is_small(plan: LrnPlan) -> bool:
-    return window.is_small(plan, formulas(plan)[0])
-
-
-def prepare(driver: Driver, plan: LrnPlan, *operands: Operand) -> Kernel:
-    """Without a gradient or a bias, x stands for it."""
-    launch = window.prepare(driver, plan, *formulas(plan), operands[0], *operands[-2:])
-    return lambda *arrays: launch(arrays[0], *arrays[-2:])

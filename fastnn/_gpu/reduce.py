@@ -21,7 +21,7 @@ _FEWEST_ITEMS, _MOST_ITEMS = 16, 128  # of a member, in a slice; more would add 
 _SCRATCH_BYTES = 8 << 20  # for slices that only serve to fill the GPU
 
 
-def reduce(driver: Driver, plan: ReducePlan, *operands: Operand) -> Kernel:
+def prepare(driver: Driver, plan: ReducePlan, *operands: Operand) -> Kernel:
     """The kernels take a mask and two results. Another array stands for one that a call lacks."""
     first_result, outs = -plan.results, operands[-plan.results :]
     if plan.joins_states:

@@ -3,7 +3,7 @@
 import itertools
 import math
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from fastnn._core.backend import Kernel
 from fastnn._core.dtypes import Element
@@ -14,6 +14,7 @@ from fastnn._gpu.arguments import Operand, activation_fields, divisor, general_s
 from fastnn._gpu.declarations import Fields, constant
 from fastnn._gpu.driver import SHARED_BYTES, THREADS, Driver, blocks_for, ceil_div
 from fastnn._gpu.long_window import DIRECT_TAPS, LongWindow, buffers
+from fastnn._gpu.lrn import formulas
 from fastnn._gpu.variants import NARROW_FLOATS, Storage, own_build, variant
 
 _REACHES = (2, 4, 5)  # to either side, that small_window.cu has builds for
@@ -23,29 +24,27 @@ _TABLES_SHARE = 1 / 4  # of the scratch
 _ROW = 32  # adjacent elements, which make a warp's access coalesced
 
 
-class Formula(NamedTuple):
-    """See window.cuh."""
-
-    name: str
-    fields: Fields
-    precision: Element
-    state_bytes: int
-
-
-def is_small(plan: LrnPlan, quick: Formula | None) -> bool:
+def is_small(plan: LrnPlan) -> bool:
     """By the plan alone, since the other kernels round otherwise."""
+    quick, _ = formulas(plan)
     reaches = [max(before, after) for _, before, after in plan.axes if before or after]
     is_float32 = quick is not None and quick.precision == Element.FLOAT32 and own_build(*plan.types) in NARROW_FLOATS
     return is_float32 and len(reaches) == 1 and reaches[0] <= _REACHES[-1]
 
 
-def prepare(driver: Driver, plan: LrnPlan, quick: Formula | None, wide: Formula, *operands: Operand) -> Kernel:
+def prepare(driver: Driver, plan: LrnPlan, *operands: Operand) -> Kernel:
+    """Without a gradient or a bias, x stands for it."""
+    launch = _bound(driver, plan, operands[0], *operands[-2:])
+    return lambda *arrays: launch(arrays[0], *arrays[-2:])
+
+
+def _bound(driver: Driver, plan: LrnPlan, *operands: Operand) -> Kernel:
     """Of x, the gradient or the bias, and the result."""
-    x, grad, out = operands
+    (x, grad, out), (quick, wide) = operands, formulas(plan)
     shape, rounds = tuple(length for length, _, _ in plan.axes), 2 if plan.kernel.endswith("grad") else 1
     fields: dict[str, Any] = {"x": x.format, "grad": grad.format, "out": out.format, "wide": wide.fields}
     build = partial(variant, WIDE=wide.name, GRADIENT=rounds > 1)
-    if quick and is_small(plan, quick):
+    if quick and is_small(plan):
         storage = storage_of(*operands)
         macros, threads, runs = _runs(plan, rounds, storage)
         fields |= {"quick": quick.fields, "activation": activation_fields(plan.activation, grad), **runs}
