@@ -133,6 +133,7 @@ cdef class Reduction(Job):
         if self.mask is not None:
             self.mask.reserve(&walk.mask, &scratch, self.buffered)
         walk.slabs.skips_nan, walk.slabs.has_mask = self.skips_nan, self.mask is not None
+        walk.slabs.mask_pitch = 0
         cdef int64_t task
         cdef Tile tile
         for task in range(first, last):
