@@ -63,6 +63,7 @@ def test_average_and_its_gradient_match_the_reference(nn, data, shape, dtype):
         ((25, 3, 30, 35, 2), (0, 2, 3), (11, 13, 14)),
         ((70001,), 0, 3000),
         ((5, 40000), 0, 3),
+        pytest.param((2500, 7, 7), (1, 2), (4, 5), id="short rows"),
         pytest.param((100001, 3), 0, 3, id="long cells"),
         pytest.param((2, 300, 410), (1, 2), 2, id="large cells"),
         pytest.param((100, 190, 70), (0, 1), (1, 2), id="large cells, many channels"),

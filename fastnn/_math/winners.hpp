@@ -1,5 +1,5 @@
-// The largest of values that come in order, and its place. In `a.join(b)`, b's values come after a's. That takes a
-// third of the instructions of FirstExtreme, which joins in any order.
+// The largest of values that come in order, and its place. In `a.join(b)`, b's values come after a's. So it needs far
+// fewer instructions than FirstExtreme, which joins in any order.
 #pragma once
 
 #include "extremes.hpp"

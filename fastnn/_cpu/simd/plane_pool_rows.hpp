@@ -1,7 +1,6 @@
 // Finding the winners of windows that lie anywhere in their planes, with one window in each lane.
 #pragma once
 
-#include "transpose.hpp"
 #include "winners.hpp"
 
 namespace fastnn {
@@ -11,13 +10,12 @@ struct Windows {
     int64_t channels;              // planes that are interleaved
 };
 
-// BY_COLUMNS reads several elements of a row at once, and so a few beyond the plane.
-template <bool BY_COLUMNS, class E, class Channels>
+template <class E, class Channels>
 void find_winners(E* maxima, int64_t* indices, const E* x, const int32_t* corners, int64_t count, const Windows w,
                   Channels channels) {
     using T = Either<same<E, double>, double, float>;
     using A = Winner<T, Int<T>, true>;
-    constexpr int L = lanes<T>, READ = BY_COLUMNS ? quad<T> : 1;
+    constexpr int L = lanes<T>;
     for (int64_t at = 0, channel = 0; at < count; at += L) {
         int64_t offsets[L];
         unrolled(L, [&](int lane) INLINED {
@@ -25,27 +23,18 @@ void find_winners(E* maxima, int64_t* indices, const E* x, const int32_t* corner
             channel = channels > 1 && channel + 1 < channels ? channel + 1 : 0;
         });
         A state = A::identity();
-        const auto join = [&](int64_t step, int64_t terms) INLINED {
-            Vec<T> values[quad<T>];
-            if constexpr (BY_COLUMNS) {
-                load_columns(values, x + step, [&](int lane) INLINED { return offsets[lane]; });
-            } else {
-                const auto* from = (const UInt<E>*)x + step * channels;
-                const auto bits = build<UInt<E>>([&](int lane) INLINED { return lane < L ? from[offsets[lane]] : 0; });
-                values[0] = load_as<T>((const E*)&bits);
-            }
-            unrolled(READ, [&](int i) INLINED {
-                if (i < terms) state = state.join(moved(A::of(values[i]), Int<T>(step + i)));
-            });
+        const auto join = [&](int64_t step) INLINED {
+            const auto* from = (const UInt<E>*)x + step * channels;
+            const auto bits = build<UInt<E>>([&](int lane) INLINED { return lane < L ? from[offsets[lane]] : 0; });
+            state = state.join(moved(A::of(load_as<T>((const E*)&bits)), Int<T>(step)));
         };
         const auto search = [&](int64_t depth, int64_t height, int64_t width) INLINED {
             for (int64_t layer = 0; layer < depth; layer++)
                 for (int64_t row = 0; row < height; row++)
-                    for (int64_t i = 0; i < width; i += READ)
-                        join(layer * w.stride[0] + row * w.stride[1] + i, width - i);
+                    for (int64_t i = 0; i < width; i++) join(layer * w.stride[0] + row * w.stride[1] + i);
         };
         prefetch(x + offsets[L - 1] + w.stride[1] * channels, 2048);
-        if (w.extent[0] == 1 && w.extent[1] == 2 && w.extent[2] == 2) search(1, 2, 2);
+        if (w.extent[0] == 1 && w.extent[1] == 2 && w.extent[2] == 2) search(1, 2, 2);  // the usual one, unrolled
         else search(w.extent[0], w.extent[1], w.extent[2]);
 
         E values[L];
@@ -62,14 +51,13 @@ void find_winners(E* maxima, int64_t* indices, const E* x, const int32_t* corner
 
 // Window i starts at position corners[i] of the plane at x + i % channels. That list has a vector of slack.
 inline void pool_windows(void* maxima, int64_t* indices, const void* x, ElementType type, int32_t* corners,
-                         int64_t count, const Windows& w, bool ends_array) {
+                         int64_t count, const Windows& w) {
     store(corners + count, Vec<int32_t>{});
     with_type(type, [&](auto element) {
         using E = decltype(element);
         if constexpr (is_floating<E>) {
-            if (w.channels > 1 || ends_array)
-                find_winners<false>((E*)maxima, indices, (const E*)x, corners, count, w, w.channels);
-            else find_winners<!is_half<E>>((E*)maxima, indices, (const E*)x, corners, count, w, Constant<1>{});
+            if (w.channels > 1) find_winners((E*)maxima, indices, (const E*)x, corners, count, w, w.channels);
+            else find_winners((E*)maxima, indices, (const E*)x, corners, count, w, Constant<1>{});
         }
     });
 }

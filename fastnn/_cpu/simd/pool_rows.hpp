@@ -9,8 +9,8 @@
 namespace fastnn {
 
 constexpr int UNROLLED_TERMS = 4;
-constexpr int PLAIN_TERMS = 5;  // the most that are added without compensation
-constexpr int SHORT_INNER = 3;
+constexpr int PLAIN_TERMS = 5;                  // the most that are added without compensation
+constexpr int SHORT_INNER = 3;                  // elements, up to which lanes run across outputs
 constexpr int LIST_SLACK = 128 + lanes<float>;  // see fold_across_outputs
 
 struct Pass {

@@ -11,8 +11,7 @@ cdef extern from "plane_pool_rows.hpp" namespace "fastnn" nogil:
         int64_t extent[3]
         int64_t stride[3]
         int64_t channels
-    void pool_windows(
-        void* maxima, int64_t* indices, const void* x, ElementType, int32_t* corners, int64_t count, Windows, bint ends)
+    void pool_windows(void* maxima, int64_t* indices, const void* x, ElementType, int32_t* corners, int64_t n, Windows)
 
 cdef enum:
     BAND = 1 << 10  # windows in a task, unless one row has more
@@ -80,7 +79,7 @@ cdef class PlanePooling(Job):
             self.list_corners(corners[:count], offsets, top)
             pool_windows(
                 self.out.address(at), &indices[at], self.input.address(sample * self.positions), self.input.type,
-                &corners[0], count, self.windows, (sample + 1) * self.positions + VECTOR_BYTES > self.input.size)
+                &corners[0], count, self.windows)
 
     cdef void list_offsets(self, int32_t[::1] offsets, int64_t sample) noexcept nogil:
         """What each start adds to a corner, as [start, channel]. Rounding in bfloat16 can put a start too far."""
