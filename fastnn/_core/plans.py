@@ -37,7 +37,6 @@ class LrnPlan(Plan):
     bias: float
     beta: float
     precisions: tuple[Element, ...]  # each computes again what the one before cannot be trusted with
-    reach: tuple[tuple[int, int], ...]  # on each of the arrays' own axes, which `axes` has merged
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from fractions import Fraction
 from typing import Any
 
 from fastnn._core import dtypes
@@ -47,8 +46,10 @@ class Lrn(LocalCall):
                 raise ValueError(f"{name}={value} must be finite")
         if alpha < 0 or bias < 0 or alpha == bias == 0:
             raise ValueError(f"alpha={alpha} and bias={bias} must not be negative, nor both zero")
-        self.scale = float(Fraction(alpha) / math.prod(sizes)) if norm_by_size else alpha
-        self.beta, self.bias = beta, bias
+        self.scale, self.beta, self.bias = alpha, beta, bias
+        if norm_by_size:  # exactly, since the count may be too large for a float
+            numerator, denominator = alpha.as_integer_ratio()
+            self.scale = numerator / (denominator * math.prod(sizes))
 
     def segments(self, axis: int, chunks: Sequence[int]) -> list[Segment]:
         before, after = self.reach[axis]
@@ -61,14 +62,13 @@ class Lrn(LocalCall):
         narrowest = dtypes.working_float(self.types[0], self.types[-1])
         window = math.prod(before + after + 1 for before, after in self.reach)
         return LrnPlan(
-            kernel="lrn" if len(self.types) == 2 else "lrn_grad",
+            kernel="lrn_grad" if self.is_gradient else "lrn",
             types=self.types,
             axes=tuple((length, *reach) for length, reach in merged) or ((1, 0, 0),),
             scale=self.scale,
             bias=self.bias,
             beta=self.beta,
             precisions=precisions(narrowest, window, self.scale, self.bias, self.beta),
-            reach=tuple(self.reach[axis] for axis in order),
         )
 
 

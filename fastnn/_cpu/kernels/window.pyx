@@ -54,7 +54,7 @@ cdef extern from "lrn_rows.hpp" namespace "fastnn":
     RowLoops* new_lrn_loops(ElementType precision, ElementType held, const LrnConstants&, bint is_gradient) except +
 
 ROW = 4096  # elements that a tile has side by side, if there is room
-LEAST_TILE = {1: 16384, 2: 8192}  # elements, by the number of rounds: what goes from one to the next stays in cache
+LEAST_TILE = {1: 16384, 2: 3584}  # elements, by the number of rounds: between two, a tile stays in one strip
 SCRATCH_BYTES = 5900 << 10  # for each thread, so that the promised bound allows two
 TABLE_BYTES = 3 << 20  # plus a 50th of the input
 
@@ -103,6 +103,7 @@ cdef class WindowJob(Job):
     cdef ElementType precision, stored  # the second is the type of the arrays' tiles
     cdef Operand x, grad, out
     cdef WindowJob wider
+    cdef tuple ample  # its tiling, if room was no concern: a narrower precision then needs no other
     cdef bint is_repair  # it replaces only what `out` holds as inf or NaN
     cdef bint has_marked, starts_marking  # any thread may set the first; the second, once a table has left the range
     cdef bint has_long_pass, may_read_halves
@@ -122,11 +123,16 @@ cdef class WindowJob(Job):
         size, state_bytes = prod([length for length, _, _ in axes]), self.own_loops.fields * size_of(precision)
         table_room = (TABLE_BYTES + size * x.itemsize // 50) // state_bytes
         rounds = 1 if grad is None else 2
-        for tiling in tilings(axes, rounds, ROW, LEAST_TILE[rounds], table_room):
+        candidates = tilings(axes, rounds, ROW, LEAST_TILE[rounds], table_room)
+        if wider is not None and wider.ample:
+            candidates = wider.ample
+        for number, tiling in enumerate(candidates):
             if prod(tiling.box) * state_bytes <= SCRATCH_BYTES:
                 self.lay_out(tiling, axes, size, state_bytes)
                 if self.scratch_bytes <= SCRATCH_BYTES:
                     break
+        if number == 0 and not self.has_long_pass:
+            self.ample = (tiling,)
         self.whole.rank = self.tile.rank = len(axes)
         for axis, extent in enumerate(tiling.tile):
             self.whole.extent[axis], self.tile.extent[axis] = axes[axis][0], extent
