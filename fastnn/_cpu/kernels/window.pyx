@@ -126,12 +126,14 @@ cdef class WindowJob(Job):
         candidates = tilings(axes, rounds, ROW, LEAST_TILE[rounds], table_room)
         if wider is not None and wider.ample:
             candidates = wider.ample
-        for number, tiling in enumerate(candidates):
+        is_first = True
+        for tiling in candidates:
             if prod(tiling.box) * state_bytes <= SCRATCH_BYTES:
                 self.lay_out(tiling, axes, size, state_bytes)
                 if self.scratch_bytes <= SCRATCH_BYTES:
                     break
-        if number == 0 and not self.has_long_pass:
+            is_first = False
+        if is_first and not self.has_long_pass:
             self.ample = (tiling,)
         self.whole.rank = self.tile.rank = len(axes)
         for axis, extent in enumerate(tiling.tile):
