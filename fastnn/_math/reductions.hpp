@@ -146,18 +146,18 @@ template <class S, bool ANY> struct SearchOf : Reduction<ExtremeBits<S, ANY>> {
 template <class S> using AllOf = SearchOf<S, false>;
 template <class S> using AnyOf = SearchOf<S, true>;
 
-// A device may have a quicker D than these differences.
 using Spread = InUnits<Deviations>;
 
-template <class S, class D = InUnits<Differences>>
-struct VarianceOf : PartwiseReduction<S, BySize<S, Counted<Powers>, D>, BySize<S, Counted<PowerSums>, Spread>, Spread> {
+template <class S>
+struct VarianceOf : PartwiseReduction<S, BySize<S, Counted<Powers>, InUnits<Differences>>,
+                                      BySize<S, Counted<PowerSums>, Spread>, Spread> {
     static constexpr bool HAS_SHORT_CHAINS = !same<S, float>;
     static INLINE Doubles result(const ForParts<S, Spread>& state, ResultOptions options) {
         return variance_of(state, options.ddof).itself();
     }
 };
 
-template <class S, class D = InUnits<Differences>> struct StdOf : VarianceOf<S, D> {
+template <class S> struct StdOf : VarianceOf<S> {
     static INLINE Doubles result(const ForParts<S, Spread>& state, ResultOptions options) {
         return variance_of(state, options.ddof).root();
     }
@@ -172,8 +172,8 @@ struct Moments : Like<Both<MeanState, Spread>, Moments> {
     }
 };
 
-template <class S, class D = InUnits<Differences>>
-struct MomentsOf : PartwiseReduction<S, BySize<S, Counted<Powers>, Both<MeanChain<double>, D>>,
+template <class S>
+struct MomentsOf : PartwiseReduction<S, BySize<S, Counted<Powers>, Both<MeanChain<double>, InUnits<Differences>>>,
                                      BySize<S, Counted<PowerSums>, Moments>, Moments> {
     static constexpr bool HAS_SHORT_CHAINS = !same<S, float>;
     static INLINE auto result(const ForParts<S, Moments>& state, ResultOptions options) {
@@ -185,5 +185,24 @@ struct MomentsOf : PartwiseReduction<S, BySize<S, Counted<Powers>, Both<MeanChai
         return Results<decltype(mean), Doubles>{mean, variance_of(spread, options.ddof).itself()};
     }
 };
+
+// The CPU's row loops are built ahead of time, for each reduction and each S that it can meet.
+#define FOR_EACH_REDUCTION(X)                               \
+    X(SumOf, float, double, Complex<double>)                \
+    X(MeanOf, float, double, Complex<double>)               \
+    X(NormOf, float, double, Complex<double>)               \
+    X(ProductOf, float, double, Complex<double>)            \
+    X(WrappingSumOf, int, i64, u64)                         \
+    X(WrappingProductOf, int, i64, u64)                     \
+    X(MinOf, int, i64, u64, float, double)                  \
+    X(MaxOf, int, i64, u64, float, double)                  \
+    X(MinMaxOf, int, i64, u64, float, double)               \
+    X(ArgMinOf, int, i64, u64, float, double)               \
+    X(ArgMaxOf, int, i64, u64, float, double)               \
+    X(AllOf, int, i64, u64, float, double, Complex<double>) \
+    X(AnyOf, int, i64, u64, float, double, Complex<double>) \
+    X(VarianceOf, float, double, Complex<double>)           \
+    X(StdOf, float, double, Complex<double>)                \
+    X(MomentsOf, float, double, Complex<double>)
 
 }  // namespace fastnn

@@ -48,6 +48,12 @@ template <> INLINE Spread widened(PlainDifferences chain) {
     return {Deviations::from(chain.differences), chain.size == 0 ? splat(TINY_UNIT) : splat(1.0)};
 }
 
+// The type of the chain that stands in for another, as long as it is not doubtful.
+template <class A> A quicker(A);
+PlainDifferences quicker(InUnits<Differences>);
+template <class A> Both<A, PlainDifferences> quicker(Both<A, InUnits<Differences>>);
+template <class A> Parts<decltype(quicker(A{}))> quicker(Parts<A>);
+
 INLINE bool is_doubtful(const PlainDifferences& chain) {
     const auto is_unusual = (chain.size > HUGE_SIZE) | ((chain.size < TINY_SIZE) & (chain.size != 0));
     return any(is_unusual & (chain.differences.count > 0));

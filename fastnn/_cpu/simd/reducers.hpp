@@ -131,40 +131,15 @@ template <template <class> class R, class... Held> Reducer general(const Request
     return for_type<Held...>(request.held, [&](auto held) {
         using S = decltype(held);
         if (request.joins_states) return without_folds<R<Widest<S>>, typename R<Widest<S>>::State>(request);
-        return with_folds<R<S>, S, typename R<S>::Chain, typename R<S>::Total, true>(request);
+        using Chain = typename R<S>::Chain;
+        return with_folds<R<S>, S, decltype(quicker(Chain{})), typename R<S>::Total, true, Chain>(request);
     });
 }
 
-template <template <class, class> class R> Reducer general_variance(const Request& request) {
-    return for_type<float, double, Complex<double>>(request.held, [&](auto held) {
-        using S = decltype(held);
-        using Careful = R<S, InUnits<Differences>>;
-        using Joined = R<Widest<S>, InUnits<Differences>>;
-        using Chain = typename R<S, PlainDifferences>::Chain;
-        if (request.joins_states) return without_folds<Joined, typename Joined::State>(request);
-        return with_folds<Careful, S, Chain, typename Careful::Total, true, typename Careful::Chain>(request);
-    });
-}
-
-inline Reducer find_general(const Request& r) {
-    const std::string_view name = r.formula;
-    using C = Complex<double>;
-    if (name == "SumOf") return general<SumOf, float, double, C>(r);
-    if (name == "MeanOf") return general<MeanOf, float, double, C>(r);
-    if (name == "NormOf") return general<NormOf, float, double, C>(r);
-    if (name == "ProductOf") return general<ProductOf, float, double, C>(r);
-    if (name == "WrappingSumOf") return general<WrappingSumOf, int, i64, u64>(r);
-    if (name == "WrappingProductOf") return general<WrappingProductOf, int, i64, u64>(r);
-    if (name == "MinOf") return general<MinOf, int, i64, u64, float, double>(r);
-    if (name == "MaxOf") return general<MaxOf, int, i64, u64, float, double>(r);
-    if (name == "MinMaxOf") return general<MinMaxOf, int, i64, u64, float, double>(r);
-    if (name == "ArgMinOf") return general<ArgMinOf, int, i64, u64, float, double>(r);
-    if (name == "ArgMaxOf") return general<ArgMaxOf, int, i64, u64, float, double>(r);
-    if (name == "AllOf") return general<AllOf, int, i64, u64, float, double, C>(r);
-    if (name == "AnyOf") return general<AnyOf, int, i64, u64, float, double, C>(r);
-    if (name == "VarianceOf") return general_variance<VarianceOf>(r);
-    if (name == "StdOf") return general_variance<StdOf>(r);
-    if (name == "MomentsOf") return general_variance<MomentsOf>(r);
+inline Reducer find_general(const Request& request) {
+#define TRY(name, ...) \
+    if (std::string_view(request.formula) == #name) return general<name, __VA_ARGS__>(request);
+    FOR_EACH_REDUCTION(TRY)
     return {};
 }
 
