@@ -96,7 +96,7 @@ class BuildKernels(build_ext):
                 extension.extra_compile_args += INTERLEAVING * (".window_" in extension.name)
         if self.probe("int main() {}\n", ["-Werror", *LIGHT_VIEWS], []):
             for extension in self.extensions:
-                extension.extra_compile_args += LIGHT_VIEWS * bool(re.search(r"\.(map|window)_", extension.name))
+                extension.extra_compile_args += LIGHT_VIEWS * bool(re.search(r"\.(map|reduce|window)_", extension.name))
         for extension in self.extensions:
             options = {"compiler_directives": DIRECTIVES, "shared_utility_qualified_name": MEMORYVIEWS, "quiet": True}
             extension.sources = cythonize([extension], build_dir=f"{GENERATED}/{extension.name}", **options)[0].sources

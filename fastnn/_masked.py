@@ -27,11 +27,15 @@ def reduce_masked(operation: Operation, values: tuple[Any, ...], arguments: tupl
     reduction, operands = (Reduce, (x,)) if keeps_all else (ReduceWhere, (x, keep))
     results = CACHE.run(backend, reduction, operands, options, targets if is_pair else targets[0], True)
     everywhere = np.broadcast_to(keep, x.shape)
-    is_left = CACHE.run(backend, Reduce, (everywhere,), ("any", call.axes, options[2], None), None)
+    has_values = CACHE.run(backend, Reduce, (everywhere,), ("any", call.axes, options[2], None), None)
 
     if out is None:
-        return tuple(masks.masked(one, is_left) for one in results) if call.second else masks.masked(results, is_left)
+        return (
+            tuple(masks.masked(one, has_values) for one in results)
+            if call.second
+            else masks.masked(results, has_values)
+        )
     for one in filter(is_masked, outs):
         one.mask = True  # which gives it an array of flags, to be written also if the mask is hard
-        np.logical_not(is_left, out=np.ma.getmask(one))
+        np.logical_not(has_values, out=np.ma.getmask(one))
     return tuple(outs) if is_pair else out

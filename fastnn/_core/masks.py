@@ -21,7 +21,7 @@ def kept(x: Array, where: Array | None, skipna: bool) -> Array:
     return np.logical_and(keep, where, out=keep)
 
 
-def masked(values: Array, is_left: Array) -> Any:
+def masked(values: Array, has_values: Array) -> Any:
     """A scalar, or `numpy.ma.masked`, if it has no axes."""
-    result = np.ma.MaskedArray(values, mask=~is_left)
+    result = np.ma.MaskedArray(values, mask=~has_values)
     return result if result.ndim else result[()]

@@ -109,6 +109,13 @@ class StagedPlan(Plan):
         return max((one.number + 1 for one in buffers), default=0), max(sizes, default=0)
 
 
+class ReduceAxis(NamedTuple):
+    """Axis 0 of (64, 512, 512) is reduced as (64, 1), (262144, 0)."""
+
+    length: int
+    place_step: int  # what a step along it adds to an element's number among those of its result; 0 if it is kept
+
+
 class ResultOptions(NamedTuple):
     ddof: float
     lowest: int  # these two are the bits of the ends of the result's dtype, if that is an integer one
@@ -124,14 +131,14 @@ class ReducePlan(Plan):
     words: int
     finds_place: bool
     gpu_lanes: int
-    held: Element  # the type of the values that the formula takes
-    axes: tuple[tuple[int, int], ...]  # kept and reduced in turn: a length, and 0 or what a step adds to a place
+    value_type: Element  # the type of the values that the formula takes
+    axes: tuple[ReduceAxis, ...]  # kept and reduced in turn
     first_place: int
     count: int  # of the values of each result
     options: ResultOptions
     skipna: bool
     has_mask: bool
-    hands_on: bool  # so the result is states, and dense
+    returns_states: bool  # so the result is states, and dense
     joins_states: bool = False  # so x is `count` of those, and dense
 
     @property
@@ -140,8 +147,8 @@ class ReducePlan(Plan):
 
     @property
     def outputs(self) -> int:
-        return math.prod(length for length, step in self.axes if not step)
+        return math.prod(axis.length for axis in self.axes if not axis.place_step)
 
     @property
     def ends_reduced(self) -> bool:
-        return self.axes[-1][1] > 0
+        return self.axes[-1].place_step > 0

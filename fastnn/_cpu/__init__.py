@@ -50,7 +50,10 @@ class CpuBackend(Backend):
         return Kernel(partial(self.job_for, plan)).run
 
     def job_for(self, plan: Plan) -> tuple[Any, tuple[Any, ...]]:
-        """A job, and the operands through which it sees its arrays."""
+        """A job, and the operands through which it sees its arrays.
+
+        The engine "window" and the kernel "lrn" name the function `lrn` in kernels/window.pyx, built as `window_avx2`.
+        """
         operands = tuple(map(self.modules["convert"].operand, plan.types))
         kernel = getattr(self.modules[plan.engine], plan.kernel)
         if plan.activation:

@@ -17,14 +17,14 @@ from fastnn._core.meaning import is_masked
 from fastnn._dask.chunks import as_declared
 from fastnn._dask.graph import Graph, alone, as_array, on_one_device, run
 from fastnn._ops.local import spans
-from fastnn._ops.reduce import JoinStates, Origin, Reduce, ReduceWhere
+from fastnn._ops.reduce import JoinStates, Reduce, ReduceWhere
 
 _FAN_IN = 8
 
 
 class Partial(NamedTuple):
     values: Any  # states, or at the root the results
-    is_left: Array | None  # whether any value was, for each result; None where no chunk is masked
+    has_values: Array | None  # whether any value was, for each result; None where no chunk is masked
 
 
 @dataclass(frozen=True)
@@ -36,22 +36,22 @@ class Tree:
     dtype: DType
     skipna: bool
     ddof: float
+    is_joined: bool  # or else each chunk has all the values of its results, and gives those
     x_name: str  # these four are of the first input, as it is declared
     x_dtype: DType
     may_be_masked: bool
     is_masked: bool
 
-    def leaf(self, origin: Origin | None, x: Array, *where: Array) -> Partial:
-        """Without an origin, the chunk has all the values of its results, and gives those."""
+    def leaf(self, within: tuple[Shape, Shape] | None, x: Array, *where: Array) -> Partial:
         x = as_declared(self.x_name, self.x_dtype, x, self.may_be_masked, may_float=self.dtype.kind not in "biu")
-        where, is_left = tuple(as_declared("where", np.dtype(bool), one) for one in where), None
+        where, has_values = tuple(as_declared("where", np.dtype(bool), one) for one in where), None
         if self.is_masked or is_masked(x):
             keep = masks.kept(np.ma.asanyarray(x), where[0] if where else None, self.skipna)
             x, where = np.asarray(x), (keep,)
-            is_left = run(Reduce, ("any", self.axes, False, None), np.broadcast_to(keep, x.shape)).ravel()
-        options = (self.name, self.axes, False, self.dtype, self.skipna, self.ddof, origin)
+            has_values = run(Reduce, ("any", self.axes, False, None), np.broadcast_to(keep, x.shape)).ravel()
+        options = (self.name, self.axes, False, self.dtype, self.skipna, self.ddof, self.is_joined, within)
         values = run(ReduceWhere if where else Reduce, options, *on_one_device(x, *where))
-        return Partial(values.reshape(len(values), -1) if origin else values, is_left)
+        return Partial(values.reshape(len(values), -1) if self.is_joined else values, has_values)
 
     def branch(self, is_root: bool, *partials: Partial) -> Partial:
         states, flags = zip(*partials, strict=True)
@@ -61,7 +61,9 @@ class Tree:
 
 def _results(shape: Shape, root: Partial) -> Any:
     values = [one.reshape(shape) for one in as_tuple(root.values)]
-    results = [one[()] if root.is_left is None else masks.masked(one, root.is_left.reshape(shape)) for one in values]
+    results = [
+        one[()] if root.has_values is None else masks.masked(one, root.has_values.reshape(shape)) for one in values
+    ]
     return tuple(results) if len(results) == 2 else results[0]
 
 
@@ -73,14 +75,14 @@ def _chunked_like(x: Array, mask: Array) -> Array:
 
 def reduce(call: Reduce, arrays: list[Array], *metas: Array) -> Any:
     x = arrays[0]
+    filled = [[number for number, size in enumerate(sizes) if size] for sizes in x.chunks]
+    is_joined = any(len(filled[axis]) > 1 for axis in call.axes)
     declared = call.names[0], x.dtype, call.honours_masks, is_masked(x._meta)
-    tree = Tree(call.name, call.axes, call.dtype, call.skipna, call.ddof, *declared)
+    tree = Tree(call.name, call.axes, call.dtype, call.skipna, call.ddof, is_joined, *declared)
     wheres = [_chunked_like(x, mask) for mask in arrays[1:]]
     name = f"reduce_{call.name}-{tokenize([array.name for array in arrays], repr(tree), call.shape)}"
     starts = [[span.start for span in spans(sizes)] for sizes in x.chunks]
-    filled = [[number for number, size in enumerate(sizes) if size] for sizes in x.chunks]
     chunks = [(1,) if axis in call.axes else [size for size in x.chunks[axis] if size] for axis in call.result_axes]
-    is_joined = any(len(filled[axis]) > 1 for axis in call.axes)
     graph: Graph = {}
 
     def add(key: tuple[Any, ...], *task: Any) -> Any:
@@ -89,17 +91,21 @@ def reduce(call: Reduce, arrays: list[Array], *metas: Array) -> Any:
 
     def leaf(block: tuple[int, ...]) -> Any:
         # Chunks of one shape share their prepared call, unless it depends on where they lie.
-        origin = (x.shape, tuple(map(operator.getitem, starts, block))) if call.reduction.finds_place else ((), ())
-        own = [TaskRef((mask.name, *(i * (n > 1) for i, n in zip(block, mask.shape, strict=True)))) for mask in wheres]
-        return add((f"leaf-{name}", *block), tree.leaf, origin if is_joined else None, TaskRef((x.name, *block)), *own)
+        within = (x.shape, tuple(map(operator.getitem, starts, block))) if call.reduction.finds_place else None
+        inputs = [TaskRef((x.name, *block))]
+        for mask in wheres:
+            own_block = (number if length > 1 else 0 for number, length in zip(block, mask.shape, strict=True))
+            inputs.append(TaskRef((mask.name, *own_block)))
+        return add((f"leaf-{name}", *block), tree.leaf, within, *inputs)
 
     for index in itertools.product(*(range(len(sizes)) for sizes in chunks)):
         along = dict(zip(call.result_axes, index, strict=True))
         blocks = [numbers if axis in call.axes else [numbers[along[axis]]] for axis, numbers in enumerate(filled)]
         level = list(map(leaf, itertools.product(*blocks)))
         while (count := len(level)) > 1:
+            is_root = count <= _FAN_IN
             level = [
-                add((f"join-{name}", *index, count, i), tree.branch, count <= _FAN_IN, *level[i : i + _FAN_IN])
+                add((f"join-{name}", *index, count, i), tree.branch, is_root, *level[i : i + _FAN_IN])
                 for i in range(0, count, _FAN_IN)
             ]
         add((name, *index), _results, tuple(sizes[i] for sizes, i in zip(chunks, index, strict=True)), level[0])

@@ -42,7 +42,8 @@ template <class To, class From> INLINE To widened(From state) {
     else return To::from(state);
 }
 
-// An accumulator overrides those of these that it needs. An engine settles a state at least after every four terms.
+// An accumulator overrides those of these that it needs. Settling tidies a state, as a product takes its exponent out,
+// and an engine does so after every four terms.
 template <class A> INLINE A settled(A state) { return state; }
 template <class A> constexpr bool ignores_zeros = false;
 template <class A> constexpr bool finds_place = false;

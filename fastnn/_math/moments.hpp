@@ -14,7 +14,7 @@ struct Powers {
     using Lane = double;
     using Input = double;
     Doubles sum, squares;
-    Doubles upper;  // what settling has taken out of the squares, to keep both short
+    Doubles upper;  // a further part of the squares
 
     static INLINE Powers identity() { return of(Doubles{}); }
     static INLINE Powers of(Doubles value) { return {value, value * value, splat(-0.0)}; }
@@ -22,6 +22,7 @@ struct Powers {
 };
 template <> inline constexpr bool ignores_zeros<Powers> = true;
 
+// Moves the high 27 bits of the squares to `upper`, so that further additions stay exact.
 INLINE Powers settled(Powers state) {
     const Doubles upper = upper_half(state.upper + state.squares);
     return {state.sum, state.squares - (upper - state.upper), upper};
@@ -40,17 +41,17 @@ struct PowerSums : Like<Both<Compensated<double>, Compensated<double>>, PowerSum
 struct Differences {
     using Lane = double;
     using Input = double;
-    Doubles count, origin, sum, squares;  // an inf or a NaN makes the count NaN
+    Doubles count, pivot, sum, squares;  // an inf or a NaN makes the count NaN
 
     static INLINE Differences identity() { return {Doubles{}, Doubles{}, splat(-0.0), splat(-0.0)}; }
     static INLINE Differences of(Doubles value) { return {value - value + 1, value, splat(-0.0), splat(-0.0)}; }
     INLINE Differences join(Differences other) const {
-        const Doubles common = count == 0 ? other.origin : origin;
-        const Doubles shift = other.origin - common, shifted = other.sum + other.count * shift;
+        const Doubles common = count == 0 ? other.pivot : pivot;
+        const Doubles shift = other.pivot - common, shifted = other.sum + other.count * shift;
         return {count + other.count, common, sum + shifted, squares + (other.squares + shift * (other.sum + shifted))};
     }
     INLINE Differences times(Doubles ratio) const {
-        return {count, origin * ratio, sum * ratio, squares * ratio * ratio};
+        return {count, pivot * ratio, sum * ratio, squares * ratio * ratio};
     }
 };
 
@@ -64,12 +65,13 @@ struct Deviations {
     static INLINE Deviations identity() { return from(Differences::identity()); }
 
     static INLINE Deviations from(Differences chain) {
-        const Doubles offset = chain.sum / or_one(chain.count), mean = chain.origin + offset;
+        const Doubles offset = chain.sum / or_one(chain.count), mean = chain.pivot + offset;
         const Doubles squares = bound<true>(Doubles{}, chain.squares - chain.sum * offset);
-        return {chain.count, mean, offset - (mean - chain.origin), Compensated<double>::of(squares)};
+        return {chain.count, mean, offset - (mean - chain.pivot), Compensated<double>::of(squares)};
     }
 
-    // Shifts both sums to the float32 that is nearest the mean, by products that are exact.
+    // With c the float32 that is nearest the mean, the squares about c are sum(x**2) - c sum(x) - c (sum(x) - n c).
+    // Each of those products is formed exactly, in halves.
     static INLINE Deviations from(PowerSums powers, Doubles count) {
         const Compensated<double> sum = powers.first, squares = powers.second;
         const Doubles divisor = or_one(count);
@@ -114,7 +116,8 @@ template <class A> struct InUnits {
 
     static INLINE InUnits identity() { return {A::identity(), splat(TINY_UNIT)}; }
     static INLINE InUnits of(Doubles value) {
-        const auto is_tiny = magnitude(value)<TINY_SIZE, is_huge = magnitude(value)> HUGE_SIZE;
+        const auto is_tiny = magnitude(value) < TINY_SIZE;
+        const auto is_huge = magnitude(value) > HUGE_SIZE;
         const Doubles inverse = is_tiny ? splat(HUGE_UNIT) : is_huge ? splat(TINY_UNIT) : splat(1.0);
         return {A::of(value * inverse), is_tiny ? splat(TINY_UNIT) : is_huge ? splat(HUGE_UNIT) : splat(1.0)};
     }

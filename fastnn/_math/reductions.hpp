@@ -16,7 +16,7 @@ struct ResultOptions {
     u64 lowest, highest;  // of the result's dtype, if that is an integer one
 };
 
-template <class C, class T = C, class S = T> struct Reduction {
+template <class C, class T = C, class S = T> struct Accumulators {
     using Chain = C;
     using Total = T;
     using State = S;
@@ -53,7 +53,7 @@ template <class Declared, class A> INLINE auto with_count(A state, double count)
 // Complex numbers have an accumulator for each part.
 template <class S, class A> using ForParts = Either<is_complex<S>, Parts<A>, A>;
 template <class S, class C, class T, class W = T>
-using PartwiseReduction = Reduction<ForParts<S, C>, ForParts<S, T>, ForParts<S, W>>;
+using Partwise = Accumulators<ForParts<S, C>, ForParts<S, T>, ForParts<S, W>>;
 
 template <class A, class Result> INLINE Doubles for_parts(const A& state, Result result) { return result(state); }
 template <class A, class Result> INLINE Complex<Doubles> for_parts(const Parts<A>& state, Result result) {
@@ -64,39 +64,39 @@ template <class A, class Result> INLINE Complex<Doubles> for_parts(const Parts<A
 template <class S, class Narrow, class Wide> using BySize = Either<same<S, float>, Narrow, Wide>;
 using Exact = Compensated<double>;
 
-template <class S> struct SumOf : PartwiseReduction<S, Sum<double>, Exact> {
+template <class S> struct SumOf : Partwise<S, Sum<double>, Exact> {
     static INLINE auto result(ForParts<S, Exact> state, ResultOptions) {
         return for_parts(state, [](Exact sum) INLINED { return sum.result(); });
     }
 };
 
-template <class S> struct WrappingSumOf : Reduction<Sum<u64>> {
+template <class S> struct WrappingSumOf : Accumulators<Sum<u64>> {
     static INLINE auto result(Sum<u64> state, ResultOptions) { return state.sum; }
 };
 
 template <class S> using MeanChain = Counted<BySize<S, Sum<double>, WideSum<Sum<double>>>>;
 using MeanState = Counted<WideSum<Exact>>;
 
-template <class S> struct MeanOf : PartwiseReduction<S, MeanChain<S>, BySize<S, Counted<Exact>, MeanState>, MeanState> {
+template <class S> struct MeanOf : Partwise<S, MeanChain<S>, BySize<S, Counted<Exact>, MeanState>, MeanState> {
     static INLINE auto result(ForParts<S, MeanState> state, ResultOptions) {
         return for_parts(state, [](MeanState sum) INLINED { return sum.values.over(sum.count); });
     }
 };
 
 template <class S>
-struct NormOf : PartwiseReduction<S, BySize<S, SumOfSquares<double>, WideSquares<Sum<double>>>,
-                                  BySize<S, Exact, WideSquares<Exact>>, WideSquares<Exact>> {
+struct NormOf : Partwise<S, BySize<S, SumOfSquares<double>, WideSquares<Sum<double>>>,
+                         BySize<S, Exact, WideSquares<Exact>>, WideSquares<Exact>> {
     static INLINE Doubles result(ForParts<S, WideSquares<Exact>> state, ResultOptions) {
         if constexpr (is_complex<S>) return state.real.join(state.imag).root();
         else return state.root();
     }
 };
 
-template <class S> struct ProductOf : Reduction<Factors<S>, Product<Widest<S>>> {
+template <class S> struct ProductOf : Accumulators<Factors<S>, Product<Widest<S>>> {
     static INLINE auto result(Product<Widest<S>> state, ResultOptions) { return state.result(); }
 };
 
-template <class S> struct WrappingProductOf : Reduction<WrappingProduct> {
+template <class S> struct WrappingProductOf : Accumulators<WrappingProduct> {
     static INLINE auto result(WrappingProduct state, ResultOptions) { return state.product; }
 };
 
@@ -110,7 +110,7 @@ template <class S, bool LARGEST> INLINE Vec<S> or_nothing(Extreme<S, LARGEST> ex
     return bound<LARGEST>(extreme.value, splat<S>(LARGEST ? options.lowest : options.highest));
 }
 
-template <class S, bool LARGEST> struct ExtremeOf : Reduction<CountedIfFloating<S, Extreme<S, LARGEST>>> {
+template <class S, bool LARGEST> struct ExtremeOf : Accumulators<CountedIfFloating<S, Extreme<S, LARGEST>>> {
     static INLINE Vec<S> result(typename ExtremeOf::State state, ResultOptions options) {
         if constexpr (is_floating<S>) return or_nothing(state.values, state.count);
         else return or_nothing(state, options);
@@ -119,7 +119,7 @@ template <class S, bool LARGEST> struct ExtremeOf : Reduction<CountedIfFloating<
 template <class S> using MinOf = ExtremeOf<S, false>;
 template <class S> using MaxOf = ExtremeOf<S, true>;
 
-template <class S> struct MinMaxOf : Reduction<CountedIfFloating<S, Both<Extreme<S, false>, Extreme<S, true>>>> {
+template <class S> struct MinMaxOf : Accumulators<CountedIfFloating<S, Both<Extreme<S, false>, Extreme<S, true>>>> {
     static INLINE Results<Vec<S>, Vec<S>> result(typename MinMaxOf::State state, ResultOptions options) {
         if constexpr (is_floating<S>)
             return {or_nothing(state.values.first, state.count), or_nothing(state.values.second, state.count)};
@@ -129,7 +129,7 @@ template <class S> struct MinMaxOf : Reduction<CountedIfFloating<S, Both<Extreme
 
 // `Index` is the device's narrowest type for a place within a chain.
 template <class S, bool LARGEST>
-struct PlaceOf : Reduction<FirstExtreme<S, LARGEST, Either<sizeof(S) == 8, i64, Index>>, FirstHighest<i64>> {
+struct PlaceOf : Accumulators<FirstExtreme<S, LARGEST, Either<sizeof(S) == 8, i64, Index>>, FirstHighest<i64>> {
     static INLINE Vec<i64> result(FirstHighest<i64> state, ResultOptions) {
         return select(exceeds(splat(state.NOWHERE), state.place), state.place, splat<i64>(-1));
     }
@@ -138,7 +138,7 @@ template <class S> using ArgMinOf = PlaceOf<S, false>;
 template <class S> using ArgMaxOf = PlaceOf<S, true>;
 
 // `any` is the largest of the values' bits, and `all` the smallest. The result is true unless that is 0.
-template <class S, bool ANY> struct SearchOf : Reduction<ExtremeBits<S, ANY>> {
+template <class S, bool ANY> struct SearchOf : Accumulators<ExtremeBits<S, ANY>> {
     static constexpr bool STOPS_EARLY = true;
     static INLINE auto is_decided(ExtremeBits<S, ANY> total) { return ANY ? total.value != 0 : total.value == 0; }
     static INLINE auto result(ExtremeBits<S, ANY> state, ResultOptions) { return state.value; }
@@ -146,40 +146,44 @@ template <class S, bool ANY> struct SearchOf : Reduction<ExtremeBits<S, ANY>> {
 template <class S> using AllOf = SearchOf<S, false>;
 template <class S> using AnyOf = SearchOf<S, true>;
 
-using Spread = InUnits<Deviations>;
+using ScaledDeviations = InUnits<Deviations>;
 
-template <class S>
-struct VarianceOf : PartwiseReduction<S, BySize<S, Counted<Powers>, InUnits<Differences>>,
-                                      BySize<S, Counted<PowerSums>, Spread>, Spread> {
+//            Chain        Total       State
+// float:     Powers       PowerSums   Deviations
+// the rest:  Differences  Deviations  Deviations
+template <class S> using VarianceChain = BySize<S, Counted<Powers>, InUnits<Differences>>;
+template <class S> using VarianceTotal = BySize<S, Counted<PowerSums>, ScaledDeviations>;
+
+template <class S> struct VarianceOf : Partwise<S, VarianceChain<S>, VarianceTotal<S>, ScaledDeviations> {
     static constexpr bool HAS_SHORT_CHAINS = !same<S, float>;
-    static INLINE Doubles result(const ForParts<S, Spread>& state, ResultOptions options) {
+    static INLINE Doubles result(const ForParts<S, ScaledDeviations>& state, ResultOptions options) {
         return variance_of(state, options.ddof).itself();
     }
 };
 
 template <class S> struct StdOf : VarianceOf<S> {
-    static INLINE Doubles result(const ForParts<S, Spread>& state, ResultOptions options) {
+    static INLINE Doubles result(const ForParts<S, ScaledDeviations>& state, ResultOptions options) {
         return variance_of(state, options.ddof).root();
     }
 };
 
 // The deviations' own mean is good enough for a variance, but not where values cancel or are infinite.
-struct Moments : Like<Both<MeanState, Spread>, Moments> {
+struct Moments : Like<Both<MeanState, ScaledDeviations>, Moments> {
     template <class Chain> static INLINE Moments from(Chain chain) { return {{Both::from(chain)}}; }
     template <class A> static INLINE Moments from(Counted<A> powers) {
         const auto sum = WideSum<Exact>::from(widened<PowerSums>(powers.values).first);
-        return {{{{sum, powers.count}, Spread::from(powers)}}};
+        return {{{{sum, powers.count}, ScaledDeviations::from(powers)}}};
     }
 };
 
 template <class S>
-struct MomentsOf : PartwiseReduction<S, BySize<S, Counted<Powers>, Both<MeanChain<double>, InUnits<Differences>>>,
-                                     BySize<S, Counted<PowerSums>, Moments>, Moments> {
+struct MomentsOf : Partwise<S, BySize<S, Counted<Powers>, Both<MeanChain<double>, InUnits<Differences>>>,
+                            BySize<S, Counted<PowerSums>, Moments>, Moments> {
     static constexpr bool HAS_SHORT_CHAINS = !same<S, float>;
     static INLINE auto result(const ForParts<S, Moments>& state, ResultOptions options) {
         const auto mean =
             for_parts(state, [](Moments part) INLINED { return part.first.values.over(part.first.count); });
-        ForParts<S, Spread> spread;
+        ForParts<S, ScaledDeviations> spread;
         if constexpr (is_complex<S>) spread = {state.real.second, state.imag.second};
         else spread = state.second;
         return Results<decltype(mean), Doubles>{mean, variance_of(spread, options.ddof).itself()};

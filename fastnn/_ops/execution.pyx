@@ -38,7 +38,10 @@ cdef struct Key:
 
 @cython.final
 cdef class Prepared:
-    """A call for inputs of known layouts. The first one's axis order is that of the work, and of a new result."""
+    """A call for inputs of known layouts. The first one's axis order is that of the work, and of a new result.
+
+    `operation` is a subclass of Call, such as Reduce. Its instance makes a plan, and the back end a kernel of that.
+    """
 
     cdef object backend, call, device, kernel, new_result, check_values, keeps_alive
     cdef bytes key
@@ -80,8 +83,7 @@ cdef class Prepared:
     cpdef compute(self, tuple inputs, out):
         if out is None:
             out = self.new_result()
-        elif not (self.can_write(inputs, out[0]) and self.can_write(inputs, out[1]) if self.is_pair
-                  else self.can_write(inputs, out)):
+        elif not self.can_write(inputs, out):
             result = self.compute(inputs, None)
             for to, values in zip(out, result) if self.is_pair else [(out, result)]:
                 self.backend.copy(to, values)
@@ -106,6 +108,8 @@ cdef class Prepared:
 
     cdef bint can_write(self, tuple inputs, out) except -1:
         """Whether a kernel can write to `out` without changing what it has yet to read."""
+        if type(out) is tuple:
+            return self.can_write(inputs, out[0]) and self.can_write(inputs, out[1])
         first, backend = inputs[0], self.backend
         if backend.may_overlap(first, out) and not (
             self.call.elementwise

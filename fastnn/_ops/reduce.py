@@ -12,18 +12,18 @@ from fastnn._core.arguments import Shape, axes_of, flag, integers, real
 from fastnn._core.backend import Array
 from fastnn._core.dtypes import DType, Element, Kind, element_of
 from fastnn._core.layout import Order, stand_in
-from fastnn._core.plans import ReducePlan, ResultOptions
+from fastnn._core.plans import ReduceAxis, ReducePlan, ResultOptions
 from fastnn._ops.call import Call, Options, Result
 from fastnn._ops.reductions import REDUCTIONS
 
 _SMALLEST_BLOCK = 48  # elements, of the innermost axes that an engine takes at once
 
-# Where a chunk lies: the shape of the whole array, and the index of its first element. Only places depend on it.
-Origin = tuple[Shape, Shape]
-
 
 class Reduce(Call):
-    """Given an origin, x is a chunk, and the result is its states: `words` arrays of uint64, for `JoinStates`."""
+    """With `returns_states`, x is a chunk, and the result is `words` arrays of uint64 for `JoinStates`.
+
+    Places are then counted `within` a whole array: its shape, and the index there of the chunk's first element.
+    """
 
     honours_masks = True
 
@@ -43,15 +43,19 @@ class Reduce(Call):
         dtype: DType | None,
         skipna: bool = False,
         ddof: float = 0,
-        origin: Origin | None = None,
+        returns_states: bool = False,
+        within: tuple[Shape, Shape] | None = None,
     ) -> None:
         asked, shape = REDUCTIONS[name], x.shape
         self.name, self.input_shape, self.source = name, shape, element_of("x", x.dtype, asked.kinds)
         default = asked.dtype(x.dtype)
         lowest = self.source.kind if asked.for_integers else element_of("the result", default).kind
         self.dtype = dtypes.result_dtype(dtype, default, lowest)
-        instead = {"b": asked.for_bools, "i": asked.for_integers, "u": asked.for_integers}.get(self.dtype.kind)
-        self.reduction = REDUCTIONS[instead or name]
+        self.reduction = asked
+        if self.dtype.kind == "b" and asked.for_bools:
+            self.reduction = REDUCTIONS[asked.for_bools]
+        elif self.dtype.kind in "iu" and asked.for_integers:
+            self.reduction = REDUCTIONS[asked.for_integers]
 
         if not shape and axis in (0, -1) and asked.takes_scalar_axis:
             axis = ()
@@ -63,9 +67,10 @@ class Reduce(Call):
         self.result_axes = [one for one in range(len(shape)) if keepdims or one not in self.axes]
         self.shape = tuple(1 if one in self.axes else shape[one] for one in self.result_axes)
         self.second = Result(self.shape, asked.second_dtype(self.dtype), self.fill) if asked.second_dtype else None
-        self.skipna, self.ddof, self.origin = skipna and self.source.kind >= Kind.FLOATING, ddof, origin
+        self.skipna, self.ddof = skipna and self.source.kind >= Kind.FLOATING, ddof
+        self.returns_states, self.within = returns_states, within or (shape, (0,) * len(shape))
         self.words = self.reduction.words * (2 if self.source.kind == Kind.COMPLEX else 1)
-        if origin:
+        if returns_states:
             self.shape, self.dtype, self.second = (self.words, *self.shape), np.dtype(np.uint64), None
 
     def work_order(self, order: Order) -> Order:
@@ -82,8 +87,8 @@ class Reduce(Call):
             groups.insert(0, [])
         while len(groups) > 3 and self._size_of(groups[0] + groups[1] + groups[2]) < _SMALLEST_BLOCK:
             groups[:4] = groups[0] + groups[2], groups[1] + groups[3]
-        regrouped = itertools.chain(*groups)
-        return tuple(next(regrouped) if axis in long else axis for axis in reversed(order))[::-1]
+        outermost_first = reversed(list(itertools.chain(*groups)))
+        return tuple(next(outermost_first) if axis in long else axis for axis in order)
 
     def _with_places_in_order(self, order: Order) -> Order:
         """A place is only cheap to follow along axes that are in index order. If few are, all are put so."""
@@ -101,34 +106,35 @@ class Reduce(Call):
 
     def result_order(self, order: Order) -> Order:
         own = tuple(self.result_axes.index(axis) for axis in order if axis in self.result_axes)
-        return (0, *(axis + 1 for axis in own)) if self.origin else own
+        return (0, *(axis + 1 for axis in own)) if self.returns_states else own
 
     def plan(self, order: Order) -> ReducePlan:
         has_mask = len(self.names) > 1
         results = [element_of("the result", one.dtype) for one in self.results()]
-        whole, corner = self.origin if self.origin and self.reduction.finds_place else (self.input_shape, None)
+        whole, corner = self.within
         steps = {axis: math.prod(whole[one] for one in self.axes if one > axis) for axis in self.axes}
         axes = [(self.input_shape[axis], steps.get(axis, 0)) for axis in order]
         source = self.source
-        if source.kind == Kind.COMPLEX and not (has_mask or self.skipna or self.origin):
+        if source.kind == Kind.COMPLEX and not (has_mask or self.skipna or self.returns_states):
             source, results[0], axes = self._in_parts(results[0], axes)
-        axes = _merged(axes, self.reduction.finds_place)
-        limits = np.iinfo(self.dtype) if self.dtype.kind in "iu" else None
+        lowest, highest = 0, 1
+        if self.dtype.kind in "iu":
+            lowest, highest = np.iinfo(self.dtype).min % 2**64, np.iinfo(self.dtype).max
         return ReducePlan(
             kernel="reduce",
             types=(source, *[Element.BOOL] * has_mask, *results),
             formula=self.reduction.formula,
-            held=_held(source, self.reduction.keeps_integers),
+            value_type=_value_type(source, self.reduction.keeps_integers),
             words=self.words,
             finds_place=self.reduction.finds_place,
             gpu_lanes=self.reduction.gpu_lanes,
-            axes=tuple(axes),
-            first_place=sum(corner[axis] * steps[axis] for axis in self.axes) if corner else 0,
+            axes=_merged(axes, self.reduction.finds_place),
+            first_place=sum(corner[axis] * steps[axis] for axis in self.axes),
             count=self.count,
-            options=ResultOptions(self.ddof, *((limits.min % 2**64, limits.max) if limits else (0, 1))),
+            options=ResultOptions(self.ddof, lowest, highest),
             skipna=self.skipna,
             has_mask=has_mask,
-            hands_on=self.origin is not None,
+            returns_states=self.returns_states,
         )
 
     def _in_parts(self, result: Element, axes: list[tuple[int, int]]) -> tuple[Element, Element, list[tuple[int, int]]]:
@@ -160,19 +166,21 @@ class JoinStates(Reduce):
     def __init__(self, states: Array, source: DType, name: str, dtype: DType, ddof: float, is_last: bool) -> None:
         chunks, _, outputs = states.shape
         x = stand_in((chunks, 1, outputs), source)
-        super().__init__(x, name, (0, 1), False, dtype, False, ddof, None if is_last else (x.shape, (0, 0, 0)))
+        super().__init__(x, name, (0, 1), False, dtype, False, ddof, returns_states=not is_last)
 
     def work_order(self, order: Order) -> Order:
         return 0, 1, 2
 
     def plan(self, order: Order) -> ReducePlan:
         plan = super().plan(order)
-        held = _held(self.source, self.reduction.keeps_integers)
+        value_type = _value_type(self.source, self.reduction.keeps_integers)
         types = (Element.UINT64, *(element_of("the result", one.dtype) for one in self.results()))
-        return replace(plan, types=types, held=held, axes=((self.input_shape[2], 0),), joins_states=True)
+        return replace(
+            plan, types=types, value_type=value_type, axes=(ReduceAxis(self.input_shape[2], 0),), joins_states=True
+        )
 
 
-def _held(source: Element, keeps_integers: bool) -> Element:
+def _value_type(source: Element, keeps_integers: bool) -> Element:
     if source.kind == Kind.COMPLEX:
         return Element.COMPLEX128
     if source.kind == Kind.FLOATING or not keeps_integers:
@@ -182,16 +190,16 @@ def _held(source: Element, keeps_integers: bool) -> Element:
     return Element.UINT64 if source == Element.UINT64 else Element.INT64
 
 
-def _merged(axes: list[tuple[int, int]], finds_place: bool) -> list[tuple[int, int]]:
+def _merged(axes: list[tuple[int, int]], finds_place: bool) -> tuple[ReduceAxis, ...]:
     """Kept and reduced axes in turn. If places matter, an axis of length 1 parts two whose steps do not merge."""
-    merged: list[tuple[int, int]] = []
+    merged: list[ReduceAxis] = []
     for length, step in axes:
         if length == 1:
             continue
-        if merged and bool(step) == bool(merged[-1][1]):
-            if not finds_place or merged[-1][1] == length * step:
-                length *= merged.pop()[0]
+        if merged and bool(step) == bool(merged[-1].place_step):
+            if not finds_place or merged[-1].place_step == length * step:
+                length *= merged.pop().length
             else:
-                merged.append((1, 0))
-        merged.append((length, step))
-    return merged or [(1, 0)]
+                merged.append(ReduceAxis(1, 0))
+        merged.append(ReduceAxis(length, step))
+    return tuple(merged) or (ReduceAxis(1, 0),)

@@ -137,12 +137,12 @@ def test_compiles_within_its_registers(run_nvrtc, build, capability):
 
 def test_sums_ask_for_several_wide_loads_before_they_add(run_nvrtc):
     storage = variants.Storage(Element.FLOAT32, is_narrow=True)
-    formula = {"REDUCTION": "SumOf", "HELD": "float", "WORDS": 2, "RESULTS": 1}
-    build = variants.variant("reduce.cu", storage, **formula, WIDE=4, GAPS=False, PLACES=False)
+    formula = {"REDUCTION": "SumOf", "VALUE": "float", "WORDS": 2, "RESULTS": 1}
+    build = variants.variant("reduce.cu", storage, **formula, MOST_LANES=4, GAPS=False, PLACES=False)
     source = (variants.SOURCES / build.file).read_text("utf-8")
     ptx = run_nvrtc(source, build.file, variants.options_for(build, "compute_90"))[0].decode()
     kernels = dict(re.findall(r"\.entry (\w+)\((.*?)(?=\.entry|\Z)", ptx, re.DOTALL))
-    for name in ("rows", "columns", "short_rows"):
+    for name in ("runs", "columns", "short_runs"):
         for prefix, load, count in [("wide_", r"ld\.global\.v4", 4), ("", r"ld\.global\.[fub]32", 8)]:
             assert len(re.findall(load, kernels[prefix + name].partition("cvt.f64.f32")[0])) == count, prefix + name
 

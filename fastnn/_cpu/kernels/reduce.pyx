@@ -11,7 +11,7 @@ from libc.stdint cimport int64_t, uint8_t
 
 from fastnn._cpu.runtime.threads cimport Job, Scratch, Team, ceil_div, padded_bytes, round_up
 from fastnn._cpu.tiles.operand cimport MAX_RANK, UINT64, ElementType, Operand, Rows, size_of
-from fastnn._cpu.tiles.reducers cimport BAND, Finisher, Places, Reducer, Request, Slabs, Totals, find_reducer
+from fastnn._cpu.tiles.reducers cimport BAND, Finisher, Places, Reducer, Request, Bands, Table, find_reducer
 from fastnn._cpu.tiles.views cimport table_at, take_table
 
 import math
@@ -24,15 +24,15 @@ cdef enum:
     AHEAD = 1 << 11  # bytes between a prefetch and its use
     CHECK_INTERVAL = 1 << 16  # elements between two looks at whether a search is over
 
-# A thread's way through a tile.
-cdef struct Walk:
-    Slabs slabs
+# What a thread hands to the row loops, and where it buffers their rows.
+cdef struct Fold:
+    Bands bands
     Buffered x, mask
 
 
-cdef inline Totals totals_from(uint8_t[:, :, ::1] totals, int64_t output) noexcept nogil:
+cdef inline Table table_from(uint8_t[:, :, ::1] totals, int64_t output) noexcept nogil:
     """The engine does not know a lane's type, so it holds totals by (field, output, byte)."""
-    return Totals(&totals[0, output, 0], totals.shape[1])
+    return Table(&totals[0, output, 0], totals.shape[1])
 
 
 cdef inline Places among(Places places, int64_t first, int64_t step) noexcept nogil:
@@ -40,18 +40,18 @@ cdef inline Places among(Places places, int64_t first, int64_t step) noexcept no
 
 
 def reduce(plan, *operands):
-    return Reduction(plan, operands)
+    return ReduceJob(plan, operands)
 
 
 @cython.final
 @cython.no_gc
-cdef class Reduction(Job):
+cdef class ReduceJob(Job):
     cdef Reader x, mask
     cdef Operand out, second
     cdef Request request
     cdef Reducer reducer
     cdef Tiling tiling
-    cdef bint skips_nan, hands_on
+    cdef bint skips_nan, returns_states
     cdef int64_t first_place, words
     cdef int64_t pitch, buffered  # the outputs that a tile has room for, and the elements that a buffer has
     cdef uint8_t[:, :, ::1] partials  # the totals of every task, one after another
@@ -62,15 +62,15 @@ cdef class Reduction(Job):
         x, *others = operands
         mask = others.pop(0) if plan.has_mask else None
         self.out, self.second = (*others, None)[:2]
-        self.skips_nan, self.hands_on = plan.skipna, plan.hands_on
+        self.skips_nan, self.returns_states = plan.skipna, plan.returns_states
         self.first_place, self.words = plan.first_place, plan.words
         formula = plan.formula.encode()
         self.request = Request(
-            formula, plan.types[0], plan.held, self.out.type, plan.count, plan.skipna or plan.has_mask,
+            formula, plan.types[0], plan.value_type, self.out.type, plan.count, plan.skipna or plan.has_mask,
             plan.joins_states, plan.options._asdict())
         self.reducer = find_reducer(self.request)
         if self.reducer.join == NULL:
-            raise KeyError(f"no row loop has {plan.formula} for {plan.held.name}")
+            raise KeyError(f"no row loop has {plan.formula} for {plan.value_type.name}")
         if self.reducer.state_fields > self.words:
             raise ValueError(f"{plan.formula} has {self.reducer.state_fields} fields, more than its `words`")
 
@@ -92,7 +92,7 @@ cdef class Reduction(Job):
             self.buffered = max(self.buffered, min(lanes, tiling.tile_slabs) * run)
 
         cdef int64_t spare_bytes = self.pitch * size_of(self.reducer.results[0].type)
-        if self.hands_on or self.request.joins_states:
+        if self.returns_states or self.request.joins_states:
             spare_bytes = max(spare_bytes, self.pitch * 8 * self.words)
         if tiling.interleaved > 1:
             spare_bytes = max(spare_bytes, (long_row + lanes) * total_bytes)
@@ -128,12 +128,12 @@ cdef class Reduction(Job):
 
     cdef void work(self, int64_t first, int64_t last, Scratch scratch) noexcept nogil:
         cdef uint8_t[:, :, ::1] totals = take_table(&scratch, self.reducer.fields, self.pitch, self.reducer.lane_bytes)
-        cdef Walk walk
-        self.x.reserve(&walk.x, &scratch, self.buffered)
+        cdef Fold fold
+        self.x.reserve(&fold.x, &scratch, self.buffered)
         if self.mask is not None:
-            self.mask.reserve(&walk.mask, &scratch, self.buffered)
-        walk.slabs.skips_nan, walk.slabs.has_mask = self.skips_nan, self.mask is not None
-        walk.slabs.mask_pitch = 0
+            self.mask.reserve(&fold.mask, &scratch, self.buffered)
+        fold.bands.skips_nan, fold.bands.has_mask = self.skips_nan, self.mask is not None
+        fold.bands.mask_pitch = 0
         cdef int64_t task
         cdef Tile tile
         for task in range(first, last):
@@ -143,24 +143,24 @@ cdef class Reduction(Job):
             elif self.joins_slices:
                 self.join_slices(totals, &tile, task)
             else:
-                self.fold_slice(totals, &tile, task, &walk, scratch)
+                self.fold_slice(totals, &tile, task, &fold, scratch)
             if self.tiling.slices > 1 and not self.joins_slices:
-                self.reducer.join(self.partial(task), totals_from(totals, 0), tile.slabs * tile.width, 0, True)
-            elif self.hands_on:
-                self.hand_on(totals, &tile, scratch)
+                self.reducer.join(self.partial(task), table_from(totals, 0), tile.slabs * tile.width, 0, True)
+            elif self.returns_states:
+                self.store_states(totals, &tile, scratch)
             else:
                 self.finish(self.out, &self.reducer.results[0], totals, &tile, scratch)
                 if self.second is not None:
                     self.finish(self.second, &self.reducer.results[1], totals, &tile, scratch)
 
-    cdef inline Totals partial(self, int64_t task) noexcept nogil:
-        return Totals(&self.partials[task * self.reducer.fields, 0, 0], self.pitch)
+    cdef inline Table partial(self, int64_t task) noexcept nogil:
+        return Table(&self.partials[task * self.reducer.fields, 0, 0], self.pitch)
 
     cdef void join_slices(self, uint8_t[:, :, ::1] totals, const Tile* tile, int64_t number) noexcept nogil:
         cdef int64_t slice
         for slice in range(self.tiling.slices):
             self.reducer.join(
-                totals_from(totals, 0), self.partial(slice * self.tiling.tiles + number), tile.slabs * tile.width, 0,
+                table_from(totals, 0), self.partial(slice * self.tiling.tiles + number), tile.slabs * tile.width, 0,
                 slice == 0)
 
     cdef void join_states(self, uint8_t[:, :, ::1] totals, const Tile* tile, Scratch spare) noexcept nogil:
@@ -171,13 +171,13 @@ cdef class Reduction(Job):
             for field in range(self.reducer.fields):
                 self.x.array.read(
                     (chunk * self.words + field) * outputs + tile.output, tile.width, &states[field, 0, 0], UINT64)
-            self.reducer.join(totals_from(totals, 0), totals_from(states, 0), tile.width, 0, chunk == 0)
+            self.reducer.join(table_from(totals, 0), table_from(states, 0), tile.width, 0, chunk == 0)
 
-    cdef void hand_on(self, uint8_t[:, :, ::1] totals, const Tile* tile, Scratch spare) noexcept nogil:
+    cdef void store_states(self, uint8_t[:, :, ::1] totals, const Tile* tile, Scratch spare) noexcept nogil:
         """The result is (words, outputs)."""
         cdef uint8_t[:, :, ::1] states = take_table(&spare, self.words, self.pitch, 8)
         cdef int64_t count = tile.slabs * tile.width, outputs = self.out.size // self.words, field
-        self.reducer.hand_on(totals_from(states, 0), totals_from(totals, 0), count, self.request)
+        self.reducer.store_states(table_from(states, 0), table_from(totals, 0), count, self.request)
         for field in range(self.reducer.state_fields):
             self.out.write(field * outputs + tile.output, count, &states[field, 0, 0], UINT64)
 
@@ -186,33 +186,36 @@ cdef class Reduction(Job):
     ) noexcept nogil:
         cdef int64_t count = tile.slabs * tile.width
         cdef void* results = out.target(tile.output, count, spare.next, finisher.type)
-        finisher.finish(results, totals_from(totals, 0), count, self.request)
+        finisher.finish(results, table_from(totals, 0), count, self.request)
         out.write(tile.output, count, results, finisher.type)
 
     cdef void fold_slice(
-        self, uint8_t[:, :, ::1] totals, const Tile* tile, int64_t task, Walk* walk, Scratch spare
+        self, uint8_t[:, :, ::1] totals, const Tile* tile, int64_t task, Fold* fold, Scratch spare
     ) noexcept nogil:
         """Block by block; a search looks up in between."""
         cdef int64_t block_rows = self.tiling.rows, width = self.tiling.width, slices = self.tiling.slices
-        cdef int64_t start = 0, end = self.tiling.blocks * block_rows
+        cdef int64_t start = 0, end = self.tiling.blocks * block_rows, slice
         if slices > 1:
-            start, end = end * (task // self.tiling.tiles) // slices, end * (task // self.tiling.tiles + 1) // slices
+            slice = task // self.tiling.tiles
+            start, end = end * slice // slices, end * (slice + 1) // slices
         cdef int64_t outputs = tile.slabs * tile.width, row = start, offset, rows, slab, block, within
         cdef int64_t most_rows = end if self.reducer.is_decided == NULL else max(CHECK_INTERVAL // outputs, 32)
         cdef Places places = Places(0, self.tiling.place_step)
+        cdef bint is_small_slab
         while row < end:
             block, within = row // block_rows, row % block_rows
             rows = min(block_rows - within, end - row, most_rows)
             offset = tile.offset + offset_along(&self.tiling.reduced, block) + within * width
             places.first = self.first_place + offset_along(&self.tiling.places, block) + within * places.step
+            is_small_slab = rows == block_rows and tile.width == width and self.batch_of(rows * width) > 0
             if 1 < self.tiling.interleaved <= rows:
-                self.fold_interleaved(totals, walk, offset, tile.slabs, rows, places, row == start, spare)
-            elif width == 1 or (rows == block_rows and tile.width == width and self.batch_of(rows * width)):
-                self.fold_small_slabs(totals, walk, offset, tile.slabs, rows, places, row == start)
+                self.fold_interleaved(totals, fold, offset, tile.slabs, rows, places, row == start, spare)
+            elif width == 1 or is_small_slab:
+                self.fold_small_slabs(totals, fold, offset, tile.slabs, rows, places, row == start)
             else:
                 for slab in range(tile.slabs):
-                    self.fold_rows(
-                        totals_from(totals, slab * width), walk, offset + slab * block_rows * width, rows, width,
+                    self.fold_bands(
+                        table_from(totals, slab * width), fold, offset + slab * block_rows * width, rows, width,
                         tile.width, places, row == start)
             row += rows
             if self.reducer.is_decided != NULL and self.is_decided(totals, outputs, task % self.tiling.tiles):
@@ -220,7 +223,7 @@ cdef class Reduction(Job):
 
     cdef bint is_decided(self, uint8_t[:, :, ::1] totals, int64_t outputs, int64_t tile) noexcept nogil:
         """Whether this slice or another has decided all of a tile's results. Which one did makes no difference."""
-        cdef bint is_decided = self.reducer.is_decided(totals_from(totals, 0), outputs)
+        cdef bint is_decided = self.reducer.is_decided(table_from(totals, 0), outputs)
         if self.tiling.slices == 1:
             return is_decided
         if is_decided:
@@ -232,7 +235,7 @@ cdef class Reduction(Job):
         return BATCH_BYTES // (slab * self.x.itemsize)
 
     cdef void fold_small_slabs(
-        self, uint8_t[:, :, ::1] totals, Walk* walk, int64_t offset, int64_t count, int64_t rows, Places places,
+        self, uint8_t[:, :, ::1] totals, Fold* fold, int64_t offset, int64_t count, int64_t rows, Places places,
         bint is_first
     ) noexcept nogil:
         """Many at a time. A run counts as a small slab, however long."""
@@ -241,64 +244,64 @@ cdef class Reduction(Job):
         cdef int64_t batch = max(self.batch_of(rows * width) // group, 1) * group
         cdef int64_t slabs_ahead = ceil_div(AHEAD, group * rows * width * self.x.itemsize) * group
         cdef int64_t band_rows = rows if width > 1 else 1
-        cdef Slabs* slabs = &walk.slabs
+        cdef Bands* given = &fold.bands
         cdef Rows x, mask = Rows(NULL, 0, 0)
         while done < count:
             wanted = count - done
             if band_rows > BAND:  # the later bands should find their slabs in cache
                 wanted = min(wanted, batch)
-            if slabs.has_mask:
-                mask = self.mask.slabs(&walk.mask, offset + done * pitch, rows, width, pitch, wanted, batch)
-                wanted, slabs.mask_pitch = mask.count, mask.pitch
-            x = self.x.slabs(&walk.x, offset + done * pitch, rows, width, pitch, wanted, batch)
-            slabs.count, slabs.length = x.count, rows if width == 1 else width
-            slabs.pitch, slabs.ahead = x.pitch, slabs_ahead * x.pitch
+            if given.has_mask:
+                mask = self.mask.slabs(&fold.mask, offset + done * pitch, rows, width, pitch, wanted, batch)
+                wanted, given.mask_pitch = mask.count, mask.pitch
+            x = self.x.slabs(&fold.x, offset + done * pitch, rows, width, pitch, wanted, batch)
+            given.count, given.length = x.count, rows if width == 1 else width
+            given.pitch, given.ahead = x.pitch, slabs_ahead * x.pitch
             for band in range(ceil_div(band_rows, BAND)):
                 top = band * BAND
-                slabs.band = min(band_rows - top, <int64_t>BAND)
-                self.x.list_rows(slabs.rows, x, top, slabs.band, width)
-                if slabs.has_mask:
-                    self.mask.list_rows(slabs.masks, mask, top, slabs.band, width)
-                slabs.places, slabs.is_first = among(places, top, 1), is_first and top == 0
+                given.band = min(band_rows - top, <int64_t>BAND)
+                self.x.list_rows(given.rows, x, top, given.band, width)
+                if given.has_mask:
+                    self.mask.list_rows(given.masks, mask, top, given.band, width)
+                given.places, given.is_first = among(places, top, 1), is_first and top == 0
                 if width == 1:
-                    self.reducer.fold_runs(totals_from(totals, done), slabs[0])
+                    self.reducer.fold_runs(table_from(totals, done), given[0])
                 else:
-                    self.reducer.fold_rows(totals_from(totals, done * width), slabs[0])
-            done += slabs.count
+                    self.reducer.fold_columns(table_from(totals, done * width), given[0])
+            done += given.count
 
-    cdef void fold_rows(
-        self, Totals totals, Walk* walk, int64_t offset, int64_t rows, int64_t pitch, int64_t length, Places places,
+    cdef void fold_bands(
+        self, Table totals, Fold* fold, int64_t offset, int64_t rows, int64_t pitch, int64_t length, Places places,
         bint is_first
     ) noexcept nogil:
         """Band by band. Long rows are taken as they come. Short ones are taken from far apart, and the next band has
         those that follow them: memory delivers several such streams faster than it does one.
         """
         cdef int64_t bands = ceil_div(rows, BAND), apart = 1, advance = BAND, band, row, at, left
-        cdef Slabs* slabs = &walk.slabs
-        slabs.count, slabs.length, slabs.ahead = 1, length, AHEAD // 4
+        cdef Bands* given = &fold.bands
+        given.count, given.length, given.ahead = 1, length, AHEAD // 4
         if pitch * self.x.itemsize <= AHEAD:
             if bands > BAND:
                 bands |= 1  # an odd number keeps the streams out of one set of the cache
             apart, advance = bands, 1
             if bands * pitch * self.x.itemsize <= AHEAD:
-                slabs.ahead = BAND * AHEAD
-        cdef int place
-        for place in range(BAND):
-            walk.x.streams[place].count = walk.mask.streams[place].count = 0
+                given.ahead = BAND * AHEAD
+        cdef int slot
+        for slot in range(BAND):
+            fold.x.streams[slot].count = fold.mask.streams[slot].count = 0
         for band in range(bands):
-            place, row, left = 0, band * advance, bands - band
-            slabs.places, slabs.is_first = among(places, row, apart), is_first and band == 0
-            while place < BAND and row < rows:
+            slot, row, left = 0, band * advance, bands - band
+            given.places, given.is_first = among(places, row, apart), is_first and band == 0
+            while slot < BAND and row < rows:
                 at = offset + row * pitch
-                slabs.rows[place] = self.x.next_row(&walk.x, place, at, length, advance * pitch, left)
-                if slabs.has_mask:
-                    slabs.masks[place] = self.mask.next_row(&walk.mask, place, at, length, advance * pitch, left)
-                place, row = place + 1, row + apart
-            slabs.band = place
-            self.reducer.fold_rows(totals, slabs[0])
+                given.rows[slot] = self.x.next_row(&fold.x, slot, at, length, advance * pitch, left)
+                if given.has_mask:
+                    given.masks[slot] = self.mask.next_row(&fold.mask, slot, at, length, advance * pitch, left)
+                slot, row = slot + 1, row + apart
+            given.band = slot
+            self.reducer.fold_columns(totals, given[0])
 
     cdef void fold_interleaved(
-        self, uint8_t[:, :, ::1] totals, Walk* walk, int64_t offset, int64_t count, int64_t rows, Places places,
+        self, uint8_t[:, :, ::1] totals, Fold* fold, int64_t offset, int64_t count, int64_t rows, Places places,
         bint is_first, Scratch spare
     ) noexcept nogil:
         """Folds short rows as fewer long ones, which fill their vectors; then folds the one that is left in halves."""
@@ -306,15 +309,15 @@ cdef class Reduction(Job):
         cdef int64_t whole = rows // together, rest = rows % together * width, slab, half
         cdef uint8_t[:, :, ::1] long_totals = take_table(
             &spare, self.reducer.fields, length + self.reducer.lanes, self.reducer.lane_bytes)
-        cdef Totals long_row = totals_from(long_totals, 0)
+        cdef Table long_row = table_from(long_totals, 0)
         for slab in range(count):
-            self.fold_rows(long_row, walk, offset, whole, length, length, among(places, 0, together), True)
+            self.fold_bands(long_row, fold, offset, whole, length, length, among(places, 0, together), True)
             if rest:
-                self.fold_rows(
-                    long_row, walk, offset + whole * length, 1, length, rest, among(places, whole * together, 1), False)
+                self.fold_bands(
+                    long_row, fold, offset + whole * length, 1, length, rest, among(places, whole * together, 1), False)
             half = length // 2
             while half >= width:
-                self.reducer.join(long_row, totals_from(long_totals, half), half, half // width * places.step, False)
+                self.reducer.join(long_row, table_from(long_totals, half), half, half // width * places.step, False)
                 half //= 2
-            self.reducer.join(totals_from(totals, slab * width), long_row, width, 0, is_first)
+            self.reducer.join(table_from(totals, slab * width), long_row, width, 0, is_first)
             offset += self.tiling.rows * width

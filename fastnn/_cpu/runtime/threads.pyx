@@ -116,7 +116,9 @@ on_fork(before_fork, after_fork_in_child)
 
 
 cdef class Job:
-    """An engine's work on one plan. It counts its tasks in `compute`, and does a range of them in `work`.
+    """An engine's work on one plan. A call goes through these methods, of which an engine has the starred ones:
+
+        *compute counts the tasks -> run picks the threads -> *spread is the prange -> take_tasks -> *work does some
 
     Once it is made, it never takes the GIL: at exit, Python ends a thread that asks for it, and OpenMP then aborts.
     """

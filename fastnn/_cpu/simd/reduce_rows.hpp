@@ -5,10 +5,10 @@
 
 namespace fastnn {
 
-constexpr int BAND = 8;  // rows that are read at a time
+constexpr int BAND = 8;  // rows that are read at a time; their chains settle halfway
 
 // One total for each output. Field f of total i is lane f * pitch + i; the pitch has a vector of slack.
-struct Totals {
+struct Table {
     void* data;
     int64_t pitch;
 };
@@ -19,7 +19,7 @@ struct Places {
 };
 
 // What a call of a row loop folds: in each of `count` slabs, a band of rows of `length` elements.
-struct Slabs {
+struct Bands {
     const void *rows[BAND], *masks[BAND];  // in the first slab
     int band;
     int64_t count, length;
@@ -34,19 +34,19 @@ template <class A, class M> INLINE A blend(M mask, const A& a, const A& b) {
     return from_fields<A>([&](int f) INLINED { return mask ? field_of(a, f) : field_of(b, f); });
 }
 
-template <class Total> INLINE Total total_at(Totals totals, int64_t i) {
+template <class Total> INLINE Total total_at(Table totals, int64_t i) {
     using T = typename Total::Lane;
     return from_fields<Total>([&](int f) INLINED { return load((const T*)totals.data + f * totals.pitch + i); });
 }
 
-template <class Total> INLINE void join_to(Totals totals, int64_t i, Total more, bool is_first) {
+template <class Total> INLINE void join_to(Table totals, int64_t i, Total more, bool is_first) {
     using T = typename Total::Lane;
     if (!is_first) more = total_at<Total>(totals, i).join(more);
     unrolled(FIELDS<Total>, [&](int f) INLINED { store((T*)totals.data + f * totals.pitch + i, field_of(more, f)); });
 }
 
 // The values of the others come `later` by so many places.
-template <class Total> void join_totals(Totals totals, Totals others, int64_t count, int64_t later, bool is_first) {
+template <class Total> void join_totals(Table totals, Table others, int64_t count, int64_t later, bool is_first) {
     using T = typename Total::Lane;
     const auto other = [&](int64_t i) INLINED {
         Total total = total_at<Total>(others, i);
@@ -80,24 +80,25 @@ template <class E, class Chain, class Total, bool HAS_GAPS, bool IS_SHORT, class
     using Again = Folds<E, Careful, Total, HAS_GAPS, IS_SHORT>;
     static constexpr int L = lanes<T>;
     // Independent chains hide their latency. Integers with gaps are too rare to be worth the code.
-    static constexpr int WAYS = FIELDS<Chain> > 5 || (HAS_GAPS && is_whole<E>) ? 1 : FIELDS<Chain> > 2 ? 2 : 4;
+    static constexpr bool IS_BULKY = FIELDS<Chain> > 5 || (HAS_GAPS && is_whole<E>);
+    static constexpr int WAYS = IS_BULKY ? 1 : FIELDS<Chain> > 2 ? 2 : 4;
     static constexpr int SIDE = std::min(L, WAYS);  // runs that are read at a time
-    // The vectors of a chain along a run. 16 bits hold the sum of 256 bytes.
-    static constexpr int LONGEST = same<Chain, Total> || finds_place<Chain> ? 1 << 20
-                                   : IS_SHORT                               ? 16
-                                   : sizeof(T) == 2                         ? 256 / L
-                                                                            : 128;
+    static constexpr int LONGEST = [] {             // chain along a run, in vectors
+        if (same<Chain, Total> || finds_place<Chain>) return 1 << 20;
+        if (IS_SHORT) return 16;
+        return sizeof(T) == 2 ? 256 / L : 128;  // 16 bits hold the sum of 256 bytes
+    }();
 
     struct Row {
         const E* values;
         const uint8_t* mask;
         INLINE Row operator+(int64_t i) const { return {values + i, mask + i}; }
     };
-    static INLINE Row row_of(const Slabs& s, int64_t slab, int r) {
+    static INLINE Row row_of(const Bands& s, int64_t slab, int r) {
         return {(const E*)((const char*)s.rows[r] + slab * s.pitch), (const uint8_t*)s.masks[r] + slab * s.mask_pitch};
     }
 
-    static INLINE Chain term(Row row, const Slabs& s) {
+    static INLINE Chain term(Row row, const Bands& s) {
         const auto values = load_values<typename Chain::Input>(row.values);
         if constexpr (!HAS_GAPS) return Chain::of(values);
         else {
@@ -113,7 +114,7 @@ template <class E, class Chain, class Total, bool HAS_GAPS, bool IS_SHORT, class
     }
 
     // A total with wider lanes takes the chain's fields as they are, a part of their lanes at a time.
-    static INLINE void join_chain(Totals totals, int64_t i, const Chain& chain, Places places, bool is_first) {
+    static INLINE void join_chain(Table totals, int64_t i, const Chain& chain, Places places, bool is_first) {
         using U = typename Total::Lane;
         T spilled[FIELDS<Chain>][L];
         unrolled(FIELDS<Chain>, [&](int f) INLINED { store(spilled[f], field_of(chain, f)); });
@@ -129,7 +130,7 @@ template <class E, class Chain, class Total, bool HAS_GAPS, bool IS_SHORT, class
     }
 
     // N vectors from element i on, of each of a band's rows. Of a single vector, only the first `live` lanes count.
-    template <int N> static INLINE void fold_band(Totals totals, const Slabs& s, int64_t slab, int64_t i, int live) {
+    template <int N> static INLINE void fold_band(Table totals, const Bands& s, int64_t slab, int64_t i, int live) {
         Chain chains[N];
         const auto for_row = [&](int r, auto body) INLINED {
             const Row row = row_of(s, slab, r) + i;
@@ -139,7 +140,7 @@ template <class E, class Chain, class Total, bool HAS_GAPS, bool IS_SHORT, class
         for_row(0, [](int, Chain first) INLINED { return first; });
 #pragma GCC unroll 1
         for (int r = 1; r < s.band; r++) {
-            if (r == 4) unrolled(N, [&](int v) INLINED { chains[v] = settled(chains[v]); });
+            if (r == BAND / 2) unrolled(N, [&](int v) INLINED { chains[v] = settled(chains[v]); });
             for_row(r, [&](int v, Chain next) INLINED { return join_terms(chains[v], moved(next, T(r))); });
         }
         if (N == 1 && live < L) chains[0] = blend(first_lanes<T>(live), chains[0], Chain::identity());
@@ -149,12 +150,12 @@ template <class E, class Chain, class Total, bool HAS_GAPS, bool IS_SHORT, class
             join_chain(totals, slab * s.length + i + v * L, chains[v], s.places, s.is_first);
         });
     }
-    static NOT_INLINED void refold_band(Totals totals, const Slabs& s, int64_t slab, int64_t i, int live) {
+    static NOT_INLINED void refold_band(Table totals, const Bands& s, int64_t slab, int64_t i, int live) {
         fold_band<1>(totals, s, slab, i, live);
     }
 
     // The contiguous axis is kept, so lanes are outputs. A row may be read to the end of its last vector.
-    static void fold_rows(Totals totals, const Slabs& __restrict s) {
+    static void fold_columns(Table totals, const Bands& __restrict s) {
         for (int64_t slab = 0; slab < s.count; slab++) {
             int64_t i = 0;
             for (; WAYS > 1 && i + WAYS * L <= s.length; i += WAYS * L) fold_band<WAYS>(totals, s, slab, i, L);
@@ -181,7 +182,7 @@ template <class E, class Chain, class Total, bool HAS_GAPS, bool IS_SHORT, class
 
     // The vectors other than the last have `whole` elements.
     template <class Count>
-    static INLINE void fold_segment(Totals totals, const Slabs& s, const Segment<T>& segment, Count whole) {
+    static INLINE void fold_segment(Table totals, const Bands& s, const Segment<T>& segment, Count whole) {
         const auto term_at = [&](Row row, int64_t i) INLINED { return moved(term(row + i, s), T(i)); };
         Chain runs[L];
 #pragma GCC unroll 1
@@ -220,22 +221,24 @@ template <class E, class Chain, class Total, bool HAS_GAPS, bool IS_SHORT, class
         const Places places{s.places.first + segment.start * s.places.step, s.places.step};
         join_chain(totals, segment.first_run, chain, places, s.is_first && !segment.start);
     }
-    static NOT_INLINED void refold_segment(Totals totals, const Slabs& s, Segment<T> segment, int64_t whole) {
+    static NOT_INLINED void refold_segment(Table totals, const Bands& s, Segment<T> segment, int64_t whole) {
         fold_segment(totals, s, segment, whole);
     }
 
     // The contiguous axis is reduced, so each slab is one run. It folds to a vector, and L of those to one vector of
     // outputs. A run that is shorter than a vector is read to the vector's end.
-    static void fold_runs(Totals totals, const Slabs& __restrict s) {
-        const Mask<T> is_new = s.length < L ? first_lanes<T>(s.length) : ~first_lanes<T>(-s.length & (L - 1));
+    static void fold_runs(Table totals, const Bands& __restrict s) {
+        const int overlap = -s.length & (L - 1);  // of a run's last vector with the one before
+        const Mask<T> is_new = s.length < L ? first_lanes<T>(s.length) : ~first_lanes<T>(overlap);
         if (WAYS > 1 && s.length <= L) {
             for (int64_t run = 0; run < s.count; run += L) fold_segment(totals, s, {run, 0, 0, is_new}, Constant<0>{});
             return;
         }
         for (int64_t run = 0; run < s.count; run += L)
             for (int64_t start = 0; start < s.length; start += LONGEST * L) {
-                const int64_t n = std::min<int64_t>(LONGEST * L, s.length - start), last = s.length < L ? 0 : n - L;
-                fold_segment(totals, s, {run, start, last, n % L ? is_new : ~Mask<T>{}}, (n - 1) & -L);
+                const int64_t length = std::min<int64_t>(LONGEST * L, s.length - start);
+                const Segment<T> segment{run, start, s.length < L ? 0 : length - L, length % L ? is_new : ~Mask<T>{}};
+                fold_segment(totals, s, segment, (length - 1) / L * L);
             }
     }
 };

@@ -44,7 +44,7 @@ struct PlainDifferences {
         return {differences.join(other.differences), bound<true>(size, other.size)};
     }
 };
-template <> INLINE Spread widened(PlainDifferences chain) {
+template <> INLINE ScaledDeviations widened(PlainDifferences chain) {
     return {Deviations::from(chain.differences), chain.size == 0 ? splat(TINY_UNIT) : splat(1.0)};
 }
 

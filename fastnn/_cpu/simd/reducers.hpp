@@ -10,28 +10,28 @@ namespace fastnn {
 
 struct Request {
     const char* formula;
-    ElementType element, held, result;
+    ElementType element, value_type, result;
     int64_t count;  // of the values of each result
     bool has_gaps;
-    bool joins_states;  // so `held` has 64 bits, and nothing is folded
+    bool joins_states;  // so `value_type` has 64 bits, and nothing is folded
     ResultOptions options;
 };
 
 struct Finisher {
     ElementType type;
-    void (*finish)(void* results, Totals, int64_t outputs, const Request&);
+    void (*finish)(void* results, Table, int64_t outputs, const Request&);
 };
 
 // What the engine needs, with the types taken out.
 struct Reducer {
     ElementType element;            // that rows must be of
     int lanes, lane_bytes, fields;  // the first is of chains, and the others of totals
-    void (*fold_rows)(Totals, const Slabs&), (*fold_runs)(Totals, const Slabs&);
-    void (*join)(Totals, Totals others, int64_t count, int64_t later, bool is_first);
-    bool (*is_decided)(Totals, int64_t outputs);  // null unless further values can leave the results as they are
+    void (*fold_columns)(Table, const Bands&), (*fold_runs)(Table, const Bands&);
+    void (*join)(Table, Table others, int64_t count, int64_t later, bool is_first);
+    bool (*is_decided)(Table, int64_t outputs);  // null unless further values can leave the results as they are
     Finisher results[2];
     int state_fields;
-    void (*hand_on)(Totals states, Totals, int64_t outputs, const Request&);
+    void (*store_states)(Table states, Table, int64_t outputs, const Request&);
 };
 
 template <class T> ElementType type_of() {
@@ -42,12 +42,13 @@ template <class T> ElementType type_of() {
     }
 }
 
-template <class R, class Total> INLINE auto state_at(Totals totals, int64_t i, int64_t count) {
-    return widened<typename R::State>(with_count<typename R::Total>(total_at<Total>(totals, i), count));
+template <class R, class Total> INLINE auto state_at(Table totals, int64_t i, int64_t count) {
+    const auto total = with_count<typename R::Total>(total_at<Total>(totals, i), count);
+    return widened<typename R::State>(total);
 }
 
 template <class R, class Total, int NUMBER, class D>
-void finish(void* results, Totals totals, int64_t outputs, const Request& given) {
+void finish(void* results, Table totals, int64_t outputs, const Request& given) {
     constexpr int L = lanes<typename Total::Lane>;
     const Request request = given;  // which no result can then alias
     const auto put = [&](D* to, int64_t i) INLINED {
@@ -57,7 +58,10 @@ void finish(void* results, Totals totals, int64_t outputs, const Request& given)
         else store_as(to, values);
     };
     int64_t i = 0;
-    for (D* to = (D*)results; i + L <= outputs; i += L) prefetch(to + i, 2048), put(to + i, i);
+    for (; i + L <= outputs; i += L) {
+        prefetch((D*)results + i, 2048);
+        put((D*)results + i, i);
+    }
     if (i == outputs) return;
     D last[std::max<int>(L, 64 / sizeof(D))];
     put(last, i);
@@ -69,13 +73,14 @@ template <class R, class Total, int NUMBER> Finisher finisher(ElementType wanted
     if constexpr (same<Values, Complex<Doubles>>) {
         return {COMPLEX128, finish<R, Total, NUMBER, Complex<double>>};
     } else {
-        if constexpr (same<Values, Doubles> && FIELDS<Total> <= 3)  // cheap enough for a second pass to show
+        // Others finish in double, and `Operand.write` converts that: beside their arithmetic, it costs little.
+        if constexpr (same<Values, Doubles> && FIELDS<Total> <= 3)
             if (wanted == FLOAT32) return {FLOAT32, finish<R, Total, NUMBER, float>};
         return {type_of<LaneOf<Values>>(), finish<R, Total, NUMBER, LaneOf<Values>>};
     }
 }
 
-template <class R, class Total> void hand_on(Totals states, Totals totals, int64_t outputs, const Request& request) {
+template <class R, class Total> void store_states(Table states, Table totals, int64_t outputs, const Request& request) {
     using T = typename R::State::Lane;
     for (int64_t i = 0; i < outputs; i += lanes<T>) {
         const auto state = state_at<R, Total>(totals, i, request.count);
@@ -89,14 +94,14 @@ template <class R, class Total> void hand_on(Totals states, Totals totals, int64
 
 template <class R, class Total> Reducer without_folds(const Request& request) {
     using T = typename Total::Lane;
-    Reducer found{request.held, lanes<T>, sizeof(T), FIELDS<Total>};
+    Reducer found{request.value_type, lanes<T>, sizeof(T), FIELDS<Total>};
     found.join = join_totals<Total>;
-    found.state_fields = FIELDS<typename R::State>, found.hand_on = hand_on<R, Total>;
+    found.state_fields = FIELDS<typename R::State>, found.store_states = store_states<R, Total>;
     found.results[0] = finisher<R, Total, 0>(request.result);
     if constexpr (is_pair<decltype(R::result(typename R::State{}, {}))>)
         found.results[1] = finisher<R, Total, 1>(request.result);
     if constexpr (R::STOPS_EARLY)
-        found.is_decided = [](Totals totals, int64_t outputs) {
+        found.is_decided = [](Table totals, int64_t outputs) {
             for (int64_t i = 0; i < outputs; i++)
                 if (!R::is_decided(from_fields<Total>([&](int) { return splat(((T*)totals.data)[i]); }))[0])
                     return false;
@@ -110,7 +115,7 @@ Reducer with_folds(const Request& request) {
     using Loops = Folds<E, Chain, Total, HAS_GAPS, R::HAS_SHORT_CHAINS, Careful>;
     Reducer found = without_folds<R, Total>(request);
     found.element = type_of<E>(), found.lanes = Loops::L;
-    found.fold_rows = Loops::fold_rows, found.fold_runs = Loops::fold_runs;
+    found.fold_columns = Loops::fold_columns, found.fold_runs = Loops::fold_runs;
     return found;
 }
 
@@ -127,9 +132,9 @@ template <class... Types, class Body> Reducer for_type(ElementType type, Body bo
     return found;
 }
 
-template <template <class> class R, class... Held> Reducer general(const Request& request) {
-    return for_type<Held...>(request.held, [&](auto held) {
-        using S = decltype(held);
+template <template <class> class R, class... Values> Reducer general(const Request& request) {
+    return for_type<Values...>(request.value_type, [&](auto value) {
+        using S = decltype(value);
         if (request.joins_states) return without_folds<R<Widest<S>>, typename R<Widest<S>>::State>(request);
         using Chain = typename R<S>::Chain;
         return with_folds<R<S>, S, decltype(quicker(Chain{})), typename R<S>::Total, true, Chain>(request);
@@ -163,11 +168,12 @@ template <template <class> class R> Reducer quick_extreme(const Request& r) {
 
 template <template <class> class R> Reducer quick_place(const Request& r) {
     if (r.element == UINT8) return quick<R<int>, uint8_t>(r);
-    return for_type<int, float>(r.held, [&](auto held) { return quick<R<decltype(held)>, decltype(held)>(r); });
+    return for_type<int, float>(r.value_type,
+                                [&](auto value) { return quick<R<decltype(value)>, decltype(value)>(r); });
 }
 
 template <template <class> class R> Reducer quick_search(const Request& r) {
-    if (size_of(r.element) > 1) return for_type<float>(r.held, [&](auto) { return quick<R<float>, float>(r); });
+    if (size_of(r.element) > 1) return for_type<float>(r.value_type, [&](auto) { return quick<R<float>, float>(r); });
     Reducer found = quick<R<uint8_t>, uint8_t>(r);
     found.element = r.element;  // whichever it is, only a byte of 0 is false
     return found;
@@ -176,11 +182,12 @@ template <template <class> class R> Reducer quick_search(const Request& r) {
 template <class R> Reducer quick_variance(const Request& r) {
     if (r.element == UINT8 && r.count < BytePowers<int>::MOST_TERMS)
         return quick<R, uint8_t, BytePowers<int>, BytePowers<double>>(r);
-    return r.held == FLOAT32 ? quick<R, float>(r) : Reducer{};
+    return r.value_type == FLOAT32 ? quick<R, float>(r) : Reducer{};
 }
 
 template <template <class> class R> Reducer quick_float(const Request& r) {
-    return for_type<float, double>(r.held, [&](auto held) { return quick<R<decltype(held)>, decltype(held)>(r); });
+    return for_type<float, double>(r.value_type,
+                                   [&](auto value) { return quick<R<decltype(value)>, decltype(value)>(r); });
 }
 
 inline Reducer quick_wrapping_sum(const Request& r) {

@@ -3,7 +3,7 @@
 
 cdef struct Buffered:
     uint8_t* buffer
-    Rows streams[BAND]  # for each place in a band: its latest row, and how many more lie evenly after that
+    Rows streams[BAND]  # for each slot in a band: its latest row, and how many more lie evenly after that
 
 
 @cython.final
@@ -49,10 +49,10 @@ cdef class Reader:
             to[row] = slabs.first + (top + row) * width * self.itemsize
 
     cdef inline const void* next_row(
-        self, Buffered* own, int place, int64_t offset, int64_t length, int64_t step, int64_t bands_left
+        self, Buffered* own, int slot, int64_t offset, int64_t length, int64_t step, int64_t bands_left
     ) noexcept nogil:
-        """The row at `offset`, for one place of a band. The next band's will be `step` elements further on."""
-        cdef Rows* stream = &own.streams[place]
+        """The row at `offset`, for one slot of a band. The next band's will be `step` elements further on."""
+        cdef Rows* stream = &own.streams[slot]
         if stream.count:
             stream.first, stream.count = stream.first + stream.pitch, stream.count - 1
             return stream.first
@@ -60,6 +60,6 @@ cdef class Reader:
         if found.count:
             stream[0] = Rows(found.first, found.pitch, found.count - 1)
             return found.first
-        cdef uint8_t* row = own.buffer + place * length * self.itemsize
+        cdef uint8_t* row = own.buffer + slot * length * self.itemsize
         self.array.read(offset, length, row, self.type)
         return row

@@ -28,7 +28,8 @@ cdef struct Axes:
 
 
 cdef set_axes(Axes* to, axes):
-    for to.length[to.rank], to.stride[to.rank] in axes:
+    for length, stride in axes:
+        to.length[to.rank], to.stride[to.rank] = length, stride
         to.rank += 1
 
 
@@ -50,22 +51,26 @@ cdef class Tiling:
     cdef int64_t interleaved  # rows that are folded side by side, as one long row
 
     def __cinit__(self, plan, int64_t itemsize, int64_t lanes, int64_t total_bytes):
-        axes, stride = [(1, 1, 0)] if plan.ends_reduced else [], 1
+        axes, size = [], 1  # innermost first, from a kept one
+        if plan.ends_reduced:
+            axes.append((1, 1, 0))
         for length, place_step in reversed(plan.axes):
-            axes.append((length, stride, place_step))
-            stride *= length
+            axes.append((length, size, place_step))
+            size *= length
         axes += [(1, 0, 0)] * (3 - len(axes))
         (self.width, _, _), (self.rows, _, self.place_step), (self.slabs, _, _) = axes[:3]
-        set_axes(&self.kept, [axis[:2] for axis in axes[4::2]])
-        set_axes(&self.reduced, [axis[:2] for axis in axes[3::2]])
-        set_axes(&self.places, [axis[::2] for axis in axes[3::2]])
-        self.blocks = math.prod([length for length, _, _ in axes[3::2]])
-        self.choose_tiles(stride, itemsize, lanes, TOTALS_BYTES // total_bytes)
+        outer_reduced, outer_kept = axes[3::2], axes[4::2]
+        set_axes(&self.kept, [(length, stride) for length, stride, _ in outer_kept])
+        set_axes(&self.reduced, [(length, stride) for length, stride, _ in outer_reduced])
+        set_axes(&self.places, [(length, place_step) for length, _, place_step in outer_reduced])
+        self.blocks = math.prod([length for length, _, _ in outer_reduced])
+        self.choose_tiles(size, itemsize, lanes, TOTALS_BYTES // total_bytes)
         self.choose_interleaving(itemsize, lanes)
 
     cdef void choose_tiles(self, int64_t size, int64_t itemsize, int64_t lanes, int64_t most_outputs) noexcept:
         cdef int64_t widest = 4 * most_outputs if self.rows >= 4 * BAND else most_outputs
-        self.tile_width = min(round_up(ceil_div(self.width, ceil_div(self.width, widest)), 4 * lanes), self.width)
+        cdef int64_t even_width = ceil_div(self.width, ceil_div(self.width, widest))
+        self.tile_width = min(round_up(even_width, 4 * lanes), self.width)
 
         cdef int64_t slab = self.rows * self.width, slab_bytes = slab * itemsize
         cdef int64_t task_bytes = max(<int64_t>TASK_BYTES, size * itemsize // (2 * ENOUGH_TASKS))
@@ -85,7 +90,8 @@ cdef class Tiling:
     cdef void choose_interleaving(self, int64_t itemsize, int64_t lanes) noexcept:
         """Doubles a row until it is long and a multiple of the lanes, as long as a few bands of such rows are left."""
         cdef int64_t row = self.width, longest = min(self.rows // (4 * BAND) * self.width, <int64_t>SHORT_ROW_BYTES)
-        if self.width > 1 or self.rows >= (LONE_RUN_VECTORS * lanes if self.slabs < 4 else LONG_RUN):
+        cdef int64_t long_run = LONE_RUN_VECTORS * lanes if self.slabs < 4 else LONG_RUN
+        if self.width > 1 or self.rows >= long_run:
             while (row * itemsize < SHORT_ROW_BYTES or row % lanes) and row <= longest:
                 row *= 2
         self.interleaved = row // self.width

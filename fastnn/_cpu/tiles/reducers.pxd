@@ -7,12 +7,12 @@ from fastnn._cpu.tiles.operand cimport ElementType
 
 cdef extern from "reducers.hpp" namespace "fastnn" nogil:
     enum: BAND
-    cdef struct Totals:
+    cdef struct Table:
         void* data
         int64_t pitch
     cdef struct Places:
         int64_t first, step
-    cdef struct Slabs:
+    cdef struct Bands:
         const void* rows[BAND]
         const void* masks[BAND]
         int band
@@ -24,20 +24,20 @@ cdef extern from "reducers.hpp" namespace "fastnn" nogil:
         uint64_t lowest, highest
     cdef struct Request:
         const char* formula
-        ElementType element, held, result
+        ElementType element, value_type, result
         int64_t count
         bint has_gaps, joins_states
         ResultOptions options
     cdef struct Finisher:
         ElementType type
-        void (*finish)(void* results, Totals, int64_t outputs, const Request&) noexcept nogil
+        void (*finish)(void* results, Table, int64_t outputs, const Request&) noexcept nogil
     cdef struct Reducer:
         ElementType element
         int lanes, lane_bytes, fields, state_fields
-        void (*fold_rows)(Totals, const Slabs&) noexcept nogil
-        void (*fold_runs)(Totals, const Slabs&) noexcept nogil
-        void (*join)(Totals, Totals others, int64_t count, int64_t later, bint is_first) noexcept nogil
-        bint (*is_decided)(Totals, int64_t outputs) noexcept nogil
+        void (*fold_columns)(Table, const Bands&) noexcept nogil
+        void (*fold_runs)(Table, const Bands&) noexcept nogil
+        void (*join)(Table, Table others, int64_t count, int64_t later, bint is_first) noexcept nogil
+        bint (*is_decided)(Table, int64_t outputs) noexcept nogil
         Finisher results[2]
-        void (*hand_on)(Totals states, Totals, int64_t outputs, const Request&) noexcept nogil
+        void (*store_states)(Table states, Table, int64_t outputs, const Request&) noexcept nogil
     Reducer find_reducer(const Request&)

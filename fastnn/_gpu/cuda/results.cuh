@@ -1,23 +1,23 @@
-// The end of any REDUCTION of values that are held as HELD: its results are stored, or its states handed on.
+// The end of any REDUCTION of values that are held as VALUE: its results are stored, or its states handed on.
 #pragma once
 
 #include "reductions.hpp"
 #include "teams.cuh"
 
-using Formula = REDUCTION<HELD>;
+using Formula = REDUCTION<VALUE>;
 using State = Formula::State;
 static_assert(FIELDS<State> <= WORDS, "the record's `words` is too small");
 
 struct Destination {
     Format out[RESULTS];
     ResultOptions options;
-    bool hands_on;  // so the first array is a dense table of (slices, WORDS, outputs)
+    bool returns_states;  // so the first array is a dense table of (slices, WORDS, outputs)
     Divisor outputs;
 
     // Of N adjacent outputs.
     template <int N>
     INLINE void store(void* first, void* second, Index slice, Index output, const Pack<State, N>& states) const {
-        if (hands_on) {
+        if (returns_states) {
             auto* const words = (Widest<State::Lane>*)first + (i64(slice) * WORDS * outputs.value + output);
             for_each_item<N>([&](int i) {
                 for_each_item<FIELDS<State>>([&](int f) { words[f * outputs.value + i] = field_of(states[i], f); });
