@@ -91,6 +91,6 @@ build/onnxruntime:
 	touch $@
 
 # Each group brings NumPy. Without dependencies, this can run while pip installs one.
-.venv/built: setup.py pyproject.toml fastnn/_reduce.py $(CYTHON) $(HEADERS) .venv/created
+.venv/built: setup.py pyproject.toml fastnn/_bias.py fastnn/_lrn.py fastnn/_reduce.py $(CYTHON) $(HEADERS) .venv/created
 	$(BIN)/python -m pip install --no-deps --editable .
 	touch $@

@@ -48,6 +48,8 @@ DIRECTIVES = {"language_level": 3, "cdivision": True, "wraparound": False, "auto
 DIRECTIVES |= {"boundscheck": CHECKED, "initializedcheck": CHECKED}
 SHARED = "_fastnn_cython"  # Cython's code for memoryviews, which each module would compile again; a global name
 MEMORYVIEWS = f"fastnn._cpu.{SHARED}"
+# A Python frame would be a sixth of a small call.
+COMPILED_PYTHON = [Path(f"fastnn/_{name}.py") for name in ("bias", "lrn", "reduce")]
 
 OPENMP_PROGRAM = "#include <omp.h>\nint main() { return omp_get_max_threads() < 1; }\n"
 
@@ -133,7 +135,7 @@ class BuildKernels(build_ext):
 
 kernels = sorted(CPU.glob("kernels/*.pyx"), reverse=True)  # the slowest to compile starts first
 extensions = [module(source, name) for source in kernels for name in INSTRUCTION_SETS]
-extensions += map(module, sorted({*Path("fastnn").rglob("*.pyx"), Path("fastnn/_reduce.py")} - {*kernels}))
+extensions += map(module, sorted({*Path("fastnn").rglob("*.pyx"), *COMPILED_PYTHON} - {*kernels}))
 plain = {"extra_compile_args": ["-O2", "-g0", *MINGW], "extra_link_args": STATIC}
 extensions += [Extension(MEMORYVIEWS, [f"{GENERATED}/{SHARED}.c"], **plain)]
 setup(ext_modules=extensions, cmdclass={"build_ext": BuildKernels})

@@ -1,3 +1,4 @@
+# cython: binding=True, annotation_typing=False
 """Adding a bias along one axis, and its gradient."""
 
 from numpy.typing import DTypeLike

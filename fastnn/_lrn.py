@@ -1,3 +1,4 @@
+# cython: binding=True, annotation_typing=False
 """Local response normalisation and its gradient."""
 
 from numpy.typing import DTypeLike

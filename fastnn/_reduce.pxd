@@ -1,1 +1,3 @@
+cdef object dispatch, Reduce, ReduceWhere  # so a call looks up no global
+
 cdef _reduce(x, where, tuple options, out)

@@ -1,5 +1,5 @@
 # cython: binding=True, annotation_typing=False
-"""Reductions over any axes. The build compiles this file, since a Python frame is a sixth of a small call."""
+"""Reductions over any axes."""
 
 from typing import Any
 
