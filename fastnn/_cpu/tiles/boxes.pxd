@@ -12,12 +12,6 @@ cdef struct Box:
     int64_t start[MAX_RANK]
     int64_t extent[MAX_RANK]
 
-# Elements of a box that are adjacent in an array around it.
-cdef struct Run:
-    int64_t packed  # where they start in the box
-    int64_t offset  # and in the array
-    int64_t count
-
 
 cdef inline void copy_box(Box* to, const Box* box) noexcept nogil:
     cdef int axis
@@ -81,22 +75,11 @@ cdef inline int64_t locate(const Box* box, int64_t packed, const Box* around) no
 
 
 cdef inline int64_t run_length(const Box* box, const Box* around) noexcept nogil:
+    """How many elements of a box at a time are adjacent in one around it."""
     cdef int axis = box.rank - 1
     while axis > 0 and box.extent[axis] == around.extent[axis]:
         axis -= 1
     return volume_between(box, axis, box.rank)
-
-
-cdef inline bint next_run(Run* run, const Box* box, const Box* around, int64_t most) noexcept nogil:
-    """Steps from Run(0, 0, 0) through a box in runs of at most `most`. False after the last."""
-    cdef int64_t length = run_length(box, around)
-    run.packed += run.count
-    if run.packed == volume(box):
-        return False
-    cdef int64_t done = run.packed % length
-    run.offset = run.offset + run.count if done else locate(box, run.packed, around)
-    run.count = min(most, length - done)
-    return True
 
 
 cdef inline int32_t[::1] list_in_order(int32_t[::1] numbers, const Box* box, const int* order) noexcept nogil:
@@ -135,6 +118,6 @@ cdef inline item[::1] target_box(
 cdef inline void write_box(
     Operand array, const Box* whole, const Box* box, const void* packed, ElementType type
 ) noexcept nogil:
-    cdef Run run = Run(0, 0, 0)
-    while next_run(&run, box, whole, volume(box)):
-        array.write(run.offset, run.count, <const uint8_t*>packed + run.packed * size_of(type), type)
+    cdef int64_t length = run_length(box, whole), pitch = length * size_of(type), run
+    for run in range(volume(box) // length):
+        array.write(locate(box, run * length, whole), length, <const uint8_t*>packed + run * pitch, type)

@@ -4,7 +4,7 @@
 from libc.stdint cimport int64_t
 
 from fastnn._cpu.runtime.threads cimport Scratch
-from fastnn._cpu.tiles.boxes cimport Box, Run, locate, next_run, run_length, stride_of, volume, volume_between
+from fastnn._cpu.tiles.boxes cimport Box, locate, run_length, stride_of, volume, volume_between
 from fastnn._cpu.tiles.operand cimport ElementType, Operand, Rows
 
 
@@ -117,6 +117,6 @@ cdef inline Tile in_place(Operand array, const Box* whole, const Box* box, int a
 cdef inline void read_runs(
     Operand array, const Box* whole, const Box* box, real[::1] to, ElementType via, ElementType type
 ) noexcept nogil:
-    cdef Run run = Run(0, 0, 0)
-    while next_run(&run, box, whole, volume(box)):
-        array.read_via(via, run.offset, run.count, &to[run.packed], type)
+    cdef int64_t length = run_length(box, whole), run
+    for run in range(volume(box) // length):
+        array.read_via(via, locate(box, run * length, whole), length, &to[run * length], type)
