@@ -212,7 +212,7 @@ cdef void fold_axes(
         if job.kind == AVERAGE_GRAD:
             list_cells(&job.grid, first, last, axis, to_box, box)
             p.widest = 1 + job.grid.overlap
-            p.upcoming = &to[VALUES, 0] if step < job.passes - 1 else NULL
+            p.upcoming = &to[VALUES, 0] if step == 0 and job.passes > 1 else NULL
         else:
             list_positions(&job.grid, first, last, axis, to_box, box)
             p.widest = job.grid.widest[axis]

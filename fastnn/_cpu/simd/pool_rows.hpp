@@ -42,6 +42,8 @@ template <class A, bool HAS_PLACES, class T> void fold_along_inner(const Buffers
     const int64_t end = p.outer * p.outputs * p.inner, last_vector = std::max<int64_t>(p.inner - L, 0);
     for (int64_t row = 0, at = 0; row < p.outer; row++) {
         for (int64_t output = 0; output < p.outputs; output++, at += p.inner) {
+            if (p.upcoming)
+                for (int64_t i = 0; i < p.inner; i += 64 / sizeof(T)) prefetch(p.upcoming, (at + i) * sizeof(T));
             const int64_t start = (row * p.length + p.first[output]) * p.inner;
             with_taps<UNROLLED_TERMS>(p.last[output] - p.first[output] + 1, [&](auto terms) INLINED {
                 const auto fold = [&](int64_t offset) INLINED {
@@ -55,10 +57,8 @@ template <class A, bool HAS_PLACES, class T> void fold_along_inner(const Buffers
                 };
                 int64_t i = 0;
                 for (; i + 4 * L <= p.inner; i += 4 * L) {
-                    unrolled(4 * VECTOR_BYTES / 64, [&](int line) INLINED {
-                        prefetch(b.to + at + i, 1024 + 64 * line);
-                        if (p.upcoming) prefetch(p.upcoming, (at + i) * sizeof(T) + 64 * line);
-                    });
+                    prefetch(b.to + at + i, 1024);
+                    prefetch(b.to + at + i, 1088);
                     unrolled(4, [&](int v) INLINED { store_results(b, at + i + v * L, fold(start + i + v * L)); });
                 }
                 for (; i < p.inner; i += L) {
@@ -82,6 +82,7 @@ template <class A, bool HAS_PLACES, int INNER, class T> void fold_across_outputs
         for (int i = outputs; i < count + L; i++) list[i] = i < count ? list[i - outputs] + length : 0;
     }
 
+    const void* upcoming = p.upcoming ? p.upcoming : b.to;
     const Vec<T> neutral = field_of(A::identity(), 0);
     with_taps<UNROLLED_TERMS>(p.widest, [&](auto terms) INLINED {
         const bool are_few = terms <= UNROLLED_TERMS;
@@ -108,7 +109,7 @@ template <class A, bool HAS_PLACES, int INNER, class T> void fold_across_outputs
         for (int64_t next = 0; next < p.outer; next += rows) {
             const int64_t row = std::min(next, p.outer - rows);  // the last rows overlap those before them
             for (int64_t i = 0, at = row * outputs; i < count; i += L, at += L) {
-                if (p.upcoming) prefetch(p.upcoming, 2 * at * sizeof(T));
+                prefetch(upcoming, 2 * at * sizeof(T));
                 store_results(b, at, fold(row * length, p.first + i, p.last + i), p.outer * outputs - at);
             }
         }
