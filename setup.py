@@ -60,6 +60,7 @@ def headers_of(source: Path) -> set[Path]:
     direct = {path for path in Path("fastnn").rglob("*.h*") if f'"{path.name}"' in text}
     direct |= {path for path in CPU.glob("*/*.pxd") if f".{path.stem} cimport" in text}
     direct |= {path for path in CPU.glob("*/*.pxi") if f'/{path.name}"' in text}
+    direct |= {path for path in source.parent.glob(f"{source.stem}.pxd") if path != source}
     return direct.union(*map(headers_of, direct))
 
 
