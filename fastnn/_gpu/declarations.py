@@ -103,7 +103,7 @@ def _dtype(type: str, text: str, names: dict[str, str]) -> DType:
     name, _, arguments = _resolved(type, names).removesuffix(">").partition("<")
     if name in _SCALARS:
         return np.dtype(_SCALARS[name])
-    if enum := re.search(rf"enum class {name} : i64 {{([\w\s,]*)}}", text):
+    if enum := re.search(rf"enum (?:class )?{name} : i64 {{([\w\s,]*)}}", text):
         return np.dtype("i8", metadata={member: i for i, member in enumerate(re.findall(r"\w+", enum[1]))})
     struct = re.search(rf"(?ms)^(?:template <([^\n]*)> )?struct {name} {{$(.*?)^}};", text)
     if struct is None:

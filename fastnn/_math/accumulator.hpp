@@ -49,7 +49,10 @@ template <class A> constexpr bool ignores_zeros = false;
 template <class A> constexpr bool finds_place = false;
 
 // The state of the same values, had they come so many places later.
-template <class A, class Distance> INLINE A moved(A state, Distance) { return state; }
+template <class A, class Distance> INLINE A moved(A state, Distance distance) {
+    if constexpr (finds_place<A>) state.place += distance;
+    return state;
+}
 
 // The base of an accumulator that joins as A does, but takes other terms.
 template <class A, class Self> struct Like : A {

@@ -1,13 +1,7 @@
 // A float64 with an exponent of its own, for finite values whose squares leave even the range of float64.
 #pragma once
 
-#ifdef FASTNN_VECTOR_BYTES
-#include <math.h>
-#define ON_DEVICE inline
-#else
-#include "lanes.cuh"
-#define ON_DEVICE INLINE
-#endif
+#include "types.hpp"
 
 namespace fastnn {
 
@@ -15,32 +9,32 @@ struct Extended {
     double mantissa;
     long long exponent;
 
-    static ON_DEVICE Extended of(double value, long long shift = 0) {
+    static Extended of(double value, long long shift = 0) {
         int own = 0;
         const double mantissa = value - value == 0 ? frexp(value, &own) : value;
         return {mantissa, own + shift};
     }
-    ON_DEVICE double scaled_down(long long by) const {
+    double scaled_down(long long by) const {
         const long long shift = exponent - by;
         return ldexp(mantissa, int(shift < -4000 ? -4000 : shift > 4000 ? 4000 : shift));
     }
 };
 
-ON_DEVICE Extended operator*(Extended a, Extended b) {
+inline Extended operator*(Extended a, Extended b) {
     return Extended::of(a.mantissa * b.mantissa, a.exponent + b.exponent);
 }
-ON_DEVICE Extended operator/(Extended a, Extended b) {
+inline Extended operator/(Extended a, Extended b) {
     return Extended::of(a.mantissa / b.mantissa, a.exponent - b.exponent);
 }
-ON_DEVICE Extended operator+(Extended a, Extended b) {
+inline Extended operator+(Extended a, Extended b) {
     if (a.mantissa == 0 || b.mantissa == 0) return a.mantissa == 0 ? b : a;
     const long long larger = a.exponent > b.exponent ? a.exponent : b.exponent;
     return Extended::of(a.scaled_down(larger) + b.scaled_down(larger), larger);
 }
-ON_DEVICE Extended mul_add(Extended a, Extended b, Extended c) { return a * b + c; }
+inline Extended mul_add(Extended a, Extended b, Extended c) { return a * b + c; }
 
 // For a base that is not negative. The large part of the logarithm is formed exactly.
-ON_DEVICE Extended power(Extended base, double exponent) {
+inline Extended power(Extended base, double exponent) {
     if (base.mantissa - base.mantissa != 0) return {pow(base.mantissa, exponent), 0};
     const bool low = base.mantissa < 0.75;  // is doubled, to keep the logarithm of a base near 1 small
     const double whole = base.exponent - low, fraction = log2(low ? 2 * base.mantissa : base.mantissa);

@@ -78,10 +78,4 @@ struct FirstExtreme : Like<FirstHighest<T>, FirstExtreme<S, LARGEST, T>> {
 };
 template <class S, bool LARGEST, class T> constexpr bool finds_place<FirstExtreme<S, LARGEST, T>> = true;
 
-template <class S, bool LARGEST, class T, class Distance>
-INLINE auto moved(FirstExtreme<S, LARGEST, T> state, Distance distance) {
-    state.place += distance;
-    return state;
-}
-
 }  // namespace fastnn

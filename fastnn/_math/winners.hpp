@@ -29,10 +29,4 @@ template <class T, class Place = T, bool LAST_NAN = false> struct Winner {
 };
 template <class T, class Place, bool LAST_NAN> constexpr bool finds_place<Winner<T, Place, LAST_NAN>> = true;
 
-template <class T, class Place, bool LAST_NAN, class Distance>
-INLINE auto moved(Winner<T, Place, LAST_NAN> state, Distance distance) {
-    state.place += distance;
-    return state;
-}
-
 }  // namespace fastnn

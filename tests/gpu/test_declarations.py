@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fastnn._core.dtypes import Element
+from fastnn._core.dtypes import Element, Kind
 from fastnn._gpu.declarations import constant
 from fastnn._gpu.variants import Storage, variant
 from gpu.emulator import Emulator
@@ -37,7 +37,7 @@ def test_a_kernel_reads_what_was_named(is_long):
         ({"third": 1}, TypeError, "unknown fields of echo: .*third"),
         ({"wide": {"values": []}}, TypeError, "missing .* of echo.wide: .*is_set"),
         ({"narrow": [None] * 3}, ValueError, "at most 2"),
-        ({"type": Element.EXTENDED}, KeyError, "EXTENDED"),
+        ({"type": Kind.FLOATING}, KeyError, "FLOATING"),
     ],
 )
 def test_a_wrong_field_is_an_error(change, error, message):

@@ -24,7 +24,7 @@ from fastnn._cpu.tiles.views cimport as_rows, take
 
 
 cdef extern from "pool_rows.hpp" namespace "fastnn" nogil:
-    const int VECTOR_BYTES, LIST_SLACK, SHORT_INNER
+    const int VECTOR_BYTES, LIST_SLACK, SHORT_INNER, FE_OVERFLOW "FE_OVERFLOW"
     cdef struct Pass:
         int64_t outer, length, inner, outputs, widest
         int32_t* first
@@ -34,7 +34,7 @@ cdef extern from "pool_rows.hpp" namespace "fastnn" nogil:
     void pool_sums[T](T* to, const T* values, Pass p)
     void pool_winners[T](T* to, T* places_to, const T* values, const T* places, Pass p)
     void gather_line[T](T* to, int64_t place, const T* places, const T* grads, const int64_t* rows, Pass p)
-    bint has_overflowed()
+    bint has_left_range(int flags)
 
 ctypedef fused real:
     float
@@ -303,10 +303,10 @@ cdef void divide_by_counts(Pooling job, real[::1] to, real[::1] sums, const Box*
 
 cdef void average(Pooling job, real[::1] means, const Box* cells, Scratch scratch) noexcept nogil:
     cdef int64_t count = means.shape[0], i
-    has_overflowed()
+    has_left_range(FE_OVERFLOW)
     pool_cells(job, as_rows(means, 1, count), cells, <real>1, scratch)
     divide_by_counts(job, means, means, cells, scratch)
-    if not has_overflowed():  # as a sum can where its mean does not
+    if not has_left_range(FE_OVERFLOW):  # as a sum can where its mean does not
         return
     cdef real scale = 2.0 ** -64
     cdef real[::1] scaled = take(&scratch, &scale, count)

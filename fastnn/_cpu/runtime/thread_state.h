@@ -36,4 +36,3 @@ static inline ThreadState* this_thread(void) {
 static inline int claim(unsigned char* taken) {
     return !__atomic_load_n(taken, __ATOMIC_RELAXED) && !__atomic_exchange_n(taken, 1, __ATOMIC_ACQUIRE);
 }
-static inline void release(unsigned char* taken) { __atomic_store_n(taken, 0, __ATOMIC_RELEASE); }

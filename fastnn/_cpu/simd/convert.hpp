@@ -9,9 +9,9 @@ namespace fastnn {
 template <class D, class S> void convert_real(D* to, const S* from, int64_t count) {
     // The narrowest lanes that round the value at most once.
     constexpr bool fits_float = sizeof(S) < 4 || same<S, float>;
-    using Whole = UInt<std::conditional_t<(sizeof(D) > sizeof(S)), D, S>>;
-    using Real = std::conditional_t<fits_float && !same<D, double>, float, double>;
-    using T = std::conditional_t<is_whole<D> && is_whole<S>, Whole, Real>;
+    using Whole = UInt<Either<(sizeof(D) > sizeof(S)), D, S>>;
+    using Real = Either<fits_float && !same<D, double>, float, double>;
+    using T = Either<is_whole<D> && is_whole<S>, Whole, Real>;
 
     int64_t i = 0;
     for (; i + 4 * lanes<T> <= count; i += 4 * lanes<T>) {

@@ -1,56 +1,11 @@
 // Loads and stores that convert between an array's element type and a vector's lanes.
 #pragma once
 
-#include "element_type.hpp"
 #include "simd.hpp"
 
 namespace fastnn {
 
-struct Bool {
-    uint8_t byte;
-};
-struct Half {
-    uint16_t bits;
-};
-struct BFloat {
-    uint16_t bits;
-};
-template <class T> struct Complex {
-    T real, imag;
-};
-
-template <class T> constexpr bool is_half = same<T, Half> || same<T, BFloat>;
-template <class T> constexpr bool is_complex = same<T, Complex<float>> || same<T, Complex<double>>;
-template <class T> constexpr bool is_floating = is_half<T> || std::is_floating_point_v<T>;
 template <class T> constexpr bool is_whole = same<T, Bool> || std::is_integral_v<T>;
-
-// Calls body with a value of the C++ type that `type` names.
-template <class Body> INLINE void with_type(ElementType type, Body body) {
-    switch (type) {
-        case BOOL: return body(Bool{});
-        case INT8: return body(int8_t{});
-        case INT16: return body(int16_t{});
-        case INT32: return body(int32_t{});
-        case INT64: return body(int64_t{});
-        case UINT8: return body(uint8_t{});
-        case UINT16: return body(uint16_t{});
-        case UINT32: return body(uint32_t{});
-        case UINT64: return body(uint64_t{});
-        case FLOAT16: return body(Half{});
-        case BFLOAT16: return body(BFloat{});
-        case FLOAT32: return body(float{});
-        case FLOAT64: return body(double{});
-        case COMPLEX64: return body(Complex<float>{});
-        case COMPLEX128: return body(Complex<double>{});
-        case EXTENDED: return;  // never in an array
-    }
-}
-
-inline bool is_integer(ElementType type) {
-    bool integral = false;
-    with_type(type, [&](auto element) { integral = std::is_integral_v<decltype(element)>; });
-    return integral;
-}
 
 template <int N> INLINE Vec<float, N> decode(const BFloat* from) {
     return (Vec<float, N>)(cast<uint32_t>(load<uint16_t, N>(&from->bits)) << 16);
@@ -68,8 +23,8 @@ template <int N> INLINE Vec<float, N> decode(const Half* from) {
     const Mask<float> size = bits & 0x7fff;
     const Mask<float> normal = ((size << 13) + ((127 - 15) << 23)) | ((size >= 0x7c00) & 0x7f800000);
     const auto subnormal = (Mask<float>)(cast<float>(size) * 0x1p-24f);
-    return reinterpret<Vec<float, N>>((Bits<float>)(size < 0x400 ? subnormal : normal) | (Bits<float>)(bits ^ size)
-                                                                                             << 16);
+    const auto sign = (Bits<float>)(bits ^ size) << 16;
+    return reinterpret<Vec<float, N>>((Bits<float>)(size < 0x400 ? subnormal : normal) | sign);
 #endif
 }
 

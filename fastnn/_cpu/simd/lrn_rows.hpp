@@ -6,7 +6,6 @@
 
 #include "lrn.hpp"
 #include "power.hpp"
-#include "range_flags.hpp"
 #include "window_rows.hpp"
 
 namespace fastnn {
@@ -77,10 +76,11 @@ template <class T, class S = T> struct LrnLoops : RowLoopsOf<SumOfSquares<T>, S>
         if (t.step == STORE) {
             Base::join(t, source, w, ahead);
         } else if (t.step == BETWEEN_ROUNDS) {
+            const auto highest = Lrn<Real>::template as<Vec<T>>(lrn.highest);
             for_each_power<3>(t, source, w, ahead, [&](auto& norms, auto& terms, auto& rows, auto at) INLINED {
                 unrolled(std::size(rows), [&](int v) INLINED {
                     terms[v] = lrn.own(element(at, rows[v].grad), terms[v]);
-                    norms[v] = lrn.shared(terms[v], element(at, rows[v].x), constant<T>(lrn.highest) / norms[v]);
+                    norms[v] = lrn.shared(terms[v], element(at, rows[v].x), highest / norms[v]);
                 });
                 unrolled(std::size(rows),
                          [&](int v) INLINED { at.put(rows[v].own, terms[v]), at.put(rows[v].to, norms[v]); });

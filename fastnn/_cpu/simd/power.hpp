@@ -1,8 +1,6 @@
 // norm ** -beta on vectors, for a norm and a result well inside the normal range.
 #pragma once
 
-#include <cmath>
-
 #include "simd.hpp"
 
 namespace fastnn {
@@ -39,6 +37,9 @@ template <int QUARTERS> INLINE Vec<double> inverse_quarter_power(Vec<double> nor
 template <class T> struct AnyPower {
     static constexpr double LN2 = 0.693147180559945309417;
     static constexpr int LOG_TERMS = same<T, float> ? 3 : 10, EXP_TERMS = same<T, float> ? 6 : 13;
+    static constexpr int EXPONENT_BIAS = std::numeric_limits<T>::max_exponent - 1;
+    // Adding this rounds a small number to an integer, and leaves that integer in the low bits.
+    static constexpr T ROUNDER = T(1.5) * (u64(1) << MANTISSA_BITS<T>);
     T whole, head, tail;  // -beta, and its two parts
 
     // Estrin's scheme, from term FIRST on: the length of the chain sets the loop's time, not the number of steps.
@@ -69,7 +70,7 @@ template <class T> struct AnyPower {
     INLINE Vec<T> operator()(Vec<T> norm) const {
         const auto low = (Bits<T>)splat<T>(M_SQRT1_2);  // m lies between this and twice this
         const Bits<T> shifted = (Bits<T>)norm + ((Bits<T>)splat<T>(1) - low);
-        const Vec<T> k = exponent_of<T>(shifted);
+        const Vec<T> k = (Vec<T>)((shifted >> MANTISSA_BITS<T>) | (Bits<T>)splat(ROUNDER)) - (ROUNDER + EXPONENT_BIAS);
         const auto m = (Vec<T>)((shifted & ((UInt<T>(1) << MANTISSA_BITS<T>)-1)) + low);
 
         const Vec<T> s = (m - 1) / (m + 1);  // log(m) = 2 atanh(s)
@@ -78,8 +79,8 @@ template <class T> struct AnyPower {
 
         // In float32, beta is at most 2, and the first term tells the whole part of the exponent well enough.
         const Vec<T> rough = same<T, float> ? splat<T>(log2_term(0)) : series;
-        const Vec<T> rounded = mul_add(s, rough * whole, k * whole) + ROUNDER<T>;
-        const Vec<T> rest = mul_add(k, splat(head), ROUNDER<T> - rounded) + small;
+        const Vec<T> rounded = mul_add(s, rough * whole, k * whole) + ROUNDER;
+        const Vec<T> rest = mul_add(k, splat(head), ROUNDER - rounded) + small;
         const Vec<T> power = polynomial<EXP_TERMS>(rest, [](int i) INLINED { return exp2_term(i); });
         return (Vec<T>)((Bits<T>)power + ((Bits<T>)rounded << MANTISSA_BITS<T>));
     }

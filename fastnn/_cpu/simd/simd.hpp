@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cfenv>
 #include <cstdint>
 #include <cstring>
 #include <limits>
@@ -16,8 +17,6 @@
 #include <arm_neon.h>
 #endif
 
-#define INLINE inline __attribute__((always_inline))
-#define INLINED __attribute__((always_inline))  // the same, for a lambda
 #define NOT_INLINED __attribute__((noinline))
 
 namespace fastnn {
@@ -31,12 +30,8 @@ namespace fastnn {
 constexpr int VECTOR_BYTES = FASTNN_VECTOR_BYTES;
 static_assert(VECTOR_BYTES <= 64, "buffers have a cache line of slack, and copy_short moves less than one");
 
-using i64 = int64_t;
-using u64 = uint64_t;
 using Index = int32_t;  // of an element within a tile
 
-template <class A, class B> constexpr bool same = std::is_same_v<A, B>;
-template <bool FIRST, class A, class B> using Either = std::conditional_t<FIRST, A, B>;
 template <class T> constexpr int lanes = same<T, Extended> ? 1 : VECTOR_BYTES / sizeof(T);
 
 template <class T, int N> struct VectorOf {
@@ -50,12 +45,7 @@ template <class T, int N = lanes<T>> using Vec = typename VectorOf<T, N>::type;
 template <class V> using LaneOf = std::decay_t<decltype(std::declval<V>()[0])>;
 template <class V> constexpr int width_of = sizeof(V) / sizeof(LaneOf<V>);
 
-// The integers as wide as T. A comparison gives a Mask: all ones in the lanes where it holds.
-template <class T>
-using Int = std::conditional_t<
-    sizeof(T) == 1, int8_t,
-    std::conditional_t<sizeof(T) == 2, int16_t, std::conditional_t<sizeof(T) == 4, int32_t, int64_t>>>;
-template <class T> using UInt = std::make_unsigned_t<Int<T>>;
+// A comparison gives a Mask: all ones in the lanes where it holds.
 template <class T> using Mask = Vec<Int<T>>;
 template <class T> using Bits = Vec<UInt<T>>;
 
@@ -74,10 +64,6 @@ template <class V> INLINE auto bits_of(V v) { return (Bits<LaneOf<V>>)v; }
 template <class T> INLINE Vec<T> from_bits(Bits<T> bits) { return (Vec<T>)bits; }
 
 template <class T> INLINE Vec<T> splat(T value) { return value - Vec<T>{}; }
-template <class T> INLINE Vec<T> constant(double value) {
-    if constexpr (same<T, Extended>) return Extended::of(value);
-    else return splat<T>(value);
-}
 
 template <class T, class Lane, size_t... I> INLINE Vec<T> build(Lane lane, std::index_sequence<I...>) {
     return Vec<T>{T(lane(int(I)))...};
@@ -127,17 +113,11 @@ template <class T> INLINE Vec<T> load_first(const T* from, int count) {
     return load(padded);
 }
 
-template <class Body> INLINE void unrolled(int count, Body body) {
-#pragma GCC unroll 32
-    for (int i = 0; i < count; i++) body(i);
-}
-
 // Where a row primitive reads and writes: a whole vector, or the part that ends the row.
 struct Whole {
     int64_t offset;
     template <class T> INLINE Vec<T> operator()(const T* row) const { return load(row + offset); }
     template <class T> INLINE void put(T* row, Vec<T> v) const { store(row + offset, v); }
-    template <class V> INLINE V live(V v) const { return v; }
 };
 struct Part {
     int64_t offset;
@@ -148,7 +128,6 @@ struct Part {
         store(spilled, v);
         copy_short(row + offset, spilled, count * sizeof(T));
     }
-    template <class V> INLINE V live(V v) const { return first_lanes<LaneOf<V>>(count) ? v : V{}; }
 };
 
 template <class T, class Body> INLINE void for_each_vector(int64_t count, Body body) {
@@ -206,8 +185,8 @@ template <class To, class V> INLINE Vec<To, width_of<V>> cast(V v) {
             WIDEN(_mm256, 32, 8, 16)
             WIDEN(_mm256, 32, 8, 32)
             WIDEN(_mm256, 32, 8, 64)
-            WIDEN(_mm256, 32, 16, 32) WIDEN(_mm256, 32, 16, 64) WIDEN(_mm256, 32, 32, 64) WIDEN(_mm, 16, 8, 32)
-                WIDEN(_mm, 16, 16, 32)
+            WIDEN(_mm256, 32, 16, 32)
+            WIDEN(_mm256, 32, 16, 64) WIDEN(_mm256, 32, 32, 64) WIDEN(_mm, 16, 8, 32) WIDEN(_mm, 16, 16, 32)
 #undef WIDEN
         }
     }
@@ -351,21 +330,14 @@ template <class V, class Order> INLINE V permute(V v, Order order) {
 template <class V> INLINE V magnitude(V v) { return (V)((Bits<LaneOf<V>>)v << 1 >> 1); }
 template <class V> INLINE auto is_finite(V v) { return v - v == 0; }
 
-// The fields of a floating-point number.
 template <class T> constexpr int MANTISSA_BITS = std::numeric_limits<T>::digits - 1;
-template <class T> constexpr int EXPONENT_BIAS = std::numeric_limits<T>::max_exponent - 1;
 
-// Adding this rounds a small number to an integer, and leaves that integer in the low bits.
-template <class T> constexpr T ROUNDER = T(1.5) * (uint64_t(1) << MANTISSA_BITS<T>);
-
-// The unbiased exponent that stands in the bits of a positive number.
-template <class T> INLINE Vec<T> exponent_of(Bits<T> bits) {
-    return (Vec<T>)((bits >> MANTISSA_BITS<T>) | (Bits<T>)splat(ROUNDER<T>)) - (ROUNDER<T> + EXPONENT_BIAS<T>);
-}
-
-// 2**n, for a whole n in the normal range.
-template <class T> INLINE Vec<T> power_of_two(Vec<T> n) {
-    return (Vec<T>)((Bits<T>)(n + (ROUNDER<T> + EXPONENT_BIAS<T>)) << MANTISSA_BITS<T>);
+// The CPU's own flags tell whether finite values have taken a step out of its range, since the last look. NaN and inf
+// raise neither FE_OVERFLOW nor FE_UNDERFLOW.
+inline bool has_left_range(int flags) {
+    const bool left = std::fetestexcept(flags);
+    if (left) std::feclearexcept(FE_OVERFLOW | FE_UNDERFLOW);
+    return left;
 }
 
 }  // namespace fastnn

@@ -21,16 +21,6 @@ struct Strides {
         rank += length[rank - 1] > 1;
         length[rank - 1] = new_length, step[rank - 1] = new_step;
     }
-
-    // Adds the part of another array that an axis of its shape covers, whose neighbours are `stride` elements apart.
-    void add_outer_from(const Strides& other, int64_t stride, int64_t axis_length) {
-        int64_t inner = 1;
-        for (int axis = 0; axis < other.rank; inner *= other.length[axis++]) {
-            const int64_t outer = inner * other.length[axis], end = stride * axis_length;
-            const int64_t low = stride > inner ? stride : inner, high = end < outer ? end : outer;
-            if (low < high) add_outer(high / low, other.step[axis] * (low / inner));
-        }
-    }
 };
 
 }  // namespace fastnn

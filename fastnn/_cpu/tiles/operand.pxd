@@ -1,7 +1,7 @@
 from libc.stdint cimport int64_t, uint8_t
 
 
-cdef extern from "element_type.hpp" namespace "fastnn" nogil:
+cdef extern from "types.hpp" namespace "fastnn" nogil:
     cdef enum ElementType:
         BOOL, INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, UINT64
         FLOAT16, BFLOAT16, FLOAT32, FLOAT64, COMPLEX64, COMPLEX128, EXTENDED
@@ -15,7 +15,6 @@ cdef extern from "strides.hpp" namespace "fastnn" nogil:
         int64_t step[MAX_RANK]
         void clear(int64_t itemsize)
         void add_outer(int64_t length, int64_t step)
-        void add_outer_from(const Strides& other, int64_t stride, int64_t length)
 
 # An array's axes as they are, outermost first.
 cdef struct Memory:
@@ -48,7 +47,6 @@ cdef class Operand:
     cdef void view_memory(self, const Memory* memory, uint8_t* data) noexcept nogil
     cdef void view_packed(self, int64_t size) noexcept
     cdef void move_to(self, void* origin) noexcept nogil
-    cdef void restride(self, const Strides* strides) noexcept nogil
     cdef void convert(
         self, void* to, ElementType to_type, const void* values, ElementType type, int64_t count
     ) noexcept nogil

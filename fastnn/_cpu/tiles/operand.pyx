@@ -63,12 +63,6 @@ cdef class Operand:
     cdef void move_to(self, void* origin) noexcept nogil:
         self.origin, self.end = <uint8_t*>origin, <uint8_t*>origin + self.size * self.itemsize
 
-    cdef void restride(self, const Strides* strides) noexcept nogil:
-        """Numbers the same elements in another order."""
-        self.strides = strides[0]
-        self.has_rows = self.has_rows and self.strides.step[0] == self.itemsize
-        self.dense = self.has_rows and self.strides.rank == 1
-
     cdef void convert(
         self, void* to, ElementType to_type, const void* values, ElementType type, int64_t count
     ) noexcept nogil:

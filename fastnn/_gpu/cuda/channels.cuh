@@ -29,14 +29,14 @@ struct PerChannel {
         Pack<Given<T>, PACK> given;
         if (run == 1 && count % PACK == 0) given = array.load_whole<Given<T>>(channel);
         else
-            for_each_item([&](int i) {
+            unrolled(PACK, [&](int i) {
                 given[i] = i && within ? given[greater(i - 1, 0)] : array.get<Given<T>>(channel);
                 if (++within < run) return;
                 within = 0;
                 if (++channel == count) channel = 0;
             });
         Pack<T, PACK> values;
-        for_each_item([&](int i) { values[i] = rounded<T>(given[i]); });
+        unrolled(PACK, [&](int i) { values[i] = rounded<T>(given[i]); });
         return values;
     }
 };

@@ -9,24 +9,6 @@
 #include "intrinsics.cuh"
 
 struct Any {};
-struct Bool {
-    unsigned char byte;
-};
-struct Half {
-    unsigned short bits;
-};
-struct BFloat {
-    unsigned short bits;
-};
-using u8 = unsigned char;
-
-template <class T> struct alignas(2 * sizeof(T)) Complex {
-    T real, imag;
-    INLINE Complex operator+(Complex other) const { return {real + other.real, imag + other.imag}; }
-};
-using Complex64 = Complex<float>;
-using Complex128 = Complex<double>;
-template <class T> constexpr bool is_complex = same<T, Complex64> || same<T, Complex128>;
 
 // Rounds to odd, so that a further rounding to fewer digits gives what a single one would.
 INLINE float round_to_odd(double value) {
@@ -52,7 +34,7 @@ template <class To, class From> INLINE To convert(From value) {
         return {decltype(To::real)(value), 0};
     } else if constexpr (same<To, Bool>) {
         return {value != 0};
-    } else if constexpr ((same<To, Half> || same<To, BFloat>) && !same<From, float>) {
+    } else if constexpr (is_half<To> && !same<From, float>) {
         return convert<To>(round_to_odd(double(value)));
     } else if constexpr (same<To, Half>) {
         return {float_to_half(value)};
@@ -61,34 +43,6 @@ template <class To, class From> INLINE To convert(From value) {
         return {(unsigned short)((value == value ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000) >> 16)};
     } else {
         return To(value);
-    }
-}
-
-// clang-format off
-enum class ElementType : i64 {
-    BOOL, INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, UINT64,
-    FLOAT16, BFLOAT16, FLOAT32, FLOAT64, COMPLEX64, COMPLEX128
-};
-// clang-format on
-
-// Calls body with a value of this type.
-template <class Body> INLINE void with_type(ElementType type, Body body) {
-    switch (type) {
-        case ElementType::BOOL: return body(Bool{});
-        case ElementType::INT8: return body((signed char)0);
-        case ElementType::INT16: return body(short{});
-        case ElementType::INT32: return body(int{});
-        case ElementType::INT64: return body(i64{});
-        case ElementType::UINT8: return body(u8{});
-        case ElementType::UINT16: return body((unsigned short)0);
-        case ElementType::UINT32: return body(unsigned{});
-        case ElementType::UINT64: return body(u64{});
-        case ElementType::FLOAT16: return body(Half{});
-        case ElementType::BFLOAT16: return body(BFloat{});
-        case ElementType::FLOAT32: return body(float{});
-        case ElementType::FLOAT64: return body(double{});
-        case ElementType::COMPLEX64: return body(Complex64{});
-        case ElementType::COMPLEX128: return body(Complex128{});
     }
 }
 
@@ -101,14 +55,12 @@ template <class T> INLINE T rounded_to(ElementType type, T value) {
 constexpr int PACK_BYTES = 16, ANY_PACK = 4, MOST_STRIDES = 8;
 constexpr int PACK = same<ELEMENT, Any> ? ANY_PACK : PACK_BYTES / sizeof(ELEMENT);
 
-template <class Body> INLINE void for_each_item(Body body) { for_each_item<PACK>(body); }
-
 // Adjacent elements that move in one access.
 template <class S, int N> struct alignas(sizeof(S) * N < 16 ? sizeof(S) * N : 16) Aligned : Pack<S, N> {};
 
 template <class To, class From, int N> INLINE Pack<To, N> convert_pack(const Pack<From, N>& pack) {
     Pack<To, N> converted;
-    for_each_item<N>([&](int i) { converted[i] = convert<To>(pack[i]); });
+    unrolled(N, [&](int i) { converted[i] = convert<To>(pack[i]); });
     return converted;
 }
 
@@ -174,7 +126,7 @@ template <class E, bool HAS_STRIDES = STRIDED> struct Array {
             in_one_row =
                 N == 1 || offset - row.length.quotient(offset) * Index(row.length.value) + N <= row.length.value;
         }
-        for_each_item<N>([&](int i) { at[i] = start + i * step; });
+        unrolled(N, [&](int i) { at[i] = start + i * step; });
         if (!in_one_row) at = format.strides.template offsets<N>(offset, 1);
         with_element<E>(format.type, [&](auto element) {
             using S = decltype(element);
@@ -182,7 +134,7 @@ template <class E, bool HAS_STRIDES = STRIDED> struct Array {
             if constexpr (N > 1)
                 if (in_one_row && step == 1 && end - first == N && u64(items + start) % alignof(Aligned<S, N>) == 0)
                     return whole(*(Aligned<S, N>*)(items + start));
-            for_each_item<N>([&](int i) {
+            unrolled(N, [&](int i) {
                 if (first <= i && i < end) single(i, items[at[i]]);
             });
         });

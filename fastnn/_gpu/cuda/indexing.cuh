@@ -1,7 +1,10 @@
 // Turning a flat index into coordinates and offsets. _gpu/arguments.py gives the structs' fields.
 #pragma once
 
-#define INLINE __device__ __forceinline__
+#include "types.hpp"
+
+using namespace fastnn;
+
 // A file says how many blocks must fit a multiprocessor: 6 leave a thread 40 registers, 4 leave 64, and 1 sets no
 // limit. The code for older GPUs would spill within those.
 #define KERNEL extern "C" __global__ void __launch_bounds__(THREADS, __CUDA_ARCH__ >= 900 ? RESIDENT_BLOCKS : 1)
@@ -9,19 +12,7 @@
 
 constexpr int THREADS = 256;
 
-using i64 = long long;
-using u64 = unsigned long long;
 using Index = INDEX;  // int where that holds every offset
-
-template <class A, class B> constexpr bool same = false;
-template <class A> constexpr bool same<A, A> = true;
-template <bool FIRST, class A, class B> struct Choice {
-    using type = A;
-};
-template <class A, class B> struct Choice<false, A, B> {
-    using type = B;
-};
-template <bool FIRST, class A, class B> using Either = typename Choice<FIRST, A, B>::type;
 
 template <class T> INLINE constexpr T lesser(T a, T b) { return a < b ? a : b; }
 template <class T> INLINE constexpr T greater(T a, T b) { return a < b ? b : a; }
@@ -33,13 +24,7 @@ template <class T, int N> struct Pack {
     INLINE const T& operator[](int i) const { return item[i]; }
 };
 
-template <int N, class Body> INLINE void for_each_item(Body body) {
-#pragma unroll
-    for (int i = 0; i < N; i++) body(i);
-}
-
 INLINE Index thread_number() { return Index(blockIdx.x) * THREADS + threadIdx.x; }
-INLINE Index thread_count() { return Index(gridDim.x) * THREADS; }
 
 // A GPU has no integer divider, so this multiplies by 2**(63 + shift) / value, or 2**(31 + shift) / value, rounded up.
 struct Divisor {
@@ -71,12 +56,12 @@ template <int MOST> struct Axes {
     // Of the elements numbered first, first + step, ...
     template <int N> INLINE Pack<Index, N> offsets(Index first, Index step) const {
         Pack<Index, N> rest, total{};
-        for_each_item<N>([&](int i) { rest[i] = first + i * step; });
+        unrolled(N, [&](int i) { rest[i] = first + i * step; });
         const int outermost = int(rank) - 1;
 #pragma unroll 1
         for (int a = 0; a < outermost; a++)
-            for_each_item<N>([&](int i) { total[i] += axis[a].length.peel(rest[i]) * Index(axis[a].stride); });
-        for_each_item<N>([&](int i) { total[i] += rest[i] * Index(axis[outermost].stride); });
+            unrolled(N, [&](int i) { total[i] += axis[a].length.peel(rest[i]) * Index(axis[a].stride); });
+        unrolled(N, [&](int i) { total[i] += rest[i] * Index(axis[outermost].stride); });
         return total;
     }
     INLINE Index offset(Index number) const { return offsets<1>(number, 0)[0]; }

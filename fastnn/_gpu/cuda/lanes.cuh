@@ -3,15 +3,10 @@
 
 #include "elements.cuh"
 
-#define INLINED
-
 namespace fastnn {
 
 template <class T> using Vec = T;
 template <class T> constexpr int lanes = 1;
-template <class T> using Int = Either<sizeof(T) >= 8, i64, int>;
-template <class T> using UInt = Either<sizeof(T) >= 8, u64, unsigned>;
-template <class T> constexpr bool is_floating = same<T, float> || same<T, double>;
 
 template <class T> INLINE T splat(T value) { return value; }
 template <class To, class T> INLINE To cast(T value) { return To(value); }
@@ -35,11 +30,6 @@ template <class T> INLINE void store(T* to, T value) { memcpy(to, &value, sizeof
 template <class T> INLINE UInt<T> bits_of(T value) { return same_bits<UInt<T>>(&value); }
 template <class T> INLINE T from_bits(UInt<T> bits) { return same_bits<T>(&bits); }
 
-template <class Body> INLINE void unrolled(int count, Body body) {
-#pragma unroll
-    for (int i = 0; i < count; i++) body(i);
-}
-
 // The larger or the smaller, and b where either is NaN.
 template <bool LARGER, class T> INLINE T bound(T a, T b) { return (LARGER ? a > b : a < b) ? a : b; }
 
@@ -50,5 +40,3 @@ template <bool LARGER, class T> INLINE T extreme(T a, T b) {
 }
 
 }  // namespace fastnn
-
-using namespace fastnn;

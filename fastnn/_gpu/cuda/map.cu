@@ -19,10 +19,10 @@ KERNEL map(const void* first, const void* second, const void* third, void* out_d
     const int count = lesser<Index>(PACK, p.size - at);
     const void* const data[] = {first, second, third};
     Pack<WORK, PACK> inputs[F::INPUTS], results;
-    for_each_item<F::ARRAYS>([&](int k) { inputs[k] = Array<ELEMENT>{data[k], p.arrays[k]}.load<WORK>(at, count); });
-    for_each_item<F::INPUTS - F::ARRAYS>(
-        [&](int k) { inputs[F::ARRAYS + k] = p.per_channel[k].pack_at<WORK>(data[F::ARRAYS + k], at); });
+    unrolled(F::ARRAYS, [&](int k) { inputs[k] = Array<ELEMENT>{data[k], p.arrays[k]}.load<WORK>(at, count); });
+    unrolled(F::INPUTS - F::ARRAYS,
+             [&](int k) { inputs[F::ARRAYS + k] = p.per_channel[k].pack_at<WORK>(data[F::ARRAYS + k], at); });
     const F formula{{convert<WORK>(p.parameter)}};
-    for_each_item([&](int i) { results[i] = evaluate(formula, [&](int k) { return inputs[k][i]; }); });
+    unrolled(PACK, [&](int i) { results[i] = evaluate(formula, [&](int k) { return inputs[k][i]; }); });
     out.store(at, results, count);
 }

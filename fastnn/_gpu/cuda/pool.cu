@@ -45,7 +45,7 @@ struct Site {
             const i64 step = p.box[a].extent.peel(pack) * (a ? 1 : p.lanes), place = p.box[a].start + step;
             if (a == 0) lanes = lesser<i64>(p.lanes, p.row - step);
             if (p.box[a].pooled < 0) offsets = offsets.plus(place, p.box[a].strides);
-            for_each_item<3>([&](int n) { index[n] = p.box[a].pooled == n ? place : index[n]; });
+            unrolled(3, [&](int n) { index[n] = p.box[a].pooled == n ? place : index[n]; });
         }
     }
     INLINE Offsets at(const Parameters& p, int a, int b, int c) const {
@@ -73,7 +73,7 @@ KERNEL pool(const void* source_data, const void* bias, void* out_data, const int
     const int team = p.team.value, member = p.team.peel(pack);
     const Site site(p, lesser(pack, p.packs - 1));  // all of a warp's lanes must meet in the join
     int start[3], width[3];
-    for_each_item<3>([&](int n) {
+    unrolled(3, [&](int n) {
         const Cells cells{p.pooled[n], tables};
         start[n] = cells.start(site.index[n]), width[n] = cells.width(site.index[n]);
     });
@@ -81,7 +81,7 @@ KERNEL pool(const void* source_data, const void* bias, void* out_data, const int
 
     Pack<State, PACK> states;
     Pack<T, PACK> biases;
-    for_each_item([&](int i) {
+    unrolled(PACK, [&](int i) {
         states[i] = State::identity();
         if (ACTIVATES) biases[i] = p.activation.bias_at<T>(bias, site.offsets.position + i);
     });
@@ -90,13 +90,13 @@ KERNEL pool(const void* source_data, const void* bias, void* out_data, const int
         for (; c >= width[2]; c -= width[2])
             if (++b == width[1]) b = 0, a++;
         const auto values = source.load<T>(site.at(p, start[0] + a, start[1] + b, start[2] + c).position, site.lanes);
-        for_each_item([&](int i) {
+        unrolled(PACK, [&](int i) {
             const T value = ACTIVATES ? values[i] + biases[i] : values[i];
             if (i < p.lanes) states[i] = states[i].join(moved(State::of(value), place));
         });
     }
     Pack<decltype(result_of(states[0], 1)), PACK> results{};
-    for_each_item([&](int i) {
+    unrolled(PACK, [&](int i) {
         if (i < p.lanes) results[i] = result_of(join_team(states[i], team), volume);
         if constexpr (ACTIVATES) results[i] = p.activation(results[i]);
     });
@@ -124,7 +124,7 @@ KERNEL pool_gradient(const void* source_data, const i64* winners, void* out_data
                 const i64 row = (index[0] - deep.start(a)) * height + (index[1] - down.start(b));
                 const i64 place = row * width + (index[2] - across.start(c));
                 const auto terms = source.load<WORK>(cell.cell, site.lanes);
-                for_each_item([&](int i) {
+                unrolled(PACK, [&](int i) {
                     if (AVERAGE) totals[i] += terms[i] / WORK(deep.width(a) * height * width);
                     else if (i < site.lanes && winners[cell.winner + i] == place) totals[i] += terms[i];
                 });

@@ -52,11 +52,11 @@ template <class E, class To, int LANES, class Layout>
 INLINE auto fetch(const void* data, ElementType type, const Layout& axes, Index base, Index first, Index step,
                   Index end) {
     Pack<Pack<To, LANES>, IN_FLIGHT<LANES>> loads{};
-    for_each_item<IN_FLIGHT<LANES> / GROUP>([&](int group) {
+    unrolled(IN_FLIGHT<LANES> / GROUP, [&](int group) {
         const auto offsets = axes.template offsets<GROUP>(first, step);
         with_element<E>(type, [&](auto element) {
             using S = decltype(element);
-            for_each_item<GROUP>([&](int k) {
+            unrolled(GROUP, [&](int k) {
                 const auto from = (const Aligned<S, LANES>*)((const S*)data + (base + offsets[k]));
                 if (first + k * step < end) loads[group * GROUP + k] = convert_pack<To>(Aligned<S, LANES>(*from));
             });
@@ -84,7 +84,7 @@ template <class A> INLINE auto state_of(const A& total, double count, const Para
 
 template <class R, int N> INLINE int count_decided(const Pack<Running, N>& totals) {
     int decided = 0;
-    if constexpr (R::STOPS_EARLY) for_each_item<N>([&](int i) { decided += R::is_decided(totals[i]); });
+    if constexpr (R::STOPS_EARLY) unrolled(N, [&](int i) { decided += R::is_decided(totals[i]); });
     return decided;
 }
 
@@ -105,19 +105,19 @@ template <bool COLUMNS, int LANES> INLINE void fold(Arrays arrays, const Paramet
     const Index mask_base = has_mask ? p.mask_kept.offset(task.output) : 0;
 
     Pack<Running, LANES> totals;
-    for_each_item<LANES>([&](int i) { totals[i] = Running::identity(); });
+    unrolled(LANES, [&](int i) { totals[i] = Running::identity(); });
 #pragma unroll 1
     for (Index item = task.start + member; item < end; item += IN_FLIGHT<LANES> * team) {
         const auto loads = fetch<ELEMENT, Loaded, LANES>(arrays.x, p.type, p.reduced, base, item, team, end);
         Pack<Pack<Bool, 1>, IN_FLIGHT<1>> keeps;
         if (has_mask) keeps = fetch<Bool, Bool, 1>(arrays.mask, {}, p.mask_reduced, mask_base, item, team, end);
-        for_each_item<IN_FLIGHT<LANES> / GROUP>([&](int group) {
+        unrolled(IN_FLIGHT<LANES> / GROUP, [&](int group) {
             Pack<Index, GROUP> places{};
             if (PLACES) places = p.places.template offsets<GROUP>(item + group * GROUP * team, team);
-            for_each_item<LANES>([&](int i) {
+            unrolled(LANES, [&](int i) {
                 const Index lane_place = COLUMNS ? 0 : i * Index(p.places.axis[0].stride);
                 Chain chain = Chain::identity();
-                for_each_item<GROUP>([&](int in_group) {
+                unrolled(GROUP, [&](int in_group) {
                     const int k = group * GROUP + in_group;
                     if (has_mask ? keeps[k][0].byte : ignores_zeros<Chain> || item + k * team < end)
                         chain = with_term(chain, loads[k][i], places[in_group] + lane_place, p);
@@ -131,13 +131,13 @@ template <bool COLUMNS, int LANES> INLINE void fold(Arrays arrays, const Paramet
     constexpr int TASKS = COLUMNS ? LANES : 1, MEMBERS = LANES / TASKS;  // that a thread has
     if constexpr (MEMBERS > 1) totals[0] = settled(totals[0].join(totals[1]));
     if constexpr (MEMBERS > 2) totals[0] = settled(totals[0].join(settled(totals[2].join(totals[3]))));
-    for_each_item<TASKS>([&](int i) {
+    unrolled(TASKS, [&](int i) {
         totals[i] = join_in_block(totals[i], member / MEMBERS, team / MEMBERS, COLUMNS ? block_tasks / LANES : 1);
     });
     if (!is_busy || member) return;
     const Task done(IS_LIGHT ? computed_here(number) : number, p);  // again, which frees the loop's registers
     Pack<State, TASKS> states;
-    for_each_item<TASKS>([&](int i) { states[i] = state_of(totals[i], p.counts[done.end == p.items], p); });
+    unrolled(TASKS, [&](int i) { states[i] = state_of(totals[i], p.counts[done.end == p.items], p); });
     p.destination.store(arrays.out, arrays.second, done.slice, done.output, states);
 }
 
@@ -152,9 +152,9 @@ template <int LANES> INLINE void fold_short_runs(Arrays arrays, const Parameters
 
     const auto loads = fetch<ELEMENT, Loaded, LANES>(arrays.x, p.type, p.reduced, 0, start + own, THREADS * LANES,
                                                      start + rows * width);
-    for_each_item<IN_FLIGHT<LANES>>([&](int k) {
+    unrolled(IN_FLIGHT<LANES>, [&](int k) {
         Loaded* const to = tile + own + own / 32 + k * (THREADS * LANES / 32 * 33);
-        for_each_item<LANES>([&](int i) { to[i] = loads[k][i]; });
+        unrolled(LANES, [&](int i) { to[i] = loads[k][i]; });
     });
     __syncthreads();
 

@@ -19,8 +19,8 @@ struct Destination {
     INLINE void store(void* first, void* second, Index slice, Index output, const Pack<State, N>& states) const {
         if (returns_states) {
             auto* const words = (Widest<State::Lane>*)first + (i64(slice) * WORDS * outputs.value + output);
-            for_each_item<N>([&](int i) {
-                for_each_item<FIELDS<State>>([&](int f) { words[f * outputs.value + i] = field_of(states[i], f); });
+            unrolled(N, [&](int i) {
+                unrolled(FIELDS<State>, [&](int f) { words[f * outputs.value + i] = field_of(states[i], f); });
             });
         } else {
             store_result<0>(first, output, states);
@@ -30,7 +30,7 @@ struct Destination {
 
     template <int NUMBER, int N> INLINE void store_result(void* to, Index output, const Pack<State, N>& states) const {
         Pack<decltype(one_result<NUMBER>(Formula::result(states[0], options))), N> results;
-        for_each_item<N>([&](int i) { results[i] = one_result<NUMBER>(Formula::result(states[i], options)); });
+        unrolled(N, [&](int i) { results[i] = one_result<NUMBER>(Formula::result(states[i], options)); });
         Array<Any, true>{to, out[NUMBER]}.store(output, results);
     }
 };

@@ -79,7 +79,7 @@ struct Walk {
         const Index plane = (tile.rest * int(p.sheets) + sheet) * (ADJACENT ? 1 : LANES), planes = p.planes;
         is_busy = sheet < int(p.sheets) && plane < planes && column < columns.end && within < inner;
         row_size = columns.length * inner;
-        for_each_item<LANES>([&](int i) {  // beyond the last plane, that one stands in
+        unrolled(LANES, [&](int i) {  // beyond the last plane, that one stands in
             starts[i] =
                 (i ? lesser(plane + i, planes - 1) : plane) * (rows.length * row_size) + (column * inner + within);
         });
@@ -92,12 +92,12 @@ struct Walk {
     INLINE Lanes<float> load(const Array<ELEMENT>& array, int row) const {
         if (ADJACENT) return {array.load_whole<float, LANES>(starts[0] + row * row_size)};
         Lanes<float> values;
-        for_each_item<LANES>([&](int i) { values[i] = array.get<float>(starts[i] + row * row_size); });
+        unrolled(LANES, [&](int i) { values[i] = array.get<float>(starts[i] + row * row_size); });
         return values;
     }
     INLINE void store(const Array<ELEMENT>& array, const Pack<float, LANES>& values) const {
         if (ADJACENT) array.store_whole(starts[0] + row * row_size, values);
-        else for_each_item<LANES>([&](int i) { array.set(starts[i] + row * row_size, values[i]); });
+        else unrolled(LANES, [&](int i) { array.set(starts[i] + row * row_size, values[i]); });
     }
 };
 
@@ -116,13 +116,13 @@ struct Cell {
     // Calls body(lane, value, slot, is_new) in index order, after the corner. A smaller cell repeats its last row or
     // column.
     template <class Body> INLINE void for_each_other(Body body) const {
-        for_each_item<TAPS * TAPS - 1>([&](int n) {
+        unrolled(TAPS * TAPS - 1, [&](int n) {
             const int row = (n + 1) / TAPS, column = (n + 1) % TAPS;
             const int slot = corner + (row ? lesser(row, height - 1) * row_step : 0) +
                              (column ? lesser(column, width - 1) * column_step : 0);
             const bool is_new = (!row || row < height) && (!column || column < width);
             const Lanes<float> values = box[slot];
-            for_each_item<LANES>([&](int i) { body(i, values[i], slot, is_new); });
+            unrolled(LANES, [&](int i) { body(i, values[i], slot, is_new); });
         });
     }
 
@@ -137,7 +137,7 @@ struct Cell {
     INLINE Winners winners() const {
         Lanes<float> best = box[corner];
         Lanes<int> slots;
-        for_each_item<LANES>([&](int i) { slots[i] = corner; });
+        unrolled(LANES, [&](int i) { slots[i] = corner; });
         for_each_other([&](int i, float value, int slot, bool) {
             const float larger = larger_or_nan(best[i], value);
             if (__float_as_uint(larger) != __float_as_uint(best[i])) slots[i] = slot;
@@ -150,11 +150,11 @@ struct Cell {
     INLINE Lanes<float> mean() const {
         constexpr float DOWN = 1.f / 16;
         Lanes<float> sums = box[corner], scaled;
-        for_each_item<LANES>([&](int i) { scaled[i] = sums[i] * DOWN; });
+        unrolled(LANES, [&](int i) { scaled[i] = sums[i] * DOWN; });
         for_each_other([&](int i, float value, int, bool is_new) {
             if (is_new) sums[i] += value, scaled[i] = mul_add(value, DOWN, scaled[i]);
         });
-        for_each_item<LANES>([&](int i) {
+        unrolled(LANES, [&](int i) {
             sums[i] = share(is_finite(sums[i]) ? sums[i] : scaled[i]) * (is_finite(sums[i]) ? 1 : 1 / DOWN);
         });
         return sums;
@@ -175,13 +175,13 @@ INLINE void read_box(Lanes<float>* box, const Array<ELEMENT>& x, const void* bia
     if (!walk.is_busy) return;
     const int step = grid.step.value;
     Lanes<float> values[PASSES];
-    for_each_item<PASSES>([&](int n) { values[n] = walk.load(x, lesser(walk.row + n * step, rows.end - 1)); });
-    for_each_item<ACTIVATES ? LANES : 0>([&](int i) {
+    unrolled(PASSES, [&](int n) { values[n] = walk.load(x, lesser(walk.row + n * step, rows.end - 1)); });
+    unrolled(ACTIVATES ? LANES : 0, [&](int i) {
         const float own = tile.p.activation.bias_at<float>(bias, ADJACENT ? walk.starts[0] + i : walk.starts[i]);
-        for_each_item<PASSES>([&](int n) { values[n][i] += own; });
+        unrolled(PASSES, [&](int n) { values[n][i] += own; });
     });
-    for_each_item<PASSES>([&](int n) {
-        if (GRADIENT) for_each_item<LANES>([&](int i) { values[n][i] += 0.f; });  // leaves one zero and one NaN
+    unrolled(PASSES, [&](int n) {
+        if (GRADIENT) unrolled(LANES, [&](int i) { values[n][i] += 0.f; });  // leaves one zero and one NaN
         box[walk.slot(grid, walk.row - rows.start, walk.column - columns.start) + n * step * grid.pitch] = values[n];
     });
 }
@@ -214,14 +214,14 @@ INLINE void gather(const Array<ELEMENT>& dx, const Tile& tile, const Lanes<float
         const int own = walk.slot(p.box, walk.row - rows.box.start, walk.column - columns.box.start);
         const int last = walk.slot(p.cells, rows.last_holding(walk.row) - rows.cells.start, column);
         Pack<float, LANES> totals{};
-        for_each_item<4>([&](int n) {
+        unrolled(4, [&](int n) {
             const bool is_upper = n < 2, is_left = n % 2 == 0;
             const bool exists = (!is_upper || has_upper) && (!is_left || has_left);
             const int cell = last - (is_upper && has_upper) * p.cells.pitch - (is_left && has_left) * walk.column_step;
             const Lanes<float> term = terms[cell];
             const Winners chosen = AVERAGE ? Winners{} : winners[cell];
             const unsigned wanted = exists ? Winners::pair(own, own) : ~0u;
-            for_each_item<LANES>([&](int i) {
+            unrolled(LANES, [&](int i) {
                 if (AVERAGE ? exists : chosen.is(i, wanted)) totals[i] += term[i];
             });
         });
@@ -243,12 +243,12 @@ KERNEL small_pool(const void* x_data, const void* grad_data, void* out_data, con
     for_each_cell(box, tile, [&](const Cell& cell, const Walk& walk) {
         if (!GRADIENT) {
             Lanes<float> results = AVERAGE ? cell.mean() : cell.maximum();
-            if (ACTIVATES) for_each_item<LANES>([&](int i) { results[i] = p.activation(results[i]); });
+            if (ACTIVATES) unrolled(LANES, [&](int i) { results[i] = p.activation(results[i]); });
             return walk.store(out, results);
         }
         const int slot = walk.slot(p.cells, walk.row - tile.rows.cells.start, walk.column - tile.columns.cells.start);
         Lanes<float> term = walk.load(grad, walk.row);
-        if (AVERAGE) for_each_item<LANES>([&](int i) { term[i] = cell.share(term[i]); });
+        if (AVERAGE) unrolled(LANES, [&](int i) { term[i] = cell.share(term[i]); });
         else winners[slot] = cell.winners();
         terms[slot] = term;
     });

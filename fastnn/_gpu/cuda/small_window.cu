@@ -35,7 +35,7 @@ template <int MARGIN, class T = float> struct Slots {
     T values[RUN + 2 * MARGIN];
     INLINE T& operator[](int k) { return values[k + MARGIN]; }
     template <class Body> static INLINE void for_each(Body body) {
-        for_each_item<RUN + 2 * MARGIN>([&](int i) { body(i - MARGIN); });
+        unrolled(RUN + 2 * MARGIN, [&](int i) { body(i - MARGIN); });
     }
 };
 
@@ -46,7 +46,7 @@ struct AdjacentRun {
 
     INLINE AdjacentRun(const Parameters& p, Index thread) : p(p), start(thread * RUN) {
         Index rest = start + p.wrapped_halo, place = p.length.peel(rest);
-        for_each_item<RUN + 2 * SHARED_HALO>([&](int i) {
+        unrolled(RUN + 2 * SHARED_HALO, [&](int i) {
             places[i] = place;
             if (++place == Index(p.length.value)) place = 0;
         });
@@ -61,9 +61,9 @@ struct AdjacentRun {
         constexpr int SIDE = (MARGIN + RUN - 1) / RUN * RUN;
         Slots<MARGIN> slots;
         const auto read = [&](auto pack_at) {
-            for_each_item<1 + 2 * SIDE / RUN>([&](int n) {
+            unrolled(1 + 2 * SIDE / RUN, [&](int n) {
                 const auto pack = pack_at(start + n * RUN - SIDE);
-                for_each_item([&](int i) {
+                unrolled(PACK, [&](int i) {
                     const int k = n * RUN - SIDE + i;
                     if (-MARGIN <= k && k < RUN + MARGIN) slots[k] = pack[i];
                 });
@@ -112,7 +112,7 @@ struct SpacedRun {
         return slots;
     }
     INLINE void store(const Array<ELEMENT>& array, const Pack<float, RUN>& results) const {
-        for_each_item<RUN>([&](int k) {
+        unrolled(RUN, [&](int k) {
             if (holds(k)) array.set(start + k * step(), results[k]);
         });
     }
@@ -122,7 +122,7 @@ using Run = Either<ADJACENT, AdjacentRun, SpacedRun>;
 
 // Calls add(slot) for the others in slot k's window.
 template <class Add> INLINE void for_each_tap(const Run& run, int k, const Taps& taps, Add add) {
-    for_each_item<REACH>([&](int i) {
+    unrolled(REACH, [&](int i) {
         if (run.joins_before(k, i, taps)) add(k - 1 - i);
         if (run.joins_after(k, i, taps)) add(k + 1 + i);
     });
@@ -190,13 +190,13 @@ KERNEL small_window(const void* x, const void* grad, void* out, BY_VALUE Paramet
         if (!run.holds(k)) state = p.quick.of(1);  // any tame one will do, since the gradient there is zero
         shared[k] = p.quick.shared(values[k], grads[k], state, own[k], watch);
     });
-    for_each_item<RUN>([&](int k) {
+    unrolled(RUN, [&](int k) {
         auto all_shared = shared[k];
         for_each_tap(run, k, p.mirrored, [&](int tap) { all_shared = all_shared.join(shared[tap]); });
         results[k] = p.quick.gradient(values[k], own[k], all_shared, watch);
     });
 #else
-    for_each_item<RUN>([&](int k) { results[k] = p.quick.result(values[k], window_at(k), watch); });
+    unrolled(RUN, [&](int k) { results[k] = p.quick.result(values[k], window_at(k), watch); });
 #endif
     const int suspects = computed_here(p.quick.trusts(watch) ? 0 : run.count());
     run.store(arrays.out, results);

@@ -8,7 +8,7 @@ template <class A> INLINE A join_team(A state, int team) {
     for (int distance = team / 2; distance; distance /= 2) {
         Pack<int, sizeof(A) / 4> words;
         memcpy(&words, &state, sizeof state);
-        for_each_item<sizeof(A) / 4>([&](int i) { words[i] = __shfl_xor_sync(0xffffffff, words[i], distance); });
+        unrolled(sizeof(A) / 4, [&](int i) { words[i] = __shfl_xor_sync(0xffffffff, words[i], distance); });
         state = settled(state.join(same_bits<A>(&words)));
     }
     return state;

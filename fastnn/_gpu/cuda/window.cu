@@ -95,7 +95,7 @@ INLINE bool compute(const Formula& formula, const Arrays& arrays, const Paramete
 
     box.for_each_pack(p, false, [&](int index, i64 number, int, int end) {
         const auto x = arrays.x.load<T>(number, end);
-        for_each_item([&](int i) {
+        unrolled(PACK, [&](int i) {
             if (i < end) states[index + i] = formula.of(x[i]);
         });
     });
@@ -104,7 +104,7 @@ INLINE bool compute(const Formula& formula, const Arrays& arrays, const Paramete
         // x is read again, from the cache, which is cheaper than a further buffer.
         box.for_each_pack(p, false, [&](int index, i64 number, int, int end) {
             const auto x = arrays.x.load<T>(number, end), grad = arrays.grad.load<T>(number, end);
-            for_each_item([&](int i) {
+            unrolled(PACK, [&](int i) {
                 if (i >= end) return;
                 typename Formula::Watch watch;
                 State& state = states[index + i];
@@ -118,7 +118,7 @@ INLINE bool compute(const Formula& formula, const Arrays& arrays, const Paramete
     box.for_each_pack(p, true, [&](int index, i64 number, int first, int end) {
         const auto x = arrays.x.load<T>(number, end, first);
         Pack<T, PACK> results = REPAIRS ? arrays.out.load<T>(number, end, first) : x;
-        for_each_item([&](int i) {
+        unrolled(PACK, [&](int i) {
             if (i < first || i >= end || (REPAIRS && is_finite(results[i]))) return;
             typename Formula::Watch watch;
             if constexpr (GRADIENT) results[i] = formula.gradient(x[i], own[index + i], states[index + i], watch);
