@@ -1,6 +1,6 @@
 """How an array lies in memory, and the merging of neighbouring axes that an operation treats alike."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
@@ -57,13 +57,13 @@ def inverse(order: Order) -> Order:
     return tuple(map(order.index, range(len(order))))
 
 
-def merge_axes(axes: Iterable[tuple[int, Role]], mergeable: Callable[[Role], bool]) -> list[tuple[int, Role]]:
-    """From (length, role) in memory order, drops axes of length 1 and joins neighbours with one mergeable role."""
+def merge_axes(axes: Iterable[tuple[int, Role]], carried: Role) -> list[tuple[int, Role]]:
+    """From (length, role) in memory order, drops axes of length 1 and joins neighbours whose role is `carried`."""
     merged: list[tuple[int, Role]] = []
     for length, role in axes:
         if length == 1:
             continue
-        if merged and mergeable(role) and mergeable(merged[-1][1]) and role == merged[-1][1]:
+        if merged and role == merged[-1][1] == carried:
             length *= merged.pop()[0]
         merged.append((length, role))
     return merged
@@ -88,28 +88,24 @@ def overlaps_itself(shape: Shape, strides: tuple[int, ...], itemsize: int) -> bo
         return False
 
     # Interleaved axes may still miss each other. Two elements that meet differ first on some axis,
-    # and there one can be moved to index 0. The stand-in array is never read.
-    layout: Any = np.lib.stride_tricks.as_strided(
-        np.empty(1, f"V{itemsize}"), [length for _, length in axes], [stride for stride, _ in axes]
-    )
+    # and there one can be moved to index 0.
+    steps, lengths = zip(*axes, strict=True)
+    array = _unread_array(itemsize, lengths, steps, itemsize)  # at any address but 0
+    return any(_meet(rest[:1], rest[1:]) for rest in (array[(0,) * axis] for axis in range(len(axes))))
+
+
+def share_memory(*pair: tuple[int, Layout]) -> bool:
+    """Whether two arrays, each an address and a layout, have a byte in common."""
+    return _meet(*(_unread_array(address, one.shape, one.strides, one.dtype.itemsize) for address, one in pair))
+
+
+def _unread_array(address: int, shape: Shape, strides: tuple[int, ...], itemsize: int) -> Any:
+    fields = {"shape": shape, "strides": strides, "typestr": f"|V{itemsize}", "data": (address, True), "version": 3}
+    return np.asarray(SimpleNamespace(__array_interface__=fields))
+
+
+def _meet(a: Any, b: Any) -> bool:
     try:
-        for _ in axes:
-            if np.shares_memory(layout[:1], layout[1:], max_work=10**6):  # type: ignore[arg-type]
-                return True
-            layout = layout[0, ...]
-    except np.exceptions.TooHardError:
-        return True
-    return False
-
-
-def share_memory(a: tuple[int, Layout], b: tuple[int, Layout]) -> bool:
-    """Whether two arrays, each an address and a layout, have a byte in common. The stand-ins are never read."""
-
-    def placed(address: int, layout: Layout) -> Any:
-        fields = {"shape": layout.shape, "strides": layout.strides, "typestr": f"|V{layout.dtype.itemsize}"}
-        return np.asarray(SimpleNamespace(__array_interface__=fields | {"data": (address, True), "version": 3}))
-
-    try:
-        return np.shares_memory(placed(*a), placed(*b), max_work=10**6)  # type: ignore[arg-type]
+        return np.shares_memory(a, b, max_work=10**6)  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 from importlib import import_module
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 from fastnn._core.arguments import Shape
 from fastnn._core.backend import Array, Backend, Compute, Kernel
 from fastnn._core.dtypes import DType
+from fastnn._core.layout import byte_bounds
 from fastnn._core.plans import LrnPlan, Plan, StagedPlan
 from fastnn._gpu import stages, window
 from fastnn._gpu.arguments import MOST_STRIDES, Operand, merged
@@ -18,6 +19,7 @@ from fastnn._gpu.driver import Driver
 from fastnn._gpu.variants import PACK_BYTES
 
 _MOST_LAYOUTS = 16  # of its arrays, that a plan keeps launches for
+_extent = lru_cache(256)(byte_bounds)
 
 
 class GpuBackend(Backend):
@@ -31,7 +33,10 @@ class GpuBackend(Backend):
         return self.driver.empty(shape, dtype)
 
     def may_overlap(self, a: Array, b: Array) -> bool:
-        return self.driver.may_overlap(a, b)
+        # By address: CuPy's own test misses two views that came separately from another library.
+        a_low, a_high = _extent(0, a.shape, a.strides, a.itemsize)
+        b_low, b_high = _extent(0, b.shape, b.strides, b.itemsize)
+        return a_low - b_high < self.driver.address(b) - self.driver.address(a) < a_high - b_low
 
     def describe(self, array: Array) -> tuple[Any, ...]:
         if not isinstance(array, self.array_type):  # it was a Python list

@@ -13,13 +13,11 @@ from numpy.lib import NumpyVersion
 from numpy.typing import NDArray
 
 from fastnn._core.backend import Array, Kernel
-from fastnn._core.layout import byte_bounds
 from fastnn._gpu import variants
 from fastnn._gpu.declarations import Fields, Variant, constant, pack
 
 _BLOCK = (constant("indexing.cuh", "THREADS"),)
 _OLDEST_CUPY = "14.1.0"
-_extent = lru_cache(256)(byte_bounds)
 _LOADING = threading.Lock()  # CuPy's first use of NVRTC fails in two threads at once
 
 
@@ -109,12 +107,6 @@ class CupyDriver:
     def allocating(self, allocate: Callable[[int], Array]) -> Any:
         """Within it, new arrays lie in what `allocate` gives for their size in bytes."""
         return cupy.cuda.using_allocator(lambda size: allocate(size).data)
-
-    def may_overlap(self, a: Array, b: Array) -> bool:
-        # By address: CuPy's own test misses two views that came separately from another library.
-        a_low, a_high = _extent(0, a.shape, a.strides, a.itemsize)
-        b_low, b_high = _extent(0, b.shape, b.strides, b.itemsize)
-        return bool(a_low - b_high < self.address(b) - self.address(a) < a_high - b_low)
 
     def using(self, device: int) -> Any:
         return cupy.cuda.Device(device)

@@ -96,10 +96,8 @@ def _join(driver: Driver, plan: ReducePlan, outs: tuple[Operand, ...], slices: i
     team = min(THREADS // min(plan.outputs, 8), ceil_div(slices, _GROUP))
     fields = {"destination": _destination(plan, outs, plan.returns_states), "slices": slices, "team": team}
     fields["block_outputs"] = divisor(THREADS // team)
-    build, blocks = (
-        variant("join_states.cu", Storage(), **_formula(plan, value_type)),
-        ceil_div(plan.outputs, THREADS // team),
-    )
+    build = variant("join_states.cu", Storage(), **_formula(plan, value_type))
+    blocks = ceil_div(plan.outputs, THREADS // team)
     return driver.bind(build, "join_states", blocks, fields, THREADS * 8 * plan.words)
 
 

@@ -38,10 +38,8 @@ def after_activation(backend: Backend, plan: Plan) -> Kernel:
     assert plan.activation
     work = plan.activation.work
     activate = backend.prepare(replace(plan.activation, types=(*plan.types[:-1], work)))
-    kernel, dtype = (
-        backend.prepare(replace(plan, types=(work, plan.types[-1]), activation=None)),
-        np.dtype(work.name.lower()),
-    )
+    kernel = backend.prepare(replace(plan, types=(work, plan.types[-1]), activation=None))
+    dtype = np.dtype(work.name.lower())
 
     def run(*arrays: Array) -> None:
         activate(*arrays[:-1], activated := backend.empty(arrays[0].shape, dtype))

@@ -58,7 +58,7 @@ class Lrn(LocalCall):
         return with_halo(chunks, before, after)
 
     def plan(self, order: Order) -> LrnPlan:
-        merged = merge_axes(((self.shape[axis], self.reach[axis]) for axis in order), lambda reach: reach == (0, 0))
+        merged = merge_axes(((self.shape[axis], self.reach[axis]) for axis in order), carried=(0, 0))
         narrowest = dtypes.working_float(self.types[0], self.types[-1])
         window = math.prod(before + after + 1 for before, after in self.reach)
         return LrnPlan(

@@ -52,7 +52,7 @@ class Pool(LocalCall):
 
     def plan(self, order: Order) -> PoolPlan:
         roles = ((self.full_shape[axis], axis if axis in self.boundaries else None) for axis in order)
-        merged = merge_axes(roles, lambda axis: axis is None)
+        merged = merge_axes(roles, carried=None)
         if all(axis is None for _, axis in merged):  # every pooled axis has length 1, but kernels need one
             merged.insert(0, (1, min(self.boundaries)))
         places = {axis: place for place, (_, axis) in enumerate(merged) if axis is not None}

@@ -191,9 +191,6 @@ class Emulator:
     def address(self, array):
         return array.ctypes.data
 
-    def may_overlap(self, a, b):
-        return np.may_share_memory(a, b)
-
     def device_of(self, array):
         return array.ordinal
 

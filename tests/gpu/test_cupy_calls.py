@@ -10,7 +10,7 @@ import weakref
 import numpy as np
 import pytest
 
-from fastnn._gpu import owners, variants
+from fastnn._gpu import GpuBackend, owners, variants
 from gpu.emulator import DeviceArray, Emulator
 
 cupy = pytest.importorskip("cupy")
@@ -131,8 +131,9 @@ def stream(monkeypatch):
 def test_overlap_goes_by_address():
     first, again = Foreign().__dlpack__(), Foreign().__dlpack__()
     pairs = [(first[:2], again[2:]), (first[:3], again[2:]), (first[:1:-1], again[:2]), (first[:0:-1], again[:2])]
+    backend = GpuBackend(cupy_driver.CupyDriver())
     for order in (1, -1):
-        assert [cupy_driver.CupyDriver().may_overlap(*pair[::order]) for pair in pairs] == [False, True, False, True]
+        assert [backend.may_overlap(*pair[::order]) for pair in pairs] == [False, True, False, True]
 
 
 @pytest.mark.filterwarnings("error")
