@@ -82,6 +82,24 @@ def test_matches_the_reference_whatever_is_left_out(nn, name, data, shape):
     check(getattr(nn, name)(x, **options), name, x, **options)
 
 
+@pytest.mark.parametrize("name", ["reduce_moments", "reduce_var", "reduce_euclidean_norm"])
+@pytest.mark.parametrize("dtype", ["c8", "c16", "f8"])
+def test_short_rows_whose_totals_take_several_tiles(cpu, name, dtype):
+    for width in 93, 187, 373, 511:
+        x = random((64, width), dtype)
+        check(getattr(fastnn, name)(x, 0), name, x, axis=0)
+
+
+@pytest.mark.parametrize("name", ["reduce_sum", "reduce_mean"])
+@pytest.mark.parametrize("dtype", ["f8", "c16"])
+@pytest.mark.parametrize("skipna", [False, True])
+def test_small_terms_are_not_added_one_by_one_to_a_large_one(nn, name, dtype, skipna):
+    for large in np.s_[:4], np.s_[-4:]:
+        x = np.full((8, 512), 0.999 * 2.0**-53, dtype)
+        x[:, large] = 1
+        check(getattr(nn, name)(x, 1, skipna=skipna), name, x, axis=1)
+
+
 @pytest.mark.sampled(together=2)
 @pytest.mark.parametrize("name", ["reduce_moments", "reduce_minmax", "reduce_argmax"])
 @pytest.mark.parametrize("dtype", ["f4", "f8", "u1", "i8"])

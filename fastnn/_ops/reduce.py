@@ -141,7 +141,8 @@ class Reduce(Call):
         """With no gaps, the parts of complex numbers can be one more axis of real ones: kept, or for a norm reduced."""
         if self.name in ("sum", "mean"):
             return self.source.part, result.part, [*axes, (2, 0)]
-        if self.name == "euclidean_norm":
+        inner = math.prod(length for length, _ in itertools.takewhile(lambda axis: not axis[1], reversed(axes)))
+        if self.name == "euclidean_norm" and not 1 < inner < _SMALLEST_BLOCK:  # which would leave a tiny block
             return self.source.part, result, [*axes, (2, 1)]
         return self.source, result, axes
 

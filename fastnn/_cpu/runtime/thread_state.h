@@ -25,6 +25,7 @@ struct ThreadState {
     int team;                              /* that its host has given it, or 0 */
     int workers;                           /* that it has started, as far as fastnn knows */
     int pool_is_lost, pool_outlives_fork;  /* the runtime counts on workers that a fork has left behind */
+    int64_t held_scratch;                  /* of a job that runs others, which then have less */
     int64_t credit, pause_end, pause_cost; /* see note_saving in threads.pyx */
 };
 static inline ThreadState* this_thread(void) {

@@ -18,7 +18,7 @@ cdef extern from "thread_state.h" nogil:
         const HostPool* host
         int team, workers
         bint pool_is_lost, pool_outlives_fork
-        int64_t credit, pause_end, pause_cost
+        int64_t held_scratch, credit, pause_end, pause_cost
     ThreadState* this_thread()
     FloatMode get_float_mode()
     void set_float_mode(FloatMode mode)
@@ -99,7 +99,7 @@ cpdef int available_threads() noexcept nogil:
 
 
 cdef int64_t affordable_threads(int64_t scratch_bytes, int64_t input_bytes) noexcept nogil:
-    return (SCRATCH_BUDGET + input_bytes // 20) // padded_bytes(scratch_bytes)
+    return (SCRATCH_BUDGET + input_bytes // 20 - this_thread().held_scratch) // padded_bytes(scratch_bytes)
 
 
 cdef void before_fork() noexcept nogil:
@@ -169,7 +169,9 @@ cdef class Job:
         team.alone = <int64_t*>(team.taken + team.members * SHARDS_PER_THREAD)
         memset(team.taken, 0, team.members * SHARDS_PER_THREAD)
         if team.members == 1:
+            this_thread().held_scratch += scratch_bytes
             self.work(0, tasks, scratch_of(&team, 0))
+            this_thread().held_scratch -= scratch_bytes
         elif host:
             host.run(host.context, as_member, team.members, &team)
         else:

@@ -85,8 +85,8 @@ template <class E, class Chain, class Total, bool HAS_GAPS, bool IS_SHORT, class
     static constexpr int SIDE = std::min(L, WAYS);  // runs that are read at a time
     static constexpr int LONGEST = [] {             // chain along a run, in vectors
         if (same<Chain, Total> || finds_place<Chain>) return 1 << 20;
-        if (IS_SHORT) return 16;
-        return sizeof(T) == 2 ? 256 / L : 128;  // 16 bits hold the sum of 256 bytes
+        if (IS_SHORT || (WAYS == 1 && is_floating<T>)) return 16;  // the second adds term by term, and not in fours
+        return sizeof(T) == 2 ? 256 / L : 128;                     // 16 bits hold the sum of 256 bytes
     }();
 
     struct Row {

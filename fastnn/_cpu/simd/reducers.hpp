@@ -132,8 +132,8 @@ template <class... Types, class Body> Reducer for_type(ElementType type, Body bo
     return found;
 }
 
-template <template <class> class R, class... Values> Reducer general(const Request& request) {
-    return for_type<Values...>(request.value_type, [&](auto value) {
+template <template <class> class R, class... Values> Reducer general(const Request& request, ElementType value_type) {
+    return for_type<Values...>(value_type, [&](auto value) {
         using S = decltype(value);
         if (request.joins_states) return without_folds<R<Widest<S>>, typename R<Widest<S>>::State>(request);
         using Chain = typename R<S>::Chain;
@@ -143,7 +143,7 @@ template <template <class> class R, class... Values> Reducer general(const Reque
 
 inline Reducer find_general(const Request& request) {
 #define TRY(name, ...) \
-    if (std::string_view(request.formula) == #name) return general<name, __VA_ARGS__>(request);
+    if (std::string_view(request.formula) == #name) return general<name, __VA_ARGS__>(request, request.value_type);
     FOR_EACH_REDUCTION(TRY)
     return {};
 }
@@ -162,8 +162,9 @@ template <template <class> class R> Reducer quick_sum(const Request& r) {
 }
 
 template <template <class> class R> Reducer quick_extreme(const Request& r) {
-    return for_type<int8_t, uint8_t, int16_t, uint16_t, int, i64, Half, BFloat, float, double>(
-        r.element, [&](auto e) { return quick<R<Either<is_half<decltype(e)>, float, decltype(e)>>, decltype(e)>(r); });
+    const ElementType element = r.element == BOOL ? UINT8 : r.element;
+    return for_type<int8_t, uint8_t, int16_t, uint16_t, int, unsigned, i64, Half, BFloat, float, double>(
+        element, [&](auto e) { return quick<R<Either<is_half<decltype(e)>, float, decltype(e)>>, decltype(e)>(r); });
 }
 
 template <template <class> class R> Reducer quick_place(const Request& r) {
@@ -173,13 +174,19 @@ template <template <class> class R> Reducer quick_place(const Request& r) {
 }
 
 template <template <class> class R> Reducer quick_search(const Request& r) {
-    if (size_of(r.element) > 1) return for_type<float>(r.value_type, [&](auto) { return quick<R<float>, float>(r); });
-    Reducer found = quick<R<uint8_t>, uint8_t>(r);
-    found.element = r.element;  // whichever it is, only a byte of 0 is false
+    if (r.value_type == FLOAT32) return quick<R<float>, float>(r);
+    if (r.value_type == FLOAT64 || size_of(r.element) > 4) return {};
+    Reducer found = size_of(r.element) == 1   ? quick<R<uint8_t>, uint8_t>(r)
+                    : size_of(r.element) == 2 ? quick<R<uint16_t>, uint16_t>(r)
+                                              : quick<R<unsigned>, unsigned>(r);
+    found.element = r.element;  // signed or not, only 0 is false
     return found;
 }
 
-template <class R> Reducer quick_variance(const Request& r) {
+template <template <class> class Formula> Reducer quick_variance(const Request& r) {
+    using R = Formula<float>;
+    if (r.element == COMPLEX64)
+        return quick<Formula<Complex<double>>, Complex<float>, Parts<Counted<Powers>>, Parts<Counted<PowerSums>>>(r);
     if (r.element == UINT8 && r.count < BytePowers<int>::MOST_TERMS)
         return quick<R, uint8_t, BytePowers<int>, BytePowers<double>>(r);
     return r.value_type == FLOAT32 ? quick<R, float>(r) : Reducer{};
@@ -191,7 +198,7 @@ template <template <class> class R> Reducer quick_float(const Request& r) {
 }
 
 inline Reducer quick_wrapping_sum(const Request& r) {
-    return for_type<Bool, int8_t, uint8_t, int16_t, uint16_t, int, i64>(r.element, [&](auto e) {
+    return for_type<Bool, int8_t, uint8_t, int16_t, uint16_t, int, unsigned, i64>(r.element, [&](auto e) {
         using E = decltype(e);
         return quick<WrappingSumOf<u64>, E, Sum<Either<sizeof(E) <= 2, TwiceAsWide<E>, u64>>>(r);
     });
@@ -211,15 +218,30 @@ inline Reducer find_quick(const Request& r) {
     if (name == "ArgMaxOf") return quick_place<ArgMaxOf>(r);
     if (name == "AllOf") return quick_search<AllOf>(r);
     if (name == "AnyOf") return quick_search<AnyOf>(r);
-    if (name == "VarianceOf") return quick_variance<VarianceOf<float>>(r);
-    if (name == "StdOf") return quick_variance<StdOf<float>>(r);
-    if (name == "MomentsOf") return quick_variance<MomentsOf<float>>(r);
+    if (name == "VarianceOf") return quick_variance<VarianceOf>(r);
+    if (name == "StdOf") return quick_variance<StdOf>(r);
+    if (name == "MomentsOf") return quick_variance<MomentsOf>(r);
+    return {};
+}
+
+// Masks and 8-bit images under a mask, for which the general loops' lanes are needlessly wide.
+inline Reducer find_for_masked_bytes(const Request& r) {
+    const std::string_view name = r.formula;
+    using B = uint8_t;
+    if (name == "WrappingSumOf") return with_folds<WrappingSumOf<u64>, B, Sum<uint16_t>, Sum<u64>, true>(r);
+    if (name == "MinOf") return general<MinOf, B>(r, UINT8);
+    if (name == "MaxOf") return general<MaxOf, B>(r, UINT8);
+    if (name == "AllOf") return general<AllOf, B>(r, UINT8);
+    if (name == "AnyOf") return general<AnyOf, B>(r, UINT8);
     return {};
 }
 
 // One without `join` if there is none.
 inline Reducer find_reducer(const Request& request) {
-    const Reducer found = request.has_gaps || request.joins_states ? Reducer{} : find_quick(request);
+    Reducer found{};
+    if (request.joins_states) return find_general(request);
+    if (!request.has_gaps) found = find_quick(request);
+    else if (request.element == UINT8 || request.element == BOOL) found = find_for_masked_bytes(request);
     return found.join ? found : find_general(request);
 }
 

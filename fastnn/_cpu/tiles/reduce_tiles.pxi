@@ -91,7 +91,7 @@ cdef class Tiling:
         """Doubles a row until it is long and a multiple of the lanes, as long as a few bands of such rows are left."""
         cdef int64_t row = self.width, longest = min(self.rows // (4 * BAND) * self.width, <int64_t>SHORT_ROW_BYTES)
         cdef int64_t long_run = LONE_RUN_VECTORS * lanes if self.slabs < 4 else LONG_RUN
-        if self.width > 1 or self.rows >= long_run:
+        if self.tiles_across == 1 and (self.width > 1 or self.rows >= long_run):
             while (row * itemsize < SHORT_ROW_BYTES or row % lanes) and row <= longest:
                 row *= 2
         self.interleaved = row // self.width

@@ -19,6 +19,7 @@ cdef enum:
     MOST_ARRAYS = 5  # of a plan
     THREADS_FOR_ONE_TILE = 9  # about the most that its kernels can use, if at a lower pace
     CHAINS_PER_THREAD = 8  # that exist at a time, for they take room
+    CHAIN_BYTES = 80 << 10  # about the most that the jobs of one take
 
 
 @cython.final
@@ -151,5 +152,6 @@ cdef class StagedKernel:
     cdef int threads_for(self, int available, int64_t scratch_bytes, int64_t input_bytes) except -1:
         """With 1, the tiles go one by one, and their kernels have the threads."""
         scratch_bytes += max([(<Job>self.job_for(plan)[0]).scratch_bytes for plan, _ in self.plan.groups[0].stages])
+        scratch_bytes += min(len(self.plan.groups), CHAINS_PER_THREAD) * CHAIN_BYTES
         threads = min(available, self.tiles, affordable_threads(scratch_bytes, input_bytes))
         return threads if 2 * threads >= min(available, THREADS_FOR_ONE_TILE) else 1
