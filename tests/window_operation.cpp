@@ -6,8 +6,8 @@
 using namespace fastnn;
 
 struct Loops : RowLoopsOf<Both<Extreme<float, true>, Counted<Sum<float>>>> {
-    void join(const Target& t, const Tile& source, Window w, i64 ahead) const override {
-        if (t.step == STORE) return RowLoopsOf::join(t, source, w, ahead);
+    void compute_windows(const Target& t, const View& source, Window w, i64 ahead) const override {
+        if (t.step == STORE) return RowLoopsOf::compute_windows(t, source, w, ahead);
         for_each_window<2>(t, source, w, ahead, [](auto& states, auto& rows, auto at) {
             finish(rows, at,
                    [&](int v) { return states[v].first.value - states[v].second.values.sum / states[v].second.count; });

@@ -87,7 +87,7 @@ class GpuBackend(Backend):
 
     def bind(self, plan: Plan, arrays: tuple[Array, ...]) -> Kernel:
         """The launches for arrays that lie like these."""
-        if all(self.is_addressable(array) for array in arrays):  # here, `map` names the engine
+        if all(self.is_addressable(array) for array in arrays):
             layouts = ((array.shape, array.strides, array.itemsize, self.address(array)) for array in arrays)
             operands = (Operand.of(type, *layout) for type, layout in zip(plan.types, layouts, strict=True))
             launch: Kernel = import_module(f"fastnn._gpu.{plan.engine}").prepare(self.driver, plan, *operands)

@@ -102,8 +102,8 @@ class LongWindow:
     def bind_pass(
         self, name: str, extents: Shape, axis: int, piece: int, size: int, low: int = 0, high: int = 0, first: int = 0
     ) -> Kernel:
-        fields = {"volume": math.prod(extents), "piece_places": piece, "largest": size, "low": low, "high": high}
-        lines = {"places": divisor(extents[axis]), "columns": divisor(strides_of(extents)[axis]), "is_first": first}
+        fields = {"volume": math.prod(extents), "piece_positions": piece, "largest": size, "low": low, "high": high}
+        lines = {"positions": divisor(extents[axis]), "columns": divisor(strides_of(extents)[axis]), "is_first": first}
         return self.driver.bind(self.build, name, blocks_for(math.prod(extents)), fields | lines)
 
     def empty(self, box: Box) -> Array:

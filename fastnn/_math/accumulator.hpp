@@ -55,7 +55,7 @@ template <class A, class Distance> INLINE A moved(A state, Distance distance) {
 }
 
 // The base of an accumulator that joins as A does, but takes other terms.
-template <class A, class Self> struct Like : A {
+template <class A, class Self> struct JoinsAs : A {
     static INLINE Self identity() { return {{A::identity()}}; }
     INLINE Self join(const Self& other) const { return {{A::join(other)}}; }
 };

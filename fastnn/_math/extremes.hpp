@@ -27,7 +27,7 @@ template <class T, bool LARGEST> struct Extreme {
 };
 
 // Of the values' bits, less the sign of a floating one: so only a zero gives 0.
-template <class S, bool LARGEST> struct ExtremeBits : Like<Extreme<UInt<S>, LARGEST>, ExtremeBits<S, LARGEST>> {
+template <class S, bool LARGEST> struct ExtremeBits : JoinsAs<Extreme<UInt<S>, LARGEST>, ExtremeBits<S, LARGEST>> {
     using Input = S;
     template <class V> static INLINE ExtremeBits of(V value) {
         if constexpr (is_complex<S>) return {{{(bits_of(value.real) | bits_of(value.imag)) << 1}}};
@@ -72,7 +72,7 @@ template <class T> struct FirstHighest {
 
 // The same of values, whose own place is 0 until they are moved.
 template <class S, bool LARGEST, class T = Int<S>>
-struct FirstExtreme : Like<FirstHighest<T>, FirstExtreme<S, LARGEST, T>> {
+struct FirstExtreme : JoinsAs<FirstHighest<T>, FirstExtreme<S, LARGEST, T>> {
     using Input = S;
     static INLINE FirstExtreme of(Vec<S> value) { return {{{cast<T>(rank_of<S, LARGEST>(value)), Vec<T>{}}}}; }
 };

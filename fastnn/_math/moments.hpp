@@ -29,7 +29,7 @@ INLINE Powers settled(Powers state) {
 }
 
 // The same for any number of values: their sum is the first, and that of their squares the second.
-struct PowerSums : Like<Both<Compensated<double>, Compensated<double>>, PowerSums> {
+struct PowerSums : JoinsAs<Both<Compensated<double>, Compensated<double>>, PowerSums> {
     static INLINE PowerSums from(Powers chain) {
         chain = settled(chain);
         return {{{Compensated<double>::of(chain.sum), {chain.upper, chain.squares}}}};

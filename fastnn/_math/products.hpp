@@ -56,7 +56,7 @@ template <class S> INLINE Factors<S> settled(Factors<S> state) {
 }
 
 // For any number of factors: its mantissa stays near that of the latest.
-template <class S> struct Product : Like<Factors<S>, Product<S>> {
+template <class S> struct Product : JoinsAs<Factors<S>, Product<S>> {
     template <class Narrower> static INLINE Product from(Factors<Narrower> chain) {
         return {{{chain.mantissa, chain.exponent}}};
     }

@@ -168,7 +168,7 @@ template <class S> struct StdOf : VarianceOf<S> {
 };
 
 // The deviations' own mean is good enough for a variance, but not where values cancel or are infinite.
-struct Moments : Like<Both<MeanState, ScaledDeviations>, Moments> {
+struct Moments : JoinsAs<Both<MeanState, ScaledDeviations>, Moments> {
     template <class Chain> static INLINE Moments from(Chain chain) { return {{Both::from(chain)}}; }
     template <class A> static INLINE Moments from(Counted<A> powers) {
         const auto sum = WideSum<Exact>::from(widened<PowerSums>(powers.values).first);

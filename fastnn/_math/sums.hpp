@@ -18,7 +18,7 @@ template <class T> struct Sum {
 };
 template <class T> constexpr bool ignores_zeros<Sum<T>> = true;
 
-template <class T> struct SumOfSquares : Like<Sum<T>, SumOfSquares<T>> {
+template <class T> struct SumOfSquares : JoinsAs<Sum<T>, SumOfSquares<T>> {
     static INLINE SumOfSquares of(Vec<T> value) { return {{{value * value}}}; }
 };
 template <class T> constexpr bool ignores_zeros<SumOfSquares<T>> = true;

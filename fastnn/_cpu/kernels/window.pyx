@@ -20,7 +20,7 @@ from fastnn._cpu.tiles.boxes cimport (
 )
 from fastnn._cpu.tiles.operand cimport FLOAT32, FLOAT64, MAX_RANK, ElementType, Operand, size_of
 from fastnn._cpu.tiles.window_tiles cimport (
-    Extended, Span, Tile, copy_part, in_place, is_slice, packed, read_runs, real, rows, shaped, slice_of, view_of,
+    Extended, Span, View, as_view, copy_part, in_place, is_slice, packed, read_runs, real, shaped, slice_of, typed,
 )
 
 from math import prod
@@ -38,20 +38,20 @@ cdef extern from "window_rows.hpp" namespace "fastnn" nogil:
     cdef struct Target:
         Step step
         bint is_marking
-        Tile to, x, grad, own
+        View to, x, grad, own
         const void* in_arrays[3]
     cdef cppclass RowLoops:
         int fields
         RowLoops* of_halves
-        void slide(const Target&, const Tile& source, Window, const Tile& strips)
+        void slide(const Target&, const View& source, Window, const View& strips)
         bint has_left_range()
-    Target storing(Tile to)
-    int64_t strip_size(int64_t lines, int64_t places, int64_t columns)
+    Target storing(View to)
+    int64_t strip_size(int64_t lines, int64_t positions, int64_t columns)
 
 cdef extern from "lrn_rows.hpp" namespace "fastnn":
     cdef struct LrnConstants "fastnn::Lrn<double>":
         double scale, bias, beta, head, tail, lowest, highest, weight
-    RowLoops* new_lrn_loops(ElementType precision, ElementType held, const LrnConstants&, bint is_gradient) except +
+    RowLoops* new_lrn_loops(ElementType precision, ElementType x_type, const LrnConstants&, bint is_gradient) except +
 
 ROW = 4096  # elements that a tile has side by side, if there is room
 LEAST_TILE = {1: 16384, 2: 3584}  # elements, by the number of rounds: between two, a tile stays in one strip
@@ -66,21 +66,26 @@ cdef struct Pass:
     int axis
     int64_t before, after, block
     bint is_long
-    int64_t piece  # the most places of a long pass's source that there is room for
+    int64_t piece  # the most positions of a long pass's source that there is room for
     Span source, results, ends, table
 
 # What a thread knows about its present tile.
 cdef struct State:
     Box x_box, own_box  # that their buffers hold
-    Tile out, strips
+    View out, strips
     bint is_marking, keeps_own
 
 
 def lrn(plan, Operand x, Operand out):
-    return lrn_grad(plan, x, None, out)
+    return lrn_job(plan, x, None, out)
 
 
 def lrn_grad(plan, Operand x, Operand grad, Operand out):
+    return lrn_job(plan, x, grad, out)
+
+
+cdef WindowJob lrn_job(plan, Operand x, Operand grad, Operand out):
+    """The narrowest precision's job, which holds the next wider one's."""
     job = None
     for precision in reversed(plan.precisions):
         loops = new_lrn_loops(precision, x.type, constants(plan, precision)._asdict(), grad is not None)
@@ -138,7 +143,7 @@ cdef class WindowJob(Job):
         self.whole.rank = self.tile.rank = len(axes)
         for axis, extent in enumerate(tiling.tile):
             self.whole.extent[axis], self.tile.extent[axis] = axes[axis][0], extent
-        # No tile of a half type is staged, so each must be a slice of a dense array.
+        # No tile of a half type is buffered, so each must be a slice of a dense array.
         are_slices = len(axes) <= 2 or (len(axes) == 3 and self.passes[0].axis > 0)
         are_alike = x.type == out.type and (grad is None or grad.type == x.type)
         self.may_read_halves = self.own_loops.of_halves != NULL and are_slices and are_alike
@@ -148,7 +153,7 @@ cdef class WindowJob(Job):
 
     cdef int lay_out(self, tiling, axes, int64_t size, int64_t state_bytes) except -1:
         """Passes write to two buffers by turns. Their boxes only shrink, so the first two set the sizes."""
-        cdef int64_t used = 0, in_tables = 0, strip = 0, length, places
+        cdef int64_t used = 0, in_tables = 0, strip = 0, length, positions
         self.last, self.has_long_pass = len(tiling.passes) - 1, False
         self.between = -1 if self.grad is None else self.last // 2
         sizes = [prod(one.box) for one in tiling.passes]
@@ -163,8 +168,8 @@ cdef class WindowJob(Job):
             p.axis, p.before, p.after, box, p.is_long, p.block = planned
             p.source, p.results = (even, odd) if number % 2 else (odd, even)
             p.piece, length = box[p.axis], axes[p.axis][0]
-            places = 2 * p.piece if p.is_long else p.piece + p.before + p.after
-            strip = max(strip, strip_size(prod(box[:p.axis]), places, prod(box[p.axis + 1:])))
+            positions = 2 * p.piece if p.is_long else p.piece + p.before + p.after
+            strip = max(strip, strip_size(prod(box[:p.axis]), positions, prod(box[p.axis + 1:])))
             if p.is_long:
                 p.ends, self.has_long_pass = take(&used, 2 * sizes[number]), True
             if p.block:
@@ -183,12 +188,12 @@ cdef class WindowJob(Job):
         self.tables, self.has_marked = Scratch(memory, memory + self.table_bytes), False
         for number in range(self.last + 1):
             if self.passes[number].block:
-                has_run = has_run and self.fill(number)
-        has_run = has_run and self.fill(RESULT)
+                has_run = has_run and self.run_tiles(number)
+        has_run = has_run and self.run_tiles(RESULT)
         PyMem_RawFree(memory)
         return has_run and (not self.has_marked or self.wider.compute())
 
-    cdef bint fill(self, int what) noexcept nogil:
+    cdef bint run_tiles(self, int what) noexcept nogil:
         cdef Box whole, tile
         self.filling, self.starts_marking = what, self.has_marked
         self.find_extents(what, &whole, &tile)
@@ -213,18 +218,18 @@ cdef class WindowJob(Job):
 
     cdef void work(self, int64_t first, int64_t last, Scratch scratch) noexcept nogil:
         if self.precision == FLOAT32:
-            self.compute_tiles(first, last, view_of(scratch, <float*>NULL, self.loops.fields))
+            self.compute_tiles(first, last, typed(scratch, <float*>NULL, self.loops.fields))
         elif self.precision == FLOAT64:
-            self.compute_tiles(first, last, view_of(scratch, <double*>NULL, self.loops.fields))
+            self.compute_tiles(first, last, typed(scratch, <double*>NULL, self.loops.fields))
         else:
-            self.compute_tiles(first, last, view_of(scratch, <Extended*>NULL, self.loops.fields))
+            self.compute_tiles(first, last, typed(scratch, <Extended*>NULL, self.loops.fields))
 
     cdef void compute_tiles(self, int64_t first, int64_t last, real[:, ::1] scratch) noexcept nogil:
         cdef Box whole, extents, tile
         cdef State state
         cdef int64_t number
         self.find_extents(self.filling, &whole, &extents)
-        state.strips = rows(shaped(scratch, self.strips, 3, 1, (self.strips.stop - self.strips.start) // 3))
+        state.strips = as_view(shaped(scratch, self.strips, 3, 1, (self.strips.stop - self.strips.start) // 3))
         state.x_box.start[0] = state.x_box.extent[0] = 0
         for number in range(first, last):
             find_tile(&tile, &whole, &extents, number)
@@ -248,15 +253,15 @@ cdef class WindowJob(Job):
 
         cdef const Pass* p = &self.passes[self.last]
         state.out = in_place(self.out, whole, tile, p.axis, self.stored)
-        cdef bint is_staged = self.is_repair or state.out.data == NULL
-        if is_staged:
-            state.out = rows(packed(scratch, p.results, tile, p.axis))
+        cdef bint is_buffered = self.is_repair or state.out.data == NULL
+        if is_buffered:
+            state.out = as_view(packed(scratch, p.results, tile, p.axis))
         self.evaluate(self.last, tile, scratch, state)
         if self.loops.has_left_range() and not state.is_marking:
             return False
         if self.is_repair:
             self.keep_finite(tile, scratch, True)
-        if is_staged:
+        if is_buffered:
             write_box(self.out, whole, tile, &scratch[0, p.results.start], self.precision)
         return True
 
@@ -279,22 +284,23 @@ cdef class WindowJob(Job):
         cdef const Pass* p = &self.passes[number]
         cdef int axis = p.axis
         cdef int64_t first = box.start[axis] - p.before, offset = locate(box, 0, &self.whole)
-        cdef Tile source
+        cdef View source
         cdef Window window
         cdef Box with_halo
         if p.is_long:
-            source = rows(self.shortened_source(number, box, &window, scratch, state))
+            source = as_view(self.shortened_source(number, box, &window, scratch, state))
         else:
-            self.cut(&with_halo, box, axis, first, box.start[axis] + box.extent[axis] + p.after)
+            self.clip(&with_halo, box, axis, first, box.start[axis] + box.extent[axis] + p.after)
             source = self.source(number, &with_halo, scratch, state)
             window = Window(first - with_halo.start[axis], p.before + 1 + p.after, number == 0)
 
-        cdef Target target = storing(state.out if number == self.last else rows(packed(scratch, p.results, box, axis)))
+        cdef View to = state.out if number == self.last else as_view(packed(scratch, p.results, box, axis))
+        cdef Target target = storing(to)
         if number == self.between:
             target.step, target.grad = BETWEEN_ROUNDS, self.fetch_grad(box, axis, scratch)
             target.in_arrays[2] = self.grad.address(offset)
             if state.keeps_own:
-                target.own = rows(packed(scratch, self.own_buffer, box, axis))
+                target.own = as_view(packed(scratch, self.own_buffer, box, axis))
                 copy_box(&state.own_box, box)
         elif number == self.last:
             target.step = FINISH
@@ -305,46 +311,46 @@ cdef class WindowJob(Job):
             target.in_arrays[0], target.in_arrays[1] = self.x.address(offset), self.out.address(offset)
         self.loops.slide(target, source, window, state.strips)
 
-    cdef Tile source(self, int number, const Box* box, real[:, ::1] scratch, State* state) noexcept nogil:
+    cdef View source(self, int number, const Box* box, real[:, ::1] scratch, State* state) noexcept nogil:
         """What a pass joins."""
         if number == 0:
             return self.fetch_x(box, self.passes[0].axis, scratch, state)
         self.evaluate(number - 1, box, scratch, state)
-        return rows(packed(scratch, self.passes[number].source, box, self.passes[number].axis))
+        return as_view(packed(scratch, self.passes[number].source, box, self.passes[number].axis))
 
-    cdef void cut(self, Box* to, const Box* box, int axis, int64_t start, int64_t stop) noexcept nogil:
-        """The box with other places along one axis, as far as the array has them."""
+    cdef void clip(self, Box* to, const Box* box, int axis, int64_t start, int64_t stop) noexcept nogil:
+        """The box with other positions along one axis, as far as the array has them."""
         copy_box(to, box)
         to.start[axis] = max(start, 0)
         to.extent[axis] = max(min(stop, self.whole.extent[axis]) - to.start[axis], 0)
 
-    cdef Tile fetch_x(self, const Box* box, int axis, real[:, ::1] scratch, State* state) noexcept nogil:
-        cdef Tile x = in_place(self.x, &self.whole, box, axis, self.stored)
+    cdef View fetch_x(self, const Box* box, int axis, real[:, ::1] scratch, State* state) noexcept nogil:
+        cdef View x = in_place(self.x, &self.whole, box, axis, self.stored)
         if x.data:
             return x
         if not is_slice(box, &state.x_box, axis):
             read_runs(self.x, &self.whole, box, scratch[0, self.x_buffer.start:], self.precision, self.precision)
             copy_box(&state.x_box, box)
-        return rows(slice_of(scratch, self.x_buffer, &state.x_box, box, axis))
+        return as_view(slice_of(scratch, self.x_buffer, &state.x_box, box, axis))
 
-    cdef Tile fetch_grad(self, const Box* box, int axis, real[:, ::1] scratch) noexcept nogil:
+    cdef View fetch_grad(self, const Box* box, int axis, real[:, ::1] scratch) noexcept nogil:
         """It is rounded to the result's type first."""
-        cdef Tile grad = in_place(self.grad, &self.whole, box, axis, self.stored)
+        cdef View grad = in_place(self.grad, &self.whole, box, axis, self.stored)
         if grad.data and self.out.type == self.stored:
             return grad
         read_runs(self.grad, &self.whole, box, scratch[0, self.grad_buffer.start:], self.out.type, self.precision)
-        return rows(packed(scratch, self.grad_buffer, box, axis))
+        return as_view(packed(scratch, self.grad_buffer, box, axis))
 
-    cdef Tile fetch_own(self, const Box* box, int axis, real[:, ::1] scratch, State* state) noexcept nogil:
+    cdef View fetch_own(self, const Box* box, int axis, real[:, ::1] scratch, State* state) noexcept nogil:
         if is_slice(box, &state.own_box, axis):
-            return rows(slice_of(scratch, self.own_buffer, &state.own_box, box, axis))
+            return as_view(slice_of(scratch, self.own_buffer, &state.own_box, box, axis))
         copy_part(scratch[:, self.grad_buffer.start:], box, scratch[:, self.own_buffer.start:], &state.own_box, box)
-        return rows(packed(scratch, self.grad_buffer, box, axis))
+        return as_view(packed(scratch, self.grad_buffer, box, axis))
 
     cdef real[:, :, :, ::1] shortened_source(
         self, int number, const Box* box, Window* window, real[:, ::1] scratch, State* state
     ) noexcept nogil:
-        """For a long pass. The places that all the windows of a box hold become one, between those that some hold.
+        """For a long pass. The positions that all the windows of a box hold become one, between those that some hold.
 
         So for the windows 10..99, 11..100 and 12..101, the source is 10, 11, (12..99), 100, 101, with three taps.
         """
@@ -352,20 +358,20 @@ cdef class WindowJob(Job):
         cdef int axis = p.axis
         cdef int64_t extent = box.extent[axis], first = box.start[axis] - p.before, last = box.start[axis] + p.after
         cdef Box head, tail
-        self.cut(&head, box, axis, first, first + extent - 1)
-        self.cut(&tail, box, axis, last + 1, last + extent)
+        self.clip(&head, box, axis, first, first + extent - 1)
+        self.clip(&tail, box, axis, last + 1, last + extent)
         cdef int64_t middle = head.extent[axis]
         cdef real[:, :, :, ::1] ends = shaped(
             scratch, p.ends, volume_between(box, 0, axis), middle + 1 + tail.extent[axis], stride_of(box, axis))
         cdef Window copy = Window(0, 1, number == 0)
         if head.extent[axis]:
             source = self.source(number, &head, scratch, state)
-            self.loops.slide(storing(rows(ends[:, :, :middle])), source, copy, state.strips)
+            self.loops.slide(storing(as_view(ends[:, :, :middle])), source, copy, state.strips)
         if tail.extent[axis]:
             source = self.source(number, &tail, scratch, state)
-            self.loops.slide(storing(rows(ends[:, :, middle + 1:])), source, copy, state.strips)
+            self.loops.slide(storing(as_view(ends[:, :, middle + 1:])), source, copy, state.strips)
 
-        cdef Target total = storing(rows(ends[:, :, middle:middle + 1]))
+        cdef Target total = storing(as_view(ends[:, :, middle:middle + 1]))
         cdef int64_t start = max(first + extent - 1, 0), stop = min(last + 1, self.whole.extent[axis])
         cdef int64_t low = 0, high = 0  # the middle's whole blocks
         if p.block:  # the array's last block may be short
@@ -383,27 +389,28 @@ cdef class WindowJob(Job):
         self, Target* total, int number, const Box* box, int64_t start, int64_t stop, bint from_table,
         real[:, ::1] scratch, State* state,
     ) noexcept nogil:
-        """Joins the places from start to stop of a pass's source, or of its table, into one."""
+        """Joins the positions from start to stop of a pass's source, or of its table, into one."""
         cdef const Pass* p = &self.passes[number]
         cdef Box piece, table, unused
-        cdef Tile source
+        cdef View source
         while start < stop:
-            self.cut(&piece, box, p.axis, start, min(start + p.piece, stop))
+            self.clip(&piece, box, p.axis, start, min(start + p.piece, stop))
             if from_table:
                 self.find_extents(number, &table, &unused)
                 copy_part(scratch[:, p.source.start:], &piece, self.table_of(p, scratch), &table, &piece)
-                source = rows(packed(scratch, p.source, &piece, p.axis))
+                source = as_view(packed(scratch, p.source, &piece, p.axis))
             else:
                 source = self.source(number, &piece, scratch, state)
-            self.loops.slide(total[0], source, Window(0, source.places, number == 0 and not from_table), state.strips)
-            total.step, start = JOIN_INTO, start + source.places
+            everything = Window(0, source.positions, number == 0 and not from_table)
+            self.loops.slide(total[0], source, everything, state.strips)
+            total.step, start = JOIN_INTO, start + source.positions
 
     cdef void fill_table(self, const Box* tile, const Box* table, real[:, ::1] scratch, State* state) noexcept nogil:
         cdef const Pass* p = &self.passes[self.filling]
-        cdef Target total = storing(rows(packed(scratch, p.ends, tile, p.axis)))
+        cdef Target total = storing(as_view(packed(scratch, p.ends, tile, p.axis)))
         cdef int64_t start = tile.start[p.axis] * p.block, stop = min(start + p.block, self.whole.extent[p.axis])
         self.join_pieces(&total, self.filling, tile, start, stop, False, scratch, state)
         copy_part(self.table_of(p, scratch), table, scratch[:, p.ends.start:], tile, tile)
 
     cdef real[:, ::1] table_of(self, const Pass* p, real[:, ::1] like) noexcept nogil:
-        return view_of(self.tables, &like[0, 0], self.loops.fields)[:, p.table.start:p.table.stop]
+        return typed(self.tables, &like[0, 0], self.loops.fields)[:, p.table.start:p.table.stop]

@@ -10,6 +10,10 @@
 
 namespace fastnn {
 
+// With power = (bias + scale * the window's sum of x * x) ** -beta, and the formulas of _math/lrn.hpp:
+//   forward, at FINISH:           y = x * power
+//   gradient, BETWEEN_ROUNDS:     own = grad * power, and shared = own * x / norm for the second round to sum
+//   gradient, at FINISH:          dx = own - 2 * beta * scale * x * the mirrored window's sum of shared
 template <class T, class S = T> struct LrnLoops : RowLoopsOf<SumOfSquares<T>, S> {
     using Base = RowLoopsOf<SumOfSquares<T>, S>;
     using Base::element;
@@ -29,7 +33,7 @@ template <class T, class S = T> struct LrnLoops : RowLoopsOf<SumOfSquares<T>, S>
 
     // Calls use(norms, powers, rows, at) for a few vectors at a time. A lane's power never depends on its neighbours.
     template <int ARRAYS, bool IS_USUAL = false, class Use>
-    INLINE void for_each_power(const Target& t, const Tile& source, Window w, i64 ahead, Use use) const {
+    INLINE void for_each_power(const Target& t, const View& source, Window w, i64 ahead, Use use) const {
         const Lrn<Real> lrn = constants;
         const int quarters = IS_USUAL || lrn.beta == 0.75 ? 3 : lrn.beta == 0.5 ? 2 : lrn.beta == 1 ? 4 : 0;
         const bool may_be_low = !IS_USUAL && lrn.bias < lrn.lowest;
@@ -71,10 +75,10 @@ template <class T, class S = T> struct LrnLoops : RowLoopsOf<SumOfSquares<T>, S>
         if (any(too_low)) std::feraiseexcept(FE_UNDERFLOW);
     }
 
-    void join(const Target& t, const Tile& source, Window w, i64 ahead) const override {
+    void compute_windows(const Target& t, const View& source, Window w, i64 ahead) const override {
         const Lrn<Real> lrn = constants;
         if (t.step == STORE) {
-            Base::join(t, source, w, ahead);
+            Base::compute_windows(t, source, w, ahead);
         } else if (t.step == BETWEEN_ROUNDS) {
             const auto highest = Lrn<Real>::template as<Vec<T>>(lrn.highest);
             for_each_power<3>(t, source, w, ahead, [&](auto& norms, auto& terms, auto& rows, auto at) INLINED {
@@ -91,7 +95,7 @@ template <class T, class S = T> struct LrnLoops : RowLoopsOf<SumOfSquares<T>, S>
                     return lrn.gradient(at(rows[v].own), element(at, rows[v].x), shared[v].sum);
                 });
             });
-        } else {
+        } else {  // forward
             for_each_power<2>(t, source, w, ahead, [&](auto&, auto& powers, auto& rows, auto at) INLINED {
                 Base::finish(rows, at, [&](int v) INLINED { return lrn.result(element(at, rows[v].x), powers[v]); });
             });
@@ -99,13 +103,13 @@ template <class T, class S = T> struct LrnLoops : RowLoopsOf<SumOfSquares<T>, S>
     }
 };
 
-inline RowLoops* new_lrn_loops(ElementType precision, ElementType held, const Lrn<double>& c, bool is_gradient) {
+inline RowLoops* new_lrn_loops(ElementType precision, ElementType x_type, const Lrn<double>& c, bool is_gradient) {
     if (precision == EXTENDED) return new LrnLoops<Extended>(c, is_gradient);
     if (precision == FLOAT64) return new LrnLoops<double>(c, is_gradient);
     RowLoops* const loops = new LrnLoops<float>(c, is_gradient);
     // With a small bias, rounding to float16 can raise the flags that the steps are watched by.
-    if (held == FLOAT16 && c.bias >= 1) loops->of_halves = new LrnLoops<float, Half>(c, is_gradient);
-    if (held == BFLOAT16) loops->of_halves = new LrnLoops<float, BFloat>(c, is_gradient);
+    if (x_type == FLOAT16 && c.bias >= 1) loops->of_halves = new LrnLoops<float, Half>(c, is_gradient);
+    if (x_type == BFLOAT16) loops->of_halves = new LrnLoops<float, BFloat>(c, is_gradient);
     return loops;
 }
 

@@ -22,7 +22,7 @@ template <class A> INLINE Counted<A> join_terms(const Counted<A>& a, const Count
 }
 
 // The sums of bytes and of their squares, in integers, and then in doubles: both are exact.
-template <class T> struct BytePowers : Like<Both<Sum<T>, Sum<T>>, BytePowers<T>> {
+template <class T> struct BytePowers : JoinsAs<Both<Sum<T>, Sum<T>>, BytePowers<T>> {
     static constexpr int64_t MOST_TERMS = int64_t(1) << 37;
     static INLINE BytePowers of(Vec<T> value) {
         const auto halves = (Vec<uint16_t>)value;

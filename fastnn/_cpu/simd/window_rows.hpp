@@ -8,20 +8,21 @@
 
 namespace fastnn {
 
-constexpr i64 MOST_TAPS = 16;           // that are joined one by one
-constexpr i64 NARROW = 16;              // fewer adjacent elements than this are not worth a row of their own
-constexpr i64 STRIP = 4096, BAND = 32;  // the elements of a strip, which stays in cache, and its fewest columns
+constexpr i64 MOST_TAPS = 16;  // that are joined one by one
+constexpr i64 NARROW = 16;     // fewer adjacent elements than this are not worth a row of their own
+constexpr i64 STRIP = 4096,
+              STRIP_COLUMNS = 32;  // the elements of a strip, which stays in cache, and its fewest columns
 
-// A view of [field, line, place, column]. Its start and its steps are in elements.
-struct Tile {
+// A view of [field, line, position, column]. Its start and its steps are in elements.
+struct View {
     void* data;
-    i64 start, lines, places, columns, field_step, line_step, place_step;
-    template <class E> INLINE E* row(i64 line, i64 place) const {
-        return (E*)data + start + line * line_step + place * place_step;
+    i64 start, lines, positions, columns, field_step, line_step, position_step;
+    template <class E> INLINE E* row(i64 line, i64 position) const {
+        return (E*)data + start + line * line_step + position * position_step;
     }
 };
 
-// The window of place i holds the `taps` places of the source from first + i on, as far as they exist.
+// The window of position i holds the `taps` positions of the source from first + i on, as far as they exist.
 struct Window {
     i64 first, taps;
     bool of_elements;  // the source holds those, and not yet accumulators
@@ -32,14 +33,15 @@ enum Step { STORE, JOIN_INTO, BETWEEN_ROUNDS, FINISH };
 struct Target {
     Step step;
     bool is_marking;  // a result that may have left the range is to be NaN
-    Tile to, x, grad, own;
+    View to, x, grad, own;
     const void* in_arrays[3];  // where the box starts in x, the result and the gradient; what follows is prefetched
 };
-inline Target storing(Tile to) { return {STORE, false, to, to, to, to, {}}; }
+inline Target storing(View to) { return {STORE, false, to, to, to, to, {}}; }
 
-// The room for each of three strips, with lines of so many places, their halo included.
-inline i64 strip_size(i64 lines, i64 places, i64 columns) {
-    const i64 all = lines * (places * columns + NARROW), one_band = places * std::min(columns, BAND) + NARROW;
+// The room for each of three strips, with lines of so many positions, their halo included.
+inline i64 strip_size(i64 lines, i64 positions, i64 columns) {
+    const i64 all = lines * (positions * columns + NARROW),
+              one_band = positions * std::min(columns, STRIP_COLUMNS) + NARROW;
     return std::max(std::min(all, STRIP), one_band) / NARROW * NARROW + 4 * NARROW;
 }
 
@@ -48,11 +50,11 @@ struct RowLoops {
     int fields;
     RowLoops* of_halves = nullptr;  // perhaps the same for tiles of a half type
     virtual ~RowLoops() { delete of_halves; }
-    virtual void slide(const Target&, const Tile& source, Window, const Tile& strips) const = 0;
+    virtual void slide(const Target&, const View& source, Window, const View& strips) const = 0;
     virtual bool has_left_range() const { return false; }  // since the last look
 };
 
-// A is the accumulator, and S the type of the elements in the arrays' tiles. An operation overrides `join`.
+// A is the accumulator, and S the type of the elements in the arrays' tiles. An operation overrides `compute_windows`.
 template <class A, class S = typename A::Lane> struct RowLoopsOf : RowLoops {
     using T = typename A::Lane;
     static constexpr int L = lanes<T>, GROUP = L > 1 ? 4 : 1;  // vectors that are worked on together
@@ -64,37 +66,39 @@ template <class A, class S = typename A::Lane> struct RowLoopsOf : RowLoops {
     RowLoopsOf() { fields = FIELDS<A>; }
 
     // Short windows across wide rows are joined where they lie. The others go through strips, a few lines at a time.
-    void slide(const Target& t, const Tile& source, Window w, const Tile& strips) const override {
+    void slide(const Target& t, const View& source, Window w, const View& strips) const override {
         const bool has_step = t.step >= BETWEEN_ROUNDS;
         if (w.taps == 1 && !has_step) return copy(t.to, source, w.of_elements, t.step);
         if (w.taps <= MOST_TAPS && source.columns >= NARROW && t.step != JOIN_INTO) {
-            const i64 places_ahead = w.first + w.taps + GROUP - 1 + STRIP / 2 / t.x.place_step;
-            return join(t, source, w, places_ahead * t.x.place_step);
+            const i64 positions_ahead = w.first + w.taps + GROUP - 1 + STRIP / 2 / t.x.position_step;
+            return compute_windows(t, source, w, positions_ahead * t.x.position_step);
         }
-        const i64 places = t.to.places, next_tile = t.x.lines > 1 ? t.x.lines * t.x.line_step : places * t.x.place_step;
-        const bool is_narrow = L > 1 && places == source.places && places * source.columns < NARROW;
-        const i64 padded = is_narrow ? places : places + w.taps - 1, unit = is_narrow ? 1 : L;
-        const i64 band = std::min(source.columns, std::max<i64>(STRIP / padded / BAND, 1) * BAND);
+        const i64 positions = t.to.positions,
+                  next_tile = t.x.lines > 1 ? t.x.lines * t.x.line_step : positions * t.x.position_step;
+        const bool is_narrow = L > 1 && positions == source.positions && positions * source.columns < NARROW;
+        const i64 padded = is_narrow ? positions : positions + w.taps - 1, unit = is_narrow ? 1 : L;
+        const i64 band = std::min(source.columns, std::max<i64>(STRIP / padded / STRIP_COLUMNS, 1) * STRIP_COLUMNS);
         const i64 pitch = (padded * band + unit - 1) / unit * unit, batch = std::max<i64>(STRIP / pitch, 1);
         for (i64 line = 0; line < source.lines; line += batch)
             for (i64 column = 0; column < source.columns; column += band) {
                 const i64 lines = std::min(batch, source.lines - line), width = std::min(band, source.columns - column);
                 Target target = t;
-                Tile part = source;
-                for (Tile* one : {&part, &target.to, &target.x, &target.grad, &target.own})
+                View part = source;
+                for (View* one : {&part, &target.to, &target.x, &target.grad, &target.own})
                     one->start += line * one->line_step + column, one->lines = lines, one->columns = width;
                 // Each line's own elements start on a whole vector.
                 const i64 start = NARROW + w.first * width % unit, step = strips.field_step;
-                const Tile strip{strips.data, start, lines, padded, width, step, pitch, width};
-                const Tile joined{strips.data, strips.line_step, lines, places, width, step, places * width, width};
+                const View strip{strips.data, start, lines, padded, width, step, pitch, width};
+                const View joined{strips.data, strips.line_step,  lines, positions, width,
+                                  step,        positions * width, width};
                 if (is_narrow) join_narrow(joined, strip, part, w);
                 else join_padded(joined, strip, part, w, strips.row<T>(2, 0));
-                if (has_step) join(target, joined, {0, 1, false}, next_tile);
+                if (has_step) compute_windows(target, joined, {0, 1, false}, next_tile);
                 else copy(target.to, joined, false, t.step);
             }
     }
 
-    virtual void join(const Target& t, const Tile& source, Window w, i64 ahead) const {
+    virtual void compute_windows(const Target& t, const View& source, Window w, i64 ahead) const {
         for_each_window<0>(t, source, w, ahead, [step = t.to.field_step](auto& states, auto& rows, auto at) INLINED {
             unrolled(std::size(states), [&](int v) INLINED { write(at, rows[v].to, step, states[v]); });
         });
@@ -103,19 +107,19 @@ template <class A, class S = typename A::Lane> struct RowLoopsOf : RowLoops {
     // Joins each window tap by tap, and calls use(states, rows, at) for a few vectors of them: the elements of vector v
     // are at(rows[v].x). A row's last vector starts early, to end with the row. So many ARRAYS are prefetched.
     template <int ARRAYS, class Use>
-    static INLINE void for_each_window(const Target t, const Tile source, const Window w, i64 ahead, Use use) {
-        const auto [lines, places, length] = longest_rows(t, source, w.taps == 1);
-        const i64 step = source.place_step, pace = t.x.place_step == length ? GROUP * L : 0;
+    static INLINE void for_each_window(const Target t, const View source, const Window w, i64 ahead, Use use) {
+        const auto [lines, positions, length] = longest_rows(t, source, w.taps == 1);
+        const i64 step = source.position_step, pace = t.x.position_step == length ? GROUP * L : 0;
         for (i64 line = 0; line < lines; line++)
-            for (i64 place = 0; place < places; place++) {
-                const i64 first = std::max<i64>(w.first + place, 0);
-                const i64 taps = std::min(w.first + place + w.taps, source.places) - first;
-                const Row row{t.to.row<T>(line, place), t.own.row<T>(line, place), t.x.row<S>(line, place),
-                              t.grad.row<S>(line, place), t.to.row<S>(line, place)};
+            for (i64 position = 0; position < positions; position++) {
+                const i64 first = std::max<i64>(w.first + position, 0);
+                const i64 taps = std::min(w.first + position + w.taps, source.positions) - first;
+                const Row row{t.to.row<T>(line, position), t.own.row<T>(line, position), t.x.row<S>(line, position),
+                              t.grad.row<S>(line, position), t.to.row<S>(line, position)};
                 const S* const elements = source.row<S>(line, first);
                 const T* const stored = source.row<T>(line, first);
-                i64 upcoming = row.x - (S*)t.x.data + ahead;
-                // The vectors stand side by side, or else in a stack of places.
+                i64 upcoming = row.x - (S*)t.x.data + ahead;  // this, `ahead` and `pace` only steer the prefetch
+                // The vectors stand side by side, or else in a stack of positions.
                 const auto compute = [&](auto count, auto is_stack, auto at) INLINED {
                     A states[count];
                     const auto join_taps = [&](auto tap) INLINED {
@@ -128,7 +132,8 @@ template <class A, class S = typename A::Lane> struct RowLoopsOf : RowLoops {
                     else join_taps([&](i64 i) INLINED { return read(at, stored + i, source.field_step); });
                     Row rows[count];
                     unrolled(count, [&](int v) INLINED {
-                        const auto in = [&](const Tile& tile) INLINED { return v * (is_stack ? tile.place_step : L); };
+                        const auto in = [&](const View& tile)
+                                            INLINED { return v * (is_stack ? tile.position_step : L); };
                         rows[v] = {row.to + in(t.to), row.own + in(t.own), row.x + in(t.x), row.grad + in(t.grad),
                                    row.out + in(t.to)};
                         if (v * L * sizeof(S) % 64 == 0)
@@ -138,11 +143,11 @@ template <class A, class S = typename A::Lane> struct RowLoopsOf : RowLoops {
                     use(states, rows, at);
                 };
                 const std::false_type in_row;
-                const bool is_inside = w.first + place >= 0 && first + w.taps + GROUP - 1 <= source.places;
+                const bool is_inside = w.first + position >= 0 && first + w.taps + GROUP - 1 <= source.positions;
                 i64 i = 0;
-                if (L > 1 && taps >= 3 && is_inside && place + GROUP <= places) {
+                if (L > 1 && taps >= 3 && is_inside && position + GROUP <= positions) {
                     for (; i < length; i += L) compute(Constant<4>{}, std::true_type{}, Whole{std::min(i, length - L)});
-                    place += GROUP - 1;
+                    position += GROUP - 1;
                 } else if (L > 1 && length < L) {
                     compute(Constant<1>{}, in_row, Part{0, int(length)});
                 } else {
@@ -152,7 +157,8 @@ template <class A, class S = typename A::Lane> struct RowLoopsOf : RowLoops {
             }
     }
 
-    // The windows of four adjacent places have most of their taps in common, which are read and joined once.
+    // The windows of four adjacent positions have most of their taps in common, which are read and joined once.
+    // With five taps, `upper` is the taps 1 to 4 and `lower` 3 to 6:  0+upper, upper+5, 2+lower, lower+7.
     template <class Term> static INLINE void join_stack(A* states, i64 taps, i64 step, Term term) {
         const auto tap = [&](i64 k) INLINED { return term(k * step); };
         const A third = tap(2), after = tap(taps);
@@ -166,31 +172,34 @@ template <class A, class S = typename A::Lane> struct RowLoopsOf : RowLoops {
         states[2] = third.join(lower), states[3] = lower.join(tap(taps + 2));
     }
 
-    // The lines, the places and the length of a row, once places and then lines that are adjacent in all tiles are one.
-    static INLINE std::array<i64, 3> longest_rows(const Target& t, const Tile& source, bool may_merge) {
-        const auto all = [&](i64 Tile::* step, i64 n) {
+    // The lines, the positions and the length of a row, once positions and then lines that are adjacent in all tiles
+    // are one.
+    static INLINE std::array<i64, 3> longest_rows(const Target& t, const View& source, bool may_merge) {
+        const auto all = [&](i64 View::* step, i64 n) {
             return source.*step == n && t.to.*step == n && t.x.*step == n && t.grad.*step == n && t.own.*step == n;
         };
-        const i64 line = t.to.places * source.columns;
-        if (!may_merge || !all(&Tile::place_step, source.columns)) return {source.lines, t.to.places, source.columns};
-        if (!all(&Tile::line_step, line)) return {source.lines, 1, line};
+        const i64 line = t.to.positions * source.columns;
+        if (!may_merge || !all(&View::position_step, source.columns))
+            return {source.lines, t.to.positions, source.columns};
+        if (!all(&View::line_step, line)) return {source.lines, 1, line};
         return {1, 1, source.lines * line};
     }
 
-    static NOT_INLINED void copy(const Tile to, const Tile source, bool of_elements, Step step) {
-        const auto [lines, places, length] = longest_rows(storing(to), source, true);
+    static NOT_INLINED void copy(const View to, const View source, bool of_elements, Step step) {
+        const auto [lines, positions, length] = longest_rows(storing(to), source, true);
         for (i64 line = 0; line < lines; line++)
-            for (i64 place = 0; place < places; place++)
-                for_each_vector<T>(length, [&, row = to.row<T>(line, place)](auto at) INLINED {
-                    const A state = term(at, source, line, place, of_elements);
+            for (i64 position = 0; position < positions; position++)
+                for_each_vector<T>(length, [&, row = to.row<T>(line, position)](auto at) INLINED {
+                    const A state = term(at, source, line, position, of_elements);
                     write(at, row, to.field_step, step == JOIN_INTO ? read(at, row, to.field_step).join(state) : state);
                 });
     }
 
-    // Copies the source's lines, and fills in the places that the windows lack. Each store may overshoot into the next.
-    static NOT_INLINED void pad(const Tile strip, const Tile source, const Window w) {
-        const i64 runs = source.place_step == source.columns ? 1 : source.places;
-        const i64 length = source.places / runs * source.columns;
+    // Copies the source's lines, and fills in the positions that the windows lack. Each store may overshoot into the
+    // next.
+    static NOT_INLINED void pad(const View strip, const View source, const Window w) {
+        const i64 runs = source.position_step == source.columns ? 1 : source.positions;
+        const i64 length = source.positions / runs * source.columns;
         T* to = strip.row<T>(0, 0);
         const auto fill_up_to = [&](T* end) INLINED {
             for (; to < end; to += L) {
@@ -216,7 +225,7 @@ template <class A, class S = typename A::Lane> struct RowLoopsOf : RowLoops {
 
     // A long window is a shorter one over the joins of four taps, and then the rest of its taps. So its time and its
     // rounding error grow with the logarithm of its size.
-    static NOT_INLINED void join_padded(const Tile joined, const Tile strip, const Tile& source, Window w, T* rest) {
+    static NOT_INLINED void join_padded(const View joined, const View strip, const View& source, Window w, T* rest) {
         pad(strip, source, w);
         i64 taps = w.taps, stride = strip.columns;
 #ifdef FASTNN_AVX2
@@ -249,10 +258,10 @@ template <class A, class S = typename A::Lane> struct RowLoopsOf : RowLoops {
 
 #ifdef FASTNN_AVX2
     // An unaligned vector often takes two loads, so this reads every fourth tap, and shifts.
-    template <int TAPS> static void join_adjacent(const Tile joined, const Tile strip) {
+    template <int TAPS> static void join_adjacent(const View joined, const View strip) {
         for (i64 line = 0; line < strip.lines; line++)
 #pragma GCC unroll 2
-            for (Whole at{0}; at.offset < joined.places; at.offset += L) {
+            for (Whole at{0}; at.offset < joined.positions; at.offset += L) {
                 const auto tap = [&](int k) INLINED { return read(at, strip.row<T>(line, 0) + k, strip.field_step); };
                 const auto every_fourth = [&](auto first) INLINED {
                     A low = tap(0), high = tap(4);
@@ -270,7 +279,7 @@ template <class A, class S = typename A::Lane> struct RowLoopsOf : RowLoops {
 #endif
 
     // Several lines share a vector, so masks cut the windows. Vectors that are `length` vectors apart have the same.
-    static NOT_INLINED void join_narrow(const Tile joined, const Tile strip, const Tile& source, const Window w) {
+    static NOT_INLINED void join_narrow(const View joined, const View strip, const View& source, const Window w) {
         const int length = strip.line_step, count = strip.lines * length, stride = strip.columns;
         copy(strip, source, w.of_elements, STORE);
         for (int i = 0; i < 2 * NARROW; i += L)
@@ -305,9 +314,9 @@ template <class A, class S = typename A::Lane> struct RowLoopsOf : RowLoops {
     template <class At> static INLINE void write(At at, T* row, i64 field_step, A state) {
         unrolled(FIELDS<A>, [&](int field) INLINED { at.put(row + field * field_step, field_of(state, field)); });
     }
-    template <class At> static INLINE A term(At at, const Tile& tile, i64 line, i64 place, bool of_elements) {
-        if (of_elements) return A::of(element(at, tile.row<S>(line, place)));
-        return read(at, tile.row<T>(line, place), tile.field_step);
+    template <class At> static INLINE A term(At at, const View& tile, i64 line, i64 position, bool of_elements) {
+        if (of_elements) return A::of(element(at, tile.row<S>(line, position)));
+        return read(at, tile.row<T>(line, position), tile.field_step);
     }
     static INLINE Vec<T> element(Whole at, const S* row) { return load_as<T>(row + at.offset); }
     static INLINE Vec<T> element(Part at, const S* row) {

@@ -100,7 +100,7 @@ cdef inline item[::1] fetch_box(
 ) noexcept nogil:
     """A packed box: where it lies, if it is packed there and so many more bytes can be read; or else in the buffer."""
     cdef int64_t size = volume(box), length = run_length(box, whole), run
-    cdef item* first = <item*>array.place(locate(box, 0, whole), size, type, bytes_beyond)
+    cdef item* first = <item*>array.direct(locate(box, 0, whole), size, type, bytes_beyond)
     if first and length == size:
         return run_at(first, size)
     for run in range(size // length):

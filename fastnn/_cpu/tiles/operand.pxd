@@ -55,7 +55,7 @@ cdef class Operand:
     cdef Rows rows(
         self, int64_t offset, int64_t length, int64_t pitch, int64_t count, ElementType type, int64_t beyond
     ) noexcept nogil
-    cdef void* place(self, int64_t offset, int64_t count, ElementType type, int64_t beyond) noexcept nogil
+    cdef void* direct(self, int64_t offset, int64_t count, ElementType type, int64_t beyond) noexcept nogil
     cdef void read(self, int64_t offset, int64_t count, void* to, ElementType type) noexcept nogil
     cdef void read_via(self, ElementType via, int64_t offset, int64_t count, void* to, ElementType type) noexcept nogil
     cdef void write(self, int64_t offset, int64_t count, const void* values, ElementType type) noexcept nogil

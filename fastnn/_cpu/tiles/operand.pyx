@@ -103,13 +103,13 @@ cdef class Operand:
             rows.count = count if (count - 1) * rows.pitch <= room else room // rows.pitch + 1
         return rows
 
-    cdef void* place(self, int64_t offset, int64_t count, ElementType type, int64_t beyond) noexcept nogil:
+    cdef void* direct(self, int64_t offset, int64_t count, ElementType type, int64_t beyond) noexcept nogil:
         """The same for one run, or null."""
         cdef Rows rows = self.rows(offset, count, count, 1, type, beyond)
         return rows.first if rows.count else NULL
 
     cdef void read(self, int64_t offset, int64_t count, void* to, ElementType type) noexcept nogil:
-        cdef const void* values = self.place(offset, count, self.type, 0)
+        cdef const void* values = self.direct(offset, count, self.type, 0)
         cdef int64_t stage[STAGE_WORDS]
         cdef int64_t done = 0, n
         if values:
@@ -137,7 +137,7 @@ cdef class Operand:
             done += n
 
     cdef void write(self, int64_t offset, int64_t count, const void* values, ElementType type) noexcept nogil:
-        cdef void* to = self.place(offset, count, self.type, 0)
+        cdef void* to = self.direct(offset, count, self.type, 0)
         cdef int64_t stage[STAGE_WORDS]
         cdef int64_t done = 0, n
         if to:
@@ -154,7 +154,7 @@ cdef class Operand:
 
     cdef const void* fetch(self, int64_t offset, int64_t count, void* buffer, ElementType type) noexcept nogil:
         """A run as `type`: in place if possible, else in `buffer`."""
-        cdef const void* values = self.place(offset, count, type, 0)
+        cdef const void* values = self.direct(offset, count, type, 0)
         if values:
             return values
         self.read(offset, count, buffer, type)
@@ -162,5 +162,5 @@ cdef class Operand:
 
     cdef void* target(self, int64_t offset, int64_t count, void* buffer, ElementType type) noexcept nogil:
         """Where to compute a run of `type` that then goes to `write`."""
-        cdef void* to = self.place(offset, count, type, 0)
+        cdef void* to = self.direct(offset, count, type, 0)
         return to if to else buffer

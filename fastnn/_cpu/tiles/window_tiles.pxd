@@ -1,5 +1,5 @@
 # The window engine's tiles. A thread's scratch is a memoryview of [field, element]. A box is seen along one of its
-# axes, as [field, line, place, column]: the axes before that one make the lines, and those after it the columns.
+# axes, as [field, line, position, column]: the axes before that one make the lines, and those after it the columns.
 
 from libc.stdint cimport int64_t
 
@@ -12,9 +12,9 @@ cdef extern from "window_rows.hpp" namespace "fastnn" nogil:
     enum: NARROW
     cdef struct Extended:
         double mantissa
-    cdef struct Tile:
+    cdef struct View:
         void* data
-        int64_t start, lines, places, columns, field_step, line_step, place_step
+        int64_t start, lines, positions, columns, field_step, line_step, position_step
 
 ctypedef fused real:
     float
@@ -26,7 +26,7 @@ cdef struct Span:
     int64_t start, stop
 
 
-cdef inline real[:, ::1] view_of(Scratch memory, real* like, int fields) noexcept nogil:
+cdef inline real[:, ::1] typed(Scratch memory, real* like, int fields) noexcept nogil:
     cdef real[:, ::1] view = None
     view._data = <char*>memory.next
     view.shape[0], view.shape[1] = fields, (memory.end - memory.next) // fields // sizeof(real)
@@ -36,14 +36,14 @@ cdef inline real[:, ::1] view_of(Scratch memory, real* like, int fields) noexcep
 
 
 cdef inline real[:, :, :, ::1] shaped(
-    real[:, ::1] scratch, Span buffer, int64_t lines, int64_t places, int64_t columns
+    real[:, ::1] scratch, Span buffer, int64_t lines, int64_t positions, int64_t columns
 ) noexcept nogil:
     """A build that checks bounds checks that it fits the buffer."""
-    cdef int64_t last = lines * places * columns - 1, size = sizeof(real)
+    cdef int64_t last = lines * positions * columns - 1, size = sizeof(real)
     cdef real[:, :, :, ::1] tile = None
     tile._data = <char*>(&scratch[:, buffer.start:buffer.stop][0, last] - last)
-    tile.shape[0], tile.shape[1], tile.shape[2], tile.shape[3] = scratch.shape[0], lines, places, columns
-    tile.strides[0], tile.strides[1] = scratch.strides[0], places * columns * size
+    tile.shape[0], tile.shape[1], tile.shape[2], tile.shape[3] = scratch.shape[0], lines, positions, columns
+    tile.strides[0], tile.strides[1] = scratch.strides[0], positions * columns * size
     tile.strides[2], tile.strides[3] = columns * size, size
     tile.suboffsets[0] = tile.suboffsets[1] = tile.suboffsets[2] = tile.suboffsets[3] = -1
     return tile
@@ -53,10 +53,10 @@ cdef inline real[:, :, :, ::1] packed(real[:, ::1] scratch, Span buffer, const B
     return shaped(scratch, buffer, volume_between(box, 0, axis), box.extent[axis], stride_of(box, axis))
 
 
-cdef inline Tile rows(real[:, :, :, ::1] tile) noexcept nogil:
+cdef inline View as_view(real[:, :, :, ::1] tile) noexcept nogil:
     """As the row loops take it."""
     cdef int64_t size = sizeof(real)
-    return Tile(
+    return View(
         &tile[0, 0, 0, 0], 0, tile.shape[1], tile.shape[2], tile.shape[3],
         tile.strides[0] // size, tile.strides[1] // size, tile.strides[2] // size)
 
@@ -77,10 +77,11 @@ cdef inline bint is_slice(const Box* box, const Box* around, int axis) noexcept 
 cdef inline real[:, :, :, ::1] slice_of(
     real[:, ::1] scratch, Span buffer, const Box* around, const Box* box, int axis
 ) noexcept nogil:
-    cdef int64_t offset = locate(box, 0, around), place = box.start[axis] - around.start[axis]
+    cdef int64_t offset = locate(box, 0, around), position = box.start[axis] - around.start[axis]
     cdef int64_t line = offset // volume_between(around, axis, box.rank), column = offset % stride_of(around, axis)
-    cdef int64_t lines = volume_between(box, 0, axis), places = box.extent[axis], columns = stride_of(box, axis)
-    return packed(scratch, buffer, around, axis)[:, line:line + lines, place:place + places, column:column + columns]
+    cdef int64_t lines = volume_between(box, 0, axis), positions = box.extent[axis], columns = stride_of(box, axis)
+    cdef real[:, :, :, ::1] whole = packed(scratch, buffer, around, axis)
+    return whole[:, line:line + lines, position:position + positions, column:column + columns]
 
 
 cdef inline void copy_part(
@@ -94,23 +95,25 @@ cdef inline void copy_part(
                 to[field, to_start + i] = source[field, start + i]
 
 
-cdef inline Tile in_place(Operand array, const Box* whole, const Box* box, int axis, ElementType type) noexcept nogil:
+cdef inline View in_place(Operand array, const Box* whole, const Box* box, int axis, ElementType type) noexcept nogil:
     """A box where it lies in an array. It has no data if it cannot be used there."""
-    cdef Tile tile = Tile(
+    cdef View tile = View(
         NULL, 0, volume_between(box, 0, axis), box.extent[axis], stride_of(box, axis),
         0, volume_between(whole, axis, box.rank), stride_of(whole, axis))
-    cdef int64_t offset = locate(box, 0, whole), length = tile.places * tile.columns
+    cdef int64_t offset = locate(box, 0, whole), length = tile.positions * tile.columns
     cdef Rows found
     if not is_slice(box, whole, axis):
         return tile
     if array.dense and array.type == type:
         tile.data = array.address(offset)
-    elif tile.columns == tile.place_step and length >= NARROW:
+    elif tile.columns == tile.position_step and length >= NARROW:
         found = array.rows(offset, length, tile.line_step, tile.lines, type, 0)
-        tile.data, tile.line_step = found.first if found.count == tile.lines else NULL, found.pitch // array.itemsize
+        tile.data = found.first if found.count == tile.lines else NULL
+        tile.line_step = found.pitch // array.itemsize
     elif tile.lines == 1 and tile.columns >= NARROW:
-        found = array.rows(offset, tile.columns, tile.place_step, tile.places, type, 0)
-        tile.data, tile.place_step = found.first if found.count == tile.places else NULL, found.pitch // array.itemsize
+        found = array.rows(offset, tile.columns, tile.position_step, tile.positions, type, 0)
+        tile.data = found.first if found.count == tile.positions else NULL
+        tile.position_step = found.pitch // array.itemsize
     return tile
 
 

@@ -39,11 +39,12 @@ KERNEL apply(const void* x_data, const void* grad, void* out, State* states, con
 #endif
 }
 
-// A pass sees a box as (lines, places, columns). It reads a piece with other places, but the same lines and columns.
+// A pass sees a box as (lines, positions, columns). It reads a piece with other positions, but the same lines and
+// columns.
 struct Pass {
-    int volume, piece_places, largest;  // of the subtotals that there are
-    Divisor places, columns;
-    int low, high;  // the first place's window, in the piece
+    int volume, piece_positions, largest;  // of the subtotals that there are
+    Divisor positions, columns;
+    int low, high;  // the first position's window, in the piece
     bool is_first;  // of the pieces
 };
 
@@ -51,11 +52,11 @@ struct Pass {
 template <bool HAS_TOTALS> INLINE void pass(State* piece, State* subtotals, State* totals, const Pass& p) {
     int rest = thread_number();
     if (rest >= p.volume) return;
-    const int stride = p.columns.value, column = p.columns.peel(rest), place = p.places.peel(rest);
-    const int start = rest * p.piece_places * stride + column;
-    const Line<State> line{piece + start, subtotals + start, stride, p.piece_places};
-    if (!HAS_TOTALS) return line.make_subtotal(place, p.largest);
-    const State part = line.window(place + p.low, place + p.high, p.largest);
+    const int stride = p.columns.value, column = p.columns.peel(rest), position = p.positions.peel(rest);
+    const int start = rest * p.piece_positions * stride + column;
+    const Line<State> line{piece + start, subtotals + start, stride, p.piece_positions};
+    if (!HAS_TOTALS) return line.make_subtotal(position, p.largest);
+    const State part = line.window(position + p.low, position + p.high, p.largest);
     totals[thread_number()] = p.is_first ? part : totals[thread_number()].join(part);
 }
 

@@ -12,8 +12,8 @@ constexpr int WIDE_PACKS_BLOCKS = REACH > 2 ? 2 : 3, OTHER_BLOCKS = REACH > 2 ? 
 constexpr int GRADIENT_BLOCKS = ADJACENT && PACK > 4 ? WIDE_PACKS_BLOCKS : OTHER_BLOCKS;
 constexpr int RESIDENT_BLOCKS = STRIDED || sizeof(Index) > 4 ? 1 : GRADIENT ? GRADIENT_BLOCKS : 6;
 
-// A window holds the element i + 1 before its own if its place is at least first[i], and the one i + 1 after if it is
-// below end[i]. So one comparison serves both the reach and the ends of a line.
+// A window holds the element i + 1 before its own if its position is at least first[i], and the one i + 1 after if it
+// is below end[i]. So one comparison serves both the reach and the ends of a line.
 struct Taps {
     int before, after;
     Index first[REACH], end[REACH];
@@ -39,22 +39,24 @@ template <int MARGIN, class T = float> struct Slots {
     }
 };
 
-// One pack of the flat array. Lines of any length may end within it, so each slot knows its place in its own.
+// One pack of the flat array. Lines of any length may end within it, so each slot knows its position in its own.
 struct AdjacentRun {
     const Parameters& p;
-    Index start, places[RUN + 2 * SHARED_HALO];
+    Index start, positions[RUN + 2 * SHARED_HALO];
 
     INLINE AdjacentRun(const Parameters& p, Index thread) : p(p), start(thread * RUN) {
-        Index rest = start + p.wrapped_halo, place = p.length.peel(rest);
+        Index rest = start + p.wrapped_halo, position = p.length.peel(rest);
         unrolled(RUN + 2 * SHARED_HALO, [&](int i) {
-            places[i] = place;
-            if (++place == Index(p.length.value)) place = 0;
+            positions[i] = position;
+            if (++position == Index(p.length.value)) position = 0;
         });
     }
     INLINE Index step() const { return 1; }
     INLINE bool holds(int) const { return true; }
-    INLINE bool joins_before(int k, int i, const Taps& taps) const { return places[k + SHARED_HALO] >= taps.first[i]; }
-    INLINE bool joins_after(int k, int i, const Taps& taps) const { return places[k + SHARED_HALO] < taps.end[i]; }
+    INLINE bool joins_before(int k, int i, const Taps& taps) const {
+        return positions[k + SHARED_HALO] >= taps.first[i];
+    }
+    INLINE bool joins_after(int k, int i, const Taps& taps) const { return positions[k + SHARED_HALO] < taps.end[i]; }
     INLINE int count() const { return lesser<Index>(p.size - start, RUN); }
 
     template <int MARGIN> INLINE Slots<MARGIN> load(const Array<ELEMENT>& array) const {
@@ -85,26 +87,26 @@ struct AdjacentRun {
 // A piece of one line. Neighbouring threads have neighbouring lines, and slots beyond the ends hold zero.
 struct SpacedRun {
     const Parameters& p;
-    Index start, place;
+    Index start, position;
 
     INLINE SpacedRun(const Parameters& p, Index thread) : p(p) {
         const Index line = p.inner.peel(thread);
-        place = p.runs.peel(thread) * RUN;
-        start = (thread * Index(p.length.value) + place) * step() + line;
+        position = p.runs.peel(thread) * RUN;
+        start = (thread * Index(p.length.value) + position) * step() + line;
     }
     INLINE Index step() const { return p.inner.value; }
-    INLINE bool holds(int k) const { return k < 0 ? place >= -k : place < Index(p.length.value) - k; }
+    INLINE bool holds(int k) const { return k < 0 ? position >= -k : position < Index(p.length.value) - k; }
     INLINE bool joins(int k) const { return ignores_zeros<QUICK::State> || holds(k); }
     INLINE bool joins_before(int k, int i, const Taps& taps) const { return i < taps.before && joins(k - 1 - i); }
     INLINE bool joins_after(int k, int i, const Taps& taps) const { return i < taps.after && joins(k + 1 + i); }
-    INLINE int count() const { return lesser<Index>(p.length.value - place, RUN); }
+    INLINE int count() const { return lesser<Index>(p.length.value - position, RUN); }
 
     template <int MARGIN> INLINE Slots<MARGIN> load(const Array<ELEMENT>& array) const {
         Slots<MARGIN> slots;
         // Beyond an end, that is read again: with no branch, all the loads are in flight at once.
         slots.for_each([&](int k) {
-            const Index inside = k < 0 ? greater<Index>(k, -place)
-                                 : k   ? lesser<Index>(k, p.length.value - 1 - place)
+            const Index inside = k < 0 ? greater<Index>(k, -position)
+                                 : k   ? lesser<Index>(k, p.length.value - 1 - position)
                                        : 0;
             const float value = array.get<float>(start + inside * step());
             slots[k] = inside == k ? value : 0;
@@ -135,14 +137,15 @@ INLINE float activated(float value, const void* bias, Index number, const Parame
 // One result again, stored only where QUICK cannot be trusted: so a wild value changes no bits outside its windows.
 INLINE void repair(const Arrays& arrays, const Parameters& p, Index number, Index step) {
     Index rest = p.inner.quotient(number);
-    const Index place = p.length.peel(rest), room = p.length.value - 1 - place;
+    const Index position = p.length.peel(rest), room = p.length.value - 1 - position;
     const auto x_at = [&](int k) {
         return activated(arrays.x.get<float>(number + k * step), arrays.grad.data, number + k * step, p);
     };
     const auto window_at = [&](int k) {
         auto state = WIDE::State::identity();
 #pragma unroll 1
-        for (int tap = greater<Index>(k - p.taps.before, -place); tap <= lesser<Index>(k + p.taps.after, room); tap++)
+        for (int tap = greater<Index>(k - p.taps.before, -position); tap <= lesser<Index>(k + p.taps.after, room);
+             tap++)
             state = p.wide.add(state, x_at(tap));
         return state;
     };
@@ -150,7 +153,7 @@ INLINE void repair(const Arrays& arrays, const Parameters& p, Index number, Inde
 #if GRADIENT
     WIDE::State own, last_own, all_shared = WIDE::State::identity();
 #pragma unroll 1
-    for (int k = -lesser<Index>(p.taps.after, place); k <= lesser<Index>(p.taps.before, room); k++) {
+    for (int k = -lesser<Index>(p.taps.after, position); k <= lesser<Index>(p.taps.before, room); k++) {
         const float grad = arrays.grad.get<float>(number + k * step);
         all_shared = all_shared.join(p.wide.shared(x_at(k), grad, window_at(k), last_own, watch));
         if (k == 0) own = last_own;

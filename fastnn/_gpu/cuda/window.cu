@@ -24,7 +24,7 @@ struct Box {
     i64 corner;                            // the number of its first element
     int first[MOST_AXES], end[MOST_AXES];  // of the tile within it
 
-    INLINE void place(const Parameters& p, int tile) {
+    INLINE void locate(const Parameters& p, int tile) {
         corner = 0;
         for (int a = 0; a < p.rank; a++) {
             const WindowAxis& axis = p.axes[a];
@@ -47,9 +47,9 @@ struct Box {
             bool is_wanted = low < high;
 #pragma unroll 1
             for (int a = 1; a < p.rank; a++) {
-                const int place = p.axes[a].box.peel(row);
-                number += unsigned(place) * p.axes[a].stride;
-                if (tile_only && (place < first[a] || place >= end[a])) is_wanted = false;
+                const int position = p.axes[a].box.peel(row);
+                number += unsigned(position) * p.axes[a].stride;
+                if (tile_only && (position < first[a] || position >= end[a])) is_wanted = false;
             }
             if (is_wanted) body(index, number, low, high);
         }
@@ -63,19 +63,21 @@ INLINE void join_windows(const Parameters& p, State*& states, State*& spare, Sta
         const WindowAxis axis = p.axes[a];
         const int before = mirrored ? axis.after : axis.before, taps = axis.before + axis.after + 1;
         if (taps == 1) continue;
-        const auto for_each_place = [&](auto body) {
+        const auto for_each_position = [&](auto body) {
             __syncthreads();
             for (int index = threadIdx.x; index < p.volume; index += THREADS) {
                 int rest = axis.box_stride.quotient(index);
-                const int place = axis.box.peel(rest), stride = axis.box_stride.value, start = index - place * stride;
-                body(Line<State>{states + start, subtotals + start, stride, int(axis.box.value)}, place, spare[index]);
+                const int position = axis.box.peel(rest), stride = axis.box_stride.value,
+                          start = index - position * stride;
+                body(Line<State>{states + start, subtotals + start, stride, int(axis.box.value)}, position,
+                     spare[index]);
             }
         };
         int size = 1;
         for (; taps > DIRECT_TAPS * size; size *= RADIX)
-            for_each_place([&](Line<State> line, int place, State&) { line.make_subtotal(place, size); });
-        for_each_place([&](Line<State> line, int place, State& total) {
-            total = line.window(place - before, place - before + taps, size);
+            for_each_position([&](Line<State> line, int position, State&) { line.make_subtotal(position, size); });
+        for_each_position([&](Line<State> line, int position, State& total) {
+            total = line.window(position - before, position - before + taps, size);
         });
         State* const totals = spare;
         spare = states, states = totals;
@@ -134,7 +136,7 @@ INLINE bool compute(const Formula& formula, const Arrays& arrays, const Paramete
 KERNEL window(const void* x, const void* grad, void* out, BY_VALUE Parameters p) {
     const Arrays arrays{{x, p.x}, {grad, p.grad}, {out, p.out}};
     __shared__ Box box;
-    if (threadIdx.x == 0) box.place(p, blockIdx.x);
+    if (threadIdx.x == 0) box.locate(p, blockIdx.x);
     __syncthreads();
     if (__syncthreads_or(compute(p.quick, arrays, p, box))) compute(p.wide, arrays, p, box);
 }

@@ -41,14 +41,14 @@ template <class State> struct Line {
         return total;
     }
 
-    // The subtotal of RADIX parts that starts at this place, if one does.
-    INLINE void make_subtotal(int place, int part) const {
+    // The subtotal of RADIX parts that starts at this position, if one does.
+    INLINE void make_subtotal(int position, int part) const {
         const int size = part * RADIX;
-        if (place & (size - 1) || place + size > length) return;
-        subtotal(place, size) = join(State::identity(), place, place + size, part);
+        if (position & (size - 1) || position + size > length) return;
+        subtotal(position, size) = join(State::identity(), position, position + size, part);
     }
 
-    // Of the places from `low` to `high` - 1 that the line has.
+    // Of the positions from `low` to `high` - 1 that the line has.
     INLINE State window(int low, int high, int largest) const {
         State total = State::identity();
         low = greater(low, 0), high = lesser(high, length);
