@@ -102,7 +102,8 @@ template <class E, class Chain, class Total, bool HAS_GAPS, bool IS_SHORT, class
         const auto values = load_values<typename Chain::Input>(row.values);
         if constexpr (!HAS_GAPS) return Chain::of(values);
         else {
-            Mask<T> is_left_out = is_nan(values) & splat<Int<T>>(-s.skips_nan);
+            // In lanes of 32 bits: GCC 12 crashes on those of 64 with SSE2.
+            auto is_left_out = (Mask<T>)((Vec<int>)is_nan(values) & -int(s.skips_nan));
             if (s.has_mask) is_left_out |= load_as<Int<T>>(row.mask) == 0;
             // In bits, so that the compiler drops what is constant, and does not test the mask again.
             const Chain nothing = Chain::identity(), own = Chain::of(values);
