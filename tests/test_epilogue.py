@@ -267,6 +267,16 @@ def block_for(x, lrn=True, stride=2, axis=1):
     return forward, partial(fastnn.epilogue_grad, forward(), x, bias, **steps)
 
 
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize(("lrn", "stride"), [(None, 2), (None, 6), ({"size": 3}, None), ({"size": 13}, None)], ids=str)
+def test_a_bias_of_another_type_or_stride_gives_the_same(nn, dtype, lrn, stride):
+    x, bias = random((2, 14, 12, 12), dtype), random((28,), "f2")[::2]
+    steps = {"axis": 1, "lrn": lrn, "regions": stride and fastnn.regular_regions(x.shape, stride, axis=(2, 3))}
+    expected = nn.epilogue(x, bias.astype(dtype), **steps)
+    for other in bias.copy(), bias.astype(dtype).repeat(2)[::2]:
+        np.testing.assert_array_equal(nn.epilogue(x, other, **steps), expected)
+
+
 @pytest.mark.parametrize("kind", VIEWS)
 @pytest.mark.parametrize("steps", [{}, {"lrn": False}, {"stride": None, "axis": 3}])
 def test_same_bits_on_any_threads_and_for_any_view(cpu, kind, steps):

@@ -29,7 +29,8 @@ def prepare(driver: Driver, plan: PoolPlan, *operands: Operand) -> Kernel:
     team = min(power_of_two(ceil_div(math.prod(lengths) // math.prod(counts), _ELEMENTS_PER_MEMBER)), 32)
 
     def bind(name: str, source: Operand, out: Operand, box: Box, winners: Box, **macros: str | int) -> Kernel:
-        storage, members = general_storage_of(source, out), team if name == "pool" else 1
+        biases = operands[1:-1] if plan.activation else ()
+        storage, members = general_storage_of(source, *biases, out), team if name == "pool" else 1
         fields = _geometry(plan, counts, box, winners, storage.pack)
         fields |= {"source": source.format, "out": out.format, "team": divisor(members), "pooled": tables.axes}
         fields["activation"] = activation_fields(plan.activation, operands[-2])
