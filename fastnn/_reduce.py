@@ -314,3 +314,21 @@ def reduce_moments(
     (array([2.5, 3. ]), array([2.25, 0.  ]))
     """
     return _reduce(x, where, ("moments", axis, keepdims, dtype, skipna, ddof), out)  # type: ignore[no-any-return]
+
+
+def reduce_count(
+    x: Array,
+    axis: Integers | None = None,
+    *,
+    keepdims: bool = False,
+    where: Array | None = None,
+    out: Array | None = None,
+) -> Array:
+    """How many values are not NaN, as int64. The arguments are those of `reduce_sum`.
+
+    Examples
+    --------
+    >>> fastnn.reduce_count([[1, np.nan], [3, 4]], axis=1)
+    array([1, 2])
+    """
+    return _reduce(x, where, ("count", axis, keepdims, None, True), out)

@@ -239,3 +239,4 @@ reduce_euclidean_norm = _reduction(lambda rows, counts: np.sqrt(np.sum(np.abs(ro
 reduce_min, reduce_max = _reduction(partial(_extreme, False)), _reduction(partial(_extreme, True))
 reduce_minmax = _reduction(lambda *tables: (_extreme(False, *tables), _extreme(True, *tables)))
 reduce_argmin, reduce_argmax = _reduction(partial(_place, False)), _reduction(partial(_place, True))
+reduce_count = _reduction(lambda rows, counts: np.sum((rows == rows) & counts, 1, np.int64))

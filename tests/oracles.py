@@ -87,7 +87,7 @@ def pooling(name):
 def reduction(name):
     def verify(result, x, axis, keepdims=False, dtype=None, skipna=False, where=None, **ddof):
         dtype, axis = converted(result, dtype), None if axis is None else integers(axis)
-        is_real = name[7:] in ("mean", "euclidean_norm", "var", "std", "argmin", "argmax")
+        is_real = name[7:] in ("mean", "euclidean_norm", "var", "std", "argmin", "argmax", "count")
         x = exact(values(x)) if is_real else wide(x, dtype)
         options = {
             "keepdims": bool(keepdims),

@@ -37,7 +37,7 @@ for names, own in {
     "sum mean prod euclidean_norm": "keepdims=False, dtype=None, skipna=False",
     "var std moments": "ddof=0, keepdims=False, dtype=None, skipna=False",
     "min max minmax argmin argmax": "keepdims=False, skipna=False",
-    "all any": "keepdims=False",
+    "all any count": "keepdims=False",
 }.items():
     RELEASED |= {f"reduce_{name}": f"x, axis=None, *, {own}, where=None, out=None" for name in names.split()}
 

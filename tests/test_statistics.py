@@ -63,7 +63,7 @@ def with_gaps(draw, name, shape, dtypes):
         return np.where(rng.random(shape) < share, np.array(value, values.dtype), values).astype(values.dtype)
 
     x = draw(ar.arrays(shape, dtypes, transform))
-    if name[7:] not in ("all", "any"):
+    if name[7:] not in ("all", "any", "count"):
         options["skipna"] = draw(st.booleans())
     if draw(st.booleans()):
         own = [n if draw(st.booleans()) else 1 for n in shape][draw(st.sampled_from([0, 0, 1])) :]
@@ -100,8 +100,20 @@ def test_small_terms_are_not_added_one_by_one_to_a_large_one(nn, name, dtype, sk
         check(getattr(nn, name)(x, 1, skipna=skipna), name, x, axis=1)
 
 
+def test_counts(nn):
+    x = np.array([[1, NAN, INF], [NAN, NAN, NAN], [0, -0.0, 2]], "f4")
+    assert_same(nn.reduce_count(x, 1), np.int64([2, 0, 3]))
+    assert_same(nn.reduce_count(x, 0, where=np.array([[False], [True], [True]])), np.int64([1, 1, 1]))
+    assert nn.reduce_count(np.array([complex(1, NAN), complex(NAN, 1), 1j], "c8")) == 1
+    assert_same(nn.reduce_count(np.ones((0, 2), "f4"), 0), np.int64([0, 0]))
+
+
+def test_a_count_is_exact_beyond_the_integers_of_float32(cpu):
+    assert fastnn.reduce_count(np.broadcast_to(np.float32(1), 2**25 + 1)) == 2**25 + 1
+
+
 @pytest.mark.sampled(together=2)
-@pytest.mark.parametrize("name", ["reduce_moments", "reduce_minmax", "reduce_argmax"])
+@pytest.mark.parametrize("name", ["reduce_moments", "reduce_minmax", "reduce_argmax", "reduce_count"])
 @pytest.mark.parametrize("dtype", ["f4", "f8", "u1", "i8"])
 @pytest.mark.parametrize(
     ("shape", "axis", "order"),

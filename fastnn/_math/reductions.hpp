@@ -190,6 +190,16 @@ struct MomentsOf : Partwise<S, BySize<S, Counted<Powers>, Both<MeanChain<double>
     }
 };
 
+template <class S, class T> struct Count : JoinsAs<Sum<T>, Count<S, T>> {
+    using Input = S;
+    template <class Values> static INLINE Count of(Values) { return {{{splat<T>(1)}}}; }
+    template <class Narrower> static INLINE Count from(Narrower chain) { return {{{cast<T>(chain.sum)}}}; }
+};
+
+template <class S> struct CountOf : Accumulators<Count<S, Int<S>>, Count<Widest<S>, i64>> {
+    static INLINE Vec<i64> result(typename CountOf::State state, ResultOptions) { return state.sum; }
+};
+
 // The CPU's row loops are built ahead of time, for each reduction and each S that it can meet.
 #define FOR_EACH_REDUCTION(X)                               \
     X(SumOf, float, double, Complex<double>)                \
@@ -205,6 +215,7 @@ struct MomentsOf : Partwise<S, BySize<S, Counted<Powers>, Both<MeanChain<double>
     X(ArgMaxOf, int, i64, u64, float, double)               \
     X(AllOf, int, i64, u64, float, double, Complex<double>) \
     X(AnyOf, int, i64, u64, float, double, Complex<double>) \
+    X(CountOf, float, double, Complex<double>)              \
     X(VarianceOf, float, double, Complex<double>)           \
     X(StdOf, float, double, Complex<double>)                \
     X(MomentsOf, float, double, Complex<double>)

@@ -59,6 +59,7 @@ REDUCTIONS = {
     "minmax": _EXTREME._replace(formula="MinMaxOf", words=3, second_dtype=dtypes.native),
     "argmin": _PLACE._replace(formula="ArgMinOf"),
     "argmax": _PLACE._replace(formula="ArgMaxOf"),
+    "count": Reduction("CountOf", 1, _int64, 0),
     "var": _VARIANCE,
     "std": _VARIANCE._replace(formula="StdOf"),
     "moments": _VARIANCE._replace(formula="MomentsOf", words=11, dtype=dtypes.floating, second_dtype=_real),
