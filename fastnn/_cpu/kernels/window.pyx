@@ -53,8 +53,9 @@ cdef extern from "lrn_rows.hpp" namespace "fastnn":
         double scale, bias, beta, head, tail, lowest, highest, weight
     RowLoops* new_lrn_loops(ElementType precision, ElementType x_type, const LrnConstants&, bint is_gradient) except +
 
-ROW = 4096  # elements that a tile has side by side, if there is room
-LEAST_TILE = {1: 16384, 2: 3584}  # elements, by the number of rounds: between two, a tile stays in one strip
+# In elements, by the number of rounds.
+ROW = {1: 4096, 2: 2048}  # side by side in a tile; a gradient's five buffers must leave room for an epilogue's
+LEAST_TILE = {1: 16384, 2: 3584}  # between two rounds, a tile stays in one strip
 SCRATCH_BYTES = 5900 << 10  # for each thread, so that the promised bound allows two
 TABLE_BYTES = 3 << 20  # plus a 50th of the input
 
@@ -128,7 +129,7 @@ cdef class WindowJob(Job):
         size, state_bytes = prod([length for length, _, _ in axes]), self.own_loops.fields * size_of(precision)
         table_room = (TABLE_BYTES + size * x.itemsize // 50) // state_bytes
         rounds = 1 if grad is None else 2
-        candidates = tilings(axes, rounds, ROW, LEAST_TILE[rounds], table_room)
+        candidates = tilings(axes, rounds, ROW[rounds], LEAST_TILE[rounds], table_room)
         if wider is not None and wider.ample:
             candidates = wider.ample
         is_first = True

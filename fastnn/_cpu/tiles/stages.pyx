@@ -140,13 +140,15 @@ cdef class StagedKernel:
         buffers, buffer_bytes = self.plan.scratch()
         buffer_bytes = padded_bytes(buffer_bytes)
         threads = self.threads_for(available, buffers * buffer_bytes, arrays[0].nbytes) if available > 1 else 1
-        tasks = [(stages, part) for stages, boxes in self.plan.groups for part in np.array_split(boxes, threads)]
-        tasks, most = [task for task in tasks if len(task[1])], CHAINS_PER_THREAD * threads
-        for first in range(0, len(tasks), most):
-            chains = [Chain(*task, self.job_for, buffer_bytes) for task in tasks[first : first + most]]
+        groups = [(stages, np.array_split(boxes, threads)) for stages, boxes in self.plan.groups]
+        for first in range(0, len(groups), CHAINS_PER_THREAD):
+            # A thread starts with adjacent tasks, so those are one part of each group.
+            some = groups[first : first + CHAINS_PER_THREAD]
+            tasks = [(stages, parts[thread]) for thread in range(threads) for stages, parts in some]
+            chains = [Chain(stages, part, self.job_for, buffer_bytes) for stages, part in tasks if len(part)]
             batch = Chains(chains, threads, buffers * buffer_bytes)
             batch.compute_with(arrays)
-        if len(tasks) <= most:
+        if len(groups) <= CHAINS_PER_THREAD:
             self.idle, self.available = batch, available
 
     cdef int threads_for(self, int available, int64_t scratch_bytes, int64_t input_bytes) except -1:
