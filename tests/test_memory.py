@@ -4,6 +4,7 @@ import contextlib
 import gc
 import sys
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -12,11 +13,13 @@ from interpreters import needs_linux, needs_openmp, needs_plain_malloc, output
 from operations import OPERATIONS, bind, taking
 
 import fastnn
+from fastnn._cpu.runtime import threads
 
 
 @contextlib.contextmanager
 def traced():
     """NumPy's arrays and the kernels' scratch both go through Python's allocator hooks."""
+    threads.release_scratch()
     tracemalloc.start()
     try:
         yield
@@ -111,6 +114,7 @@ def test_a_hundred_thousand_calls_leak_nothing():
             fastnn.reduce_sum(large)  # on threads, in slices
             fastnn.lrn(x, axis=1, alpha=number)  # more than the cache of checked calls holds
             fastnn.fractional_max_pool(x, fastnn.fractional_regions(x.shape, 2, axis=1))
+        threads.release_scratch()
         gc.collect(), sys._clear_type_cache()  # which holds on to names that NumPy makes
         return tracemalloc.get_traced_memory()[0], sys.getrefcount(x)
 
@@ -119,6 +123,35 @@ def test_a_hundred_thousand_calls_leak_nothing():
         after, references_after = run(100_000 // len(calls) // 2)
     assert after - before < 50_000
     assert references_after == references
+
+
+@needs_linux
+@needs_plain_malloc
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_a_loop_of_small_calls_faults_no_pages(dtype):
+    """Even where the allocator gives all that is freed back to the system."""
+    code = f"""
+    import resource, numpy as np, fastnn
+    x = np.ones((1, 96, 55, 55), "{dtype}")
+    steps = dict(axis=1, lrn={{}}, regions=fastnn.regular_regions(x.shape, 2, axis=(2, 3), overlapping=True))
+    out = fastnn.epilogue(x, **steps)
+    def faults():
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        fastnn.epilogue(x, **steps, out=out)
+        return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+    print(sorted(faults() for _ in range(200))[150])
+    """
+    assert output(code, OMP_NUM_THREADS="2", **NO_SPARE_HEAP) == "0"
+
+
+@needs_plain_malloc
+def test_little_scratch_is_kept_whatever_the_callers():
+    x = np.ones((1100, 1100), "f4")
+    with traced(), ThreadPoolExecutor(6) as pool:
+        assert all(pool.map(lambda size: fastnn.lrn(x, size, axis=(0, 1)).all(), [3, 101, 31] * 4))
+        before = tracemalloc.get_traced_memory()[0]
+        threads.release_scratch()
+        assert 0 < before - tracemalloc.get_traced_memory()[0] <= (8 << 20) + 4096
 
 
 CAPPED = """
@@ -175,6 +208,7 @@ def test_a_result_or_scratch_that_cannot_be_allocated_is_a_memory_error():
         assert np.isfinite(call()[0]).all()
     out = np.zeros_like(x)
     call = lambda: fastnn.lrn_grad(x, x, (51, 51), axis=(1, 3), out=out)
+    fastnn._cpu.runtime.threads.release_scratch()
     print(capped(call, 1 << 18), out.any(), call().all())
     """
     assert output(CAPPED + code, **NO_SPARE_HEAP) == "None False True"

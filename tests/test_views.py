@@ -13,6 +13,7 @@ from operations import OPERATIONS, bind, taking
 
 import fastnn
 from fastnn._core.layout import Layout
+from fastnn._cpu.runtime import threads
 
 
 def field_of_records(x):
@@ -77,6 +78,7 @@ def test_any_slices_as_input_and_result(cpu, data, shape, dtype):
 
 
 def peak_bytes(call):
+    threads.release_scratch()
     tracemalloc.start()
     try:
         call()

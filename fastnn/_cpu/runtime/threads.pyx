@@ -4,7 +4,6 @@ An engine cuts its work into tasks by the shape alone, and threads only take tas
 So the number of threads never changes a result.
 """
 
-from cpython.mem cimport PyMem_RawFree, PyMem_RawMalloc
 from cython.parallel cimport parallel
 from libc.stdint cimport INT64_MAX, uintptr_t
 from libc.string cimport memset
@@ -23,6 +22,11 @@ cdef extern from "thread_state.h" nogil:
     FloatMode get_float_mode()
     void set_float_mode(FloatMode mode)
     bint claim(uint8_t* taken)
+
+cdef extern from "scratch.hpp" nogil:
+    void* take_kept_block(size_t bytes)
+    void* take_block(size_t bytes)
+    void give_back(void* block)
 
 cdef extern from "system.h" nogil:
     const HostPool* system_pool()
@@ -78,6 +82,11 @@ def openmp_runtime():
 
 def has_system_pool():
     return system_pool() != NULL
+
+
+def release_scratch():
+    """Frees what is kept, so that a measurement sees all that the next call needs."""
+    take_kept_block(INT64_MAX)
 
 
 def set_cap(threads):
@@ -160,7 +169,7 @@ cdef class Job:
         team.members = max(min(worthwhile, team.threads), 1)
 
         cdef int64_t pitch = padded_bytes(scratch_bytes)
-        cdef void* memory = PyMem_RawMalloc(team.members * (pitch + SHARDS_PER_THREAD + sizeof(int64_t)) + 64)
+        cdef void* memory = take_block(team.members * (pitch + SHARDS_PER_THREAD + sizeof(int64_t)) + 64)
         if memory == NULL:
             return False
         team.job, team.tasks, team.mode = <void*>self, tasks, get_float_mode()
@@ -176,7 +185,7 @@ cdef class Job:
             host.run(host.context, as_member, team.members, &team)
         else:
             note_saving(run_on_openmp(self, &team), cost)
-        PyMem_RawFree(memory)
+        give_back(memory)
         return True
 
     cdef void take_tasks(self, Team* team, int member) noexcept nogil:
