@@ -149,6 +149,7 @@ def test_little_scratch_is_kept_whatever_the_callers():
     x = np.ones((1100, 1100), "f4")
     with traced(), ThreadPoolExecutor(6) as pool:
         assert all(pool.map(lambda size: fastnn.lrn(x, size, axis=(0, 1)).all(), [3, 101, 31] * 4))
+        fastnn.lrn(x, 3, axis=(0, 1))
         before = tracemalloc.get_traced_memory()[0]
         threads.release_scratch()
         assert 0 < before - tracemalloc.get_traced_memory()[0] <= (8 << 20) + 4096
