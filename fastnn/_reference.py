@@ -66,14 +66,15 @@ def lrn_grad(grad: Values, x: Values, size: Ints = 5, **keywords: Any) -> Values
     return grad * power - 2 * lrn.scale * lrn.beta * x * shared  # type: ignore[no-any-return]
 
 
-def bias_add(x: Values, bias: Values, *, axis: int, scale: Values | None = None) -> Values:
-    sums = np.moveaxis(x, axis, -1) + bias
-    return np.moveaxis(sums if scale is None else sums * scale, -1, axis)
+def bias_add(x: Values, bias: Values, *, axis: Ints, scale: Values | None = None) -> Values:
+    axes, last = as_tuple(axis), range(-np.size(axis), 0)
+    sums = np.moveaxis(x, axes, last) + bias
+    return np.moveaxis(sums if scale is None else sums * scale, last, axes)
 
 
-def bias_add_grad(grad: Values, *, axis: int) -> Values:
-    others = tuple(other for other in range(grad.ndim) if other != axis % grad.ndim)
-    return np.asarray(grad.sum(others, dtype=grad.dtype))
+def bias_add_grad(grad: Values, *, axis: Ints) -> Values:
+    moved = np.moveaxis(grad, as_tuple(axis), range(-np.size(axis), 0))
+    return np.asarray(moved.sum(tuple(range(grad.ndim - np.size(axis))), dtype=grad.dtype))
 
 
 def _pooled_last(values: Values, regions: Regions) -> Values:

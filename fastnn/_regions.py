@@ -184,22 +184,31 @@ def fractional_regions(
     return Regions(boundaries, axis=axes, overlapping=overlapping)
 
 
-def regular_regions(shape: Sequence[int], stride: Integers, *, axis: Integers, overlapping: bool = False) -> Regions:
+def regular_regions(
+    shape: Sequence[int], stride: Integers, *, axis: Integers, overlapping: bool = False, padding: Integers = 0
+) -> Regions:
     """The cells of ordinary pooling: windows of ``stride + overlapping``, as in the frameworks' ceil mode.
 
-    `stride` is an int, or one for each axis. For floor mode, slice off what the last window would leave incomplete.
+    `stride` and `padding` are ints, or one for each axis. The first window starts `padding` before the array, from 0 to
+    ``stride - 1``, and holds no values there. For floor mode, slice off what the last window would leave incomplete.
 
     Examples
     --------
     >>> fastnn.regular_regions((6,), 2, axis=0, overlapping=True)
     Regions([[0, 2, 4, 6]], axis=(0,), overlapping=True)
+    >>> fastnn.regular_regions((8,), 2, axis=0, overlapping=True, padding=1)
+    Regions([[0, 1, 3, 5, 8]], axis=(0,), overlapping=True)
     """
     (axes, lengths), overlapping = _axes_and_lengths(shape, axis), flag("overlapping", overlapping)
     strides = for_each_axis("stride", integers("stride", stride), len(axes))
     if min(strides) < 1:
         raise ValueError(f"stride={shown(stride)} must be at least 1")
-    starts = [np.arange(0, max(n - overlapping, 1), min(step, n)) for n, step in zip(lengths, strides, strict=True)]
-    return Regions(list(map(np.append, starts, lengths)), axis=axes, overlapping=overlapping)
+    paddings, boundaries = for_each_axis("padding", integers("padding", padding), len(axes)), []
+    for n, step, before in zip(lengths, strides, paddings, strict=True):
+        if not 0 <= before < step:
+            raise ValueError(f"padding={shown(padding)} must be from 0 to one less than stride={shown(stride)}")
+        boundaries.append(np.hstack([0, np.arange(min(step - before, n), n - overlapping, min(step, n)), n]))
+    return Regions(boundaries, axis=axes, overlapping=overlapping)
 
 
 def _axes_and_lengths(shape: Any, axis: Any) -> tuple[tuple[int, ...], list[int]]:

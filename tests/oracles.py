@@ -42,13 +42,14 @@ def wide(array, dtype):
 
 
 def bias_add(result, x, bias, axis, dtype=None, scale=None):
-    dtype, (axis,) = converted(result, dtype), as_tuple(integers(axis))
+    dtype, axis = converted(result, dtype), integers(axis)
+    scale = real("scale", scale) if type(scale) is int else scale  # which may be beyond any float
     bias, scale = (one if one is None else wide(values(one).astype(dtype), dtype) for one in (bias, scale))
     assert_close(result, reference.bias_add(wide(x, dtype), bias, axis=axis, scale=scale))
 
 
 def bias_add_grad(result, grad, axis, dtype=None):
-    dtype, (axis,) = converted(result, dtype), as_tuple(integers(axis))
+    dtype, axis = converted(result, dtype), integers(axis)
     assert_close(result, reference.bias_add_grad(wide(grad, dtype), axis=axis))
 
 

@@ -1,3 +1,5 @@
+import itertools
+
 import arrays as ar
 import numpy as np
 import pytest
@@ -13,8 +15,8 @@ KINDS = [ar.INTEGERS, ar.FLOATS, ar.COMPLEX]
 
 @given(st.data(), ar.shapes(size=20000), st.sampled_from(KINDS))
 def test_matches_the_reference(nn, data, shape, dtypes):
-    x, (axis,) = data.draw(ar.arrays(shape, dtypes)), data.draw(ar.axes(len(shape), most=1))
-    bias = data.draw(ar.arrays((shape[axis],), [ar.native(x.dtype)]))
+    x, axis = data.draw(ar.arrays(shape, dtypes)), data.draw(ar.axes(len(shape)))
+    bias = data.draw(ar.arrays(tuple(shape[one] for one in axis), [ar.native(x.dtype)]))
     assert_same(nn.bias_add(x, bias, axis=axis), reference.bias_add(x, bias, axis=axis))
 
 
@@ -31,13 +33,33 @@ def test_converts_the_bias_but_does_not_narrow_x(nn, data, shape, dtype):
 
 @given(st.data(), ar.shapes(size=20000), st.sampled_from(ar.FLOATS))
 def test_a_scale_multiplies_the_sum(nn, data, shape, dtype):
-    x, (axis,) = data.draw(ar.arrays(shape, [dtype, np.dtype("u1")])), data.draw(ar.axes(len(shape), most=1))
+    x, axis = data.draw(ar.arrays(shape, [dtype, np.dtype("u1")])), data.draw(ar.axes(len(shape)))
     wider = np.dtype("f4" if dtype == ar.bfloat16 else "f8")  # ml_dtypes would round float64 twice
-    bias, scale = (data.draw(ar.arrays((shape[axis],), [dtype, wider])) for _ in range(2))
+    bias, scale = (data.draw(ar.arrays(tuple(shape[one] for one in axis), [dtype, wider])) for _ in range(2))
     work = "f8" if dtype == "f8" else "f4"
     operands = [x.astype(work), bias.astype(dtype).astype(work)]
     expected = reference.bias_add(*operands, axis=axis, scale=scale.astype(dtype).astype(work))
     assert_same(nn.bias_add(x, bias, axis=axis, scale=scale, dtype=dtype), expected.astype(dtype))
+
+
+def test_any_axes_in_any_order_of_any_layout(nn):
+    values = random((2, 3, 3, 4))
+    for order in (0, 1, 2, 3), (0, 2, 3, 1), (3, 2, 1, 0):
+        x = np.ascontiguousarray(values.transpose(order)).transpose(np.argsort(order))
+        for axis in (axis for count in range(5) for axis in itertools.permutations(range(4), count)):
+            bias, own = random(tuple(x.shape[one] for one in axis), seed=1), "".join("abcd"[one] for one in axis)
+            spread = np.einsum(f"abcd,{own}->abcd", np.ones_like(x), bias)
+            assert_same(nn.bias_add(x, bias, axis=axis), x + spread)
+            assert_same(nn.bias_add_grad(x.round(), axis=axis), np.einsum(f"abcd->{own}", x.round()))
+
+
+@pytest.mark.parametrize("scale", [0.1, 3, 1e300, np.float32(0.1), np.array(0.1)])
+@pytest.mark.parametrize("dtype", ar.FLOATS)
+def test_a_number_scales_as_an_array_of_it_does(nn, scale, dtype):
+    x, dark = random((3, 40, 70), "u1"), random((40, 70))
+    for bias, axis in (dark, (1, 2)), (dark[0], 2):
+        expected = nn.bias_add(x, bias, axis=axis, scale=np.full(bias.shape, scale), dtype=dtype)
+        assert_same(nn.bias_add(x, bias, axis=axis, scale=scale, dtype=dtype), expected)
 
 
 @pytest.mark.parametrize("axis", [0, 1])
@@ -51,7 +73,9 @@ def test_scaling_in_place_and_into_a_view(device, axis):
         )
 
 
-@pytest.mark.parametrize("shape", [(9001, 3, 1), (11, 9000, 1), (10, 700, 13), (9, 5, 2100), (1203, 2, 67)])
+@pytest.mark.parametrize(
+    "shape", [(9001, 3, 1), (11, 9000, 1), (10, 700, 13), (9, 5, 2100), (1203, 2, 67), (67, 17001, 1)]
+)
 @pytest.mark.parametrize("dtype", ["i1", "i2", "f4", "c8", "c16"])
 def test_streams_and_what_they_leave_over(cpu, shape, dtype):
     x, bias = random(shape, dtype), random(shape[1], dtype, 1)
@@ -90,7 +114,7 @@ def test_an_integer_bias_must_fit(device, bias, dtype):
 
 @given(st.data(), ar.shapes(size=60000), st.sampled_from(KINDS))
 def test_gradient_matches_the_reference(nn, data, shape, dtypes):
-    grad, (axis,) = data.draw(ar.arrays(shape, dtypes)), data.draw(ar.axes(len(shape), most=1))
+    grad, axis = data.draw(ar.arrays(shape, dtypes)), data.draw(ar.axes(len(shape)))
     total = nn.bias_add_grad(grad, axis=axis)
     if dtypes is ar.INTEGERS:
         assert_same(total, reference.bias_add_grad(grad.astype(ar.native(grad.dtype)), axis=axis))

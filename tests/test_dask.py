@@ -69,14 +69,16 @@ def test_lrn_and_bias(data, shape, dtype):
     }
     check(data, fastnn.lrn, x, **options)
     check(data, fastnn.lrn_grad, random(shape, "f4", 1), x, **options)
-    check(data, fastnn.bias_add, x, random(shape[axis[0]], dtype), axis=axis[0])
-    check(
-        data,
-        lambda x, bias, scale: fastnn.bias_add(x, bias, axis=axis[0], scale=scale, dtype="f4"),
-        x,
-        *random((2, shape[axis[0]])),
-    )
-    check(data, fastnn.bias_add_grad, x, axis=axis[0])
+    lengths = [shape[one] for one in axis]
+    check(data, fastnn.bias_add, x, random(lengths, dtype), axis=axis)
+    check(data, fastnn.bias_add, x, random(lengths), axis=axis, scale=0.5, dtype="f4")
+
+    def scaled(x, bias, scale):
+        return fastnn.bias_add(x, bias, axis=axis, scale=scale, dtype="f4")
+
+    check(data, scaled, x, *random((2, *lengths)))
+    check(data, lambda x, bias: scaled(x, bias, bias[(0,) * bias.ndim]), x, random(lengths))
+    check(data, fastnn.bias_add_grad, x, axis=axis)
 
 
 @given(st.data(), SHAPES, DTYPES)

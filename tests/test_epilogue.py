@@ -208,6 +208,14 @@ def test_regular_regions(n, stride, overlapping, boundaries):
     assert fastnn.regular_regions((3, n), stride, axis=-1, overlapping=overlapping) == expected
 
 
+def test_padding_moves_the_boundaries_down():
+    regions = fastnn.regular_regions((8, 7, 1), (2, 3, 2), axis=(0, 1, 2), overlapping=True, padding=(1, 2, 1))
+    assert [one.tolist() for one in regions.boundaries] == [[0, 1, 3, 5, 8], [0, 1, 4, 7], [0, 1]]
+    for padding, error in [(2, ValueError), (-1, ValueError), (0.5, TypeError), ((1, 1), ValueError)]:
+        with pytest.raises(error, match="padding"):
+            fastnn.regular_regions((4, 6), 2, axis=1, padding=padding)
+
+
 def test_the_last_window(nn):
     x, regions = -np.arange(1, 7, dtype="f4")[None], fastnn.regular_regions((1, 6), 2, axis=1, overlapping=True)
     assert nn.epilogue(x, axis=0, negative_slope=1, regions=regions).tolist() == [[-1, -3, -5]]

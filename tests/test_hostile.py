@@ -66,16 +66,17 @@ def test_the_epilogues_gradient(data, seed):
 
 @given(st.data())
 def test_regular_regions(data):
-    def verify(regions, shape, stride, axis, overlapping):
+    def verify(regions, shape, stride, axis, overlapping, padding):
         assert is_sound(regions)
         assert (regions.axis, regions.overlapping) == (as_tuple(integers(axis)), bool(overlapping))
-        for one, step, boundaries in np.broadcast(
-            regions.axis, np.array(integers(stride), object), range(len(regions.axis))
-        ):
+        options = (np.array(integers(one), object) for one in (stride, padding))
+        for one, step, before, number in np.broadcast(regions.axis, *options, range(len(regions.axis))):
             n = as_tuple(integers(shape))[one]
-            assert regions.boundaries[boundaries].tolist() == [0, *range(step, n - bool(overlapping), step), n]
+            assert 0 <= before < step
+            assert regions.boundaries[number].tolist() == [0, *range(step - before, n - bool(overlapping), step), n]
 
-    check(data, fastnn.regular_regions, {"shape": (4, 9, 7), "stride": 2, "axis": (1, 2), "overlapping": True}, verify)
+    good = {"shape": (4, 9, 7), "stride": 2, "axis": (1, 2), "overlapping": True, "padding": (1, 0)}
+    check(data, fastnn.regular_regions, good, verify)
 
 
 def is_sound(regions):

@@ -64,6 +64,9 @@ def test_adding_a_bias_in_place_needs_no_copy():
     x = np.ones((3, 4_000_000), "f4")
     for axis, bias in enumerate([np.ones(3), np.ones(4_000_000)]):
         assert_scratch_is_bounded(lambda out, a=axis, b=bias: fastnn.bias_add(x, b, axis=a, out=out), x, x)
+    x, bias = x.reshape(3, 2000, 2000), np.ones((2000, 3, 2000))
+    for axis, own in ((2, 0), bias[:, :, 0]), ((2, 0, 1), bias):
+        assert_scratch_is_bounded(lambda out, a=axis, b=own: fastnn.bias_add(x, b, axis=a, scale=0.5, out=out), x, x)
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ RELEASED = {
     "fractional_max_pool_grad": "grad, x, regions, *, out=None",
     "fractional_avg_pool": "x, regions, *, dtype=None, out=None",
     "fractional_avg_pool_grad": "grad, regions, *, out=None",
-    "regular_regions": "shape, stride, *, axis, overlapping=False",
+    "regular_regions": "shape, stride, *, axis, overlapping=False, padding=0",
     "epilogue": f"x, {EPILOGUE}",
     "epilogue_grad": f"grad, x, {EPILOGUE}",
     "set_num_threads": "n",

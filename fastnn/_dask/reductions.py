@@ -82,7 +82,8 @@ def reduce(call: Reduce, arrays: list[Array], *metas: Array) -> Any:
     wheres = [_chunked_like(x, mask) for mask in arrays[1:]]
     name = f"reduce_{call.name}-{tokenize([array.name for array in arrays], repr(tree), call.shape)}"
     starts = [[span.start for span in spans(sizes)] for sizes in x.chunks]
-    chunks = [(1,) if axis in call.axes else [size for size in x.chunks[axis] if size] for axis in call.result_axes]
+    result_axes = sorted(call.result_axes)
+    chunks = [(1,) if axis in call.axes else [size for size in x.chunks[axis] if size] for axis in result_axes]
     graph: Graph = {}
 
     def add(key: tuple[Any, ...], *task: Any) -> Any:
@@ -99,7 +100,7 @@ def reduce(call: Reduce, arrays: list[Array], *metas: Array) -> Any:
         return add((f"leaf-{name}", *block), tree.leaf, within, *inputs)
 
     for index in itertools.product(*(range(len(sizes)) for sizes in chunks)):
-        along = dict(zip(call.result_axes, index, strict=True))
+        along = dict(zip(result_axes, index, strict=True))
         blocks = [numbers if axis in call.axes else [numbers[along[axis]]] for axis, numbers in enumerate(filled)]
         level = list(map(leaf, itertools.product(*blocks)))
         while (count := len(level)) > 1:
@@ -111,5 +112,7 @@ def reduce(call: Reduce, arrays: list[Array], *metas: Array) -> Any:
         add((name, *index), _results, tuple(sizes[i] for sizes, i in zip(chunks, index, strict=True)), level[0])
     roots = as_array(name, graph, chunks, [x, *wheres], metas[0])
     if call.second is None:
-        return roots
+        return (
+            roots if result_axes == call.result_axes else roots.transpose([*map(result_axes.index, call.result_axes)])
+        )
     return tuple(roots.map_blocks(operator.getitem, number, meta=meta) for number, meta in enumerate(metas))

@@ -32,6 +32,9 @@ template <class T> struct Bias : Formula<T, 1, 1> {
 template <class T> struct BiasScale : Formula<T, 1, 2> {
     INLINE Vec<T> operator()(Vec<T> x, Vec<T> bias, Vec<T> scale) const { return (x + bias) * scale; }
 };
+template <class T> struct BiasFactor : Formula<T, 1, 1> {
+    INLINE Vec<T> operator()(Vec<T> x, Vec<T> bias) const { return (x + bias) * this->parameter; }
+};
 template <class T> struct Relu : Formula<T, 1, 0> {
     INLINE Vec<T> operator()(Vec<T> x) const { return rectified(x, x, this->parameter); }
 };

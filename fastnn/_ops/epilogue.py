@@ -52,7 +52,7 @@ class Epilogue(LocalCall):
         self.shape = self.pooled_shape = self.pool.shape if self.pool else x.shape
         if self.pool and self.axis in self.pool.boundaries:
             raise ValueError(f"axis={axis} must not be one of those that the regions pool: {cells.axis}")
-        biases = [per_channel("bias", others[-1], channels, self.dtype)] if "bias" in self.names else []
+        biases = [per_channel("bias", others[-1], (channels,), self.dtype)] if "bias" in self.names else []
         self.types = (source, *biases, source)
         self.elementwise = not (lrn or cells or self.is_gradient)
         if self.is_gradient:

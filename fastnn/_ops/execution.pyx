@@ -55,7 +55,8 @@ cdef class Prepared:
         self.backend, self.call = backend, operation(*layouts, *options)
         self.order, self.results = self.call.work_order(layouts[0].order()), self.call.results()
         self.result_order, self.is_pair = self.call.result_order(self.order), len(self.results) == 2
-        self.is_transposed, self.is_scalar = list(self.order) != sorted(self.order), not self.call.shape
+        self.is_transposed = any(list(order) != sorted(order) for order in (self.order, self.result_order))
+        self.is_scalar = not self.call.shape
         self.broadcasts = self.call.broadcasts and layouts[1].shape != layouts[0].shape
         self.check_values = self.call.check_values
         allocators = [
@@ -166,7 +167,7 @@ def call_both(first, second):
 
 
 cdef tuple transposed(tuple arrays, tuple order):
-    return tuple([array.transpose(order) if array.ndim > 1 else array for array in arrays])
+    return tuple([array.transpose(order) if array.ndim == len(order) else array for array in arrays])
 
 
 cdef one_device(devices):

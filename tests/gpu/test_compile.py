@@ -34,6 +34,7 @@ def every_call(x, other):
         yield fastnn.lrn_grad, [other, x], out | options
     yield fastnn.bias_add, [x, other[0]], {"axis": 0} | out
     yield fastnn.bias_add, [x, other[0]], {"axis": 0, "scale": other[0]} | out
+    yield fastnn.bias_add, [x, other[0]], {"axis": 0, "scale": 2} | out
     for bias, lrn in itertools.product([[other[0]], []], [None, {"size": 3}, {"size": 9, "beta": 0.6}, {"size": 11}]):
         for axis in 0, 1:
             yield fastnn.epilogue, [x, *bias], {"axis": axis, "lrn": lrn}

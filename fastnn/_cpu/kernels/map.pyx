@@ -3,8 +3,9 @@
 Some inputs have one value for each channel. A long run of elements in one channel gets a loop of its own; for shorter
 ones, the values are written out for each element.
 
-A task is a tile of 8 KiB. An array that needs no copying is read as four streams side by side, each of whole periods,
-so that they meet the same channels. 10 rows of 3,000 channels are four streams of two rows, and two rows left over.
+An array is cut into streams of whole periods, which meet the same channels. A task is a tile of 8 KiB of each, and
+fetches their values once. Four streams that need no copying are read side by side. 10 rows of 3,000 channels
+are five streams of two rows.
 """
 
 cimport cython
@@ -33,6 +34,13 @@ cdef enum:
     LONG_RUN_BYTES = 1 << 9
     MOST_ARRAYS = 2  # among a formula's inputs
     MOST_PER_CHANNEL = 2
+    STREAMS_OF_MANY_CHANNELS = 32  # whose values may come from memory, or need gathering
+
+# Their values for a tile.
+cdef struct Channels:
+    Runs runs
+    const void* rows[MOST_PER_CHANNEL]
+    double buffers[MOST_PER_CHANNEL][TILE_WORDS]
 
 
 def map(plan, *operands):
@@ -138,26 +146,30 @@ cdef class Formula:
         for i in range(self.count):
             (<Broadcast>self.broadcasts[i]).begin(count_runs(Runs(min(size, self.tile), 1, self.run)))
 
-    cdef void apply(
-        self, int64_t offset, int64_t count, void* to, const void* x, const void* other, int64_t apart
-    ) noexcept nogil:
-        """To at most a tile of one array or two."""
-        cdef double buffers[MOST_PER_CHANNEL][TILE_WORDS]
+    cdef void fetch(self, Channels* channels, int64_t offset, int64_t count) noexcept nogil:
+        """For at most a tile."""
+        cdef int i
+        channels.runs = runs_of(offset, count, self.run)
+        for i in range(self.count):
+            channels.rows[i] = (<Broadcast>self.broadcasts[i]).fetch(
+                offset // self.run, count_runs(channels.runs), channels.buffers[i], self.type)
+
+    cdef void apply(self, Channels* channels, void* to, const void* x, const void* other, int64_t apart) noexcept nogil:
+        """To one array or two."""
         cdef const void* inputs[MOST_ARRAYS + MOST_PER_CHANNEL]
-        cdef Runs runs = runs_of(offset, count, self.run)
         cdef int i, arrays = 2 if other else 1
         inputs[0], inputs[1] = x, other
         for i in range(self.count):
-            inputs[arrays + i] = (<Broadcast>self.broadcasts[i]).fetch(
-                offset // self.run, count_runs(runs), buffers[i], self.type)
-        self.row(to, inputs, runs, apart, self.parameter)
+            inputs[arrays + i] = channels.rows[i]
+        self.row(to, inputs, channels.runs, apart, self.parameter)
 
 
 @cython.final
 cdef class Map(Job):
     cdef Formula formula
     cdef Operand x, other, out
-    cdef int64_t apart  # the length of each stream, or 0
+    cdef int64_t apart  # the length of each stream but the last
+    cdef bint is_side_by_side
 
     def __cinit__(self, Formula formula, Operand out, Operand x, Operand other=None):
         self.formula, self.x, self.other, self.out = formula, x, other, out
@@ -166,12 +178,15 @@ cdef class Map(Job):
     cdef bint compute(self) noexcept nogil:
         cdef int64_t size = self.x.size, cost = 2 * size * size_of(self.formula.type)
         cdef int64_t tile = self.formula.tile, period = self.formula.period
-        self.apart = size // STREAMS // period * period
-        if self.apart < tile or self.other is not None or not (self.is_dense(self.x) and self.is_dense(self.out)):
-            self.apart = 0
+        self.is_side_by_side = self.other is None and self.is_dense(self.x) and self.is_dense(self.out)
+        cdef int64_t streams = STREAMS if self.is_side_by_side else 1
+        if period // self.formula.run > STREAMS_OF_MANY_CHANNELS * tile:
+            streams = STREAMS_OF_MANY_CHANNELS
+        self.apart = max(size // streams // period, 1) * period
+        if self.apart < tile:
+            self.apart = size
         self.formula.begin(size)
-        cdef int64_t tasks = ceil_div(self.apart, tile) + ceil_div(size - STREAMS * self.apart, tile)
-        return self.run(tasks, cost, self.scratch_bytes, size * self.x.itemsize)
+        return self.run(ceil_div(self.apart, tile), cost, self.scratch_bytes, size * self.x.itemsize)
 
     cdef inline bint is_dense(self, Operand array) noexcept nogil:
         return array.dense and array.type == self.formula.type
@@ -198,21 +213,23 @@ cdef class Map(Job):
 
 cdef void map_tiles(Map job, int64_t first, int64_t last, Scratch scratch, item* like) noexcept nogil:
     cdef ElementType type = job.formula.type
-    cdef int64_t tile = job.formula.tile, streamed = ceil_div(job.apart, tile), number, offset, count, apart
+    cdef int64_t tile = job.formula.tile, size = job.x.size, number, offset, count, apart
     cdef item[::1] results = take(&scratch, like, tile), others = take(&scratch, like, tile), result
     cdef item* other = NULL
+    cdef Channels channels
     for number in range(first, last):
-        if number < streamed:
-            offset, apart = number * tile, job.apart
-            count = min(tile, apart - offset)
-        else:
-            offset, apart = STREAMS * job.apart + (number - streamed) * tile, 0
-            count = min(tile, job.x.size - offset)
-        result = target(job.out, offset, results[:count], type)
-        if job.other is not None:
-            other = &fetch_tile(job.other, offset, others[:count], type)[0]
-        job.formula.apply(offset, count, &result[0], &fetch_tile(job.x, offset, result, type)[0], other, apart)
-        write_tile(job.out, offset, result, type)
+        offset = number * tile
+        count = min(tile, job.apart - offset)
+        job.formula.fetch(&channels, offset, count)
+        while offset < size:
+            channels.runs.count = count = min(count, size - offset)
+            apart = job.apart if job.is_side_by_side and offset + (STREAMS - 1) * job.apart + count <= size else 0
+            result = target(job.out, offset, results[:count], type)
+            if job.other is not None:
+                other = &fetch_tile(job.other, offset, others[:count], type)[0]
+            job.formula.apply(&channels, &result[0], &fetch_tile(job.x, offset, result, type)[0], other, apart)
+            write_tile(job.out, offset, result, type)
+            offset += STREAMS * apart if apart else job.apart
 
 
 @cython.final
@@ -232,11 +249,13 @@ cdef class Mapped(Operand):
 
     cdef void read(self, int64_t offset, int64_t count, void* to, ElementType type) noexcept nogil:
         cdef double buffer[TILE_WORDS]
+        cdef Channels channels
         cdef void* result
         cdef int64_t n
         while count:
             n, result = min(self.formula.tile, count), to if type == self.type else <void*>buffer
-            self.formula.apply(offset, n, result, self.array.fetch(offset, n, result, self.type), NULL, 0)
+            self.formula.fetch(&channels, offset, n)
+            self.formula.apply(&channels, result, self.array.fetch(offset, n, result, self.type), NULL, 0)
             if type != self.type:
                 self.array.convert(to, type, buffer, self.type, n)
             offset, count, to = offset + n, count - n, <uint8_t*>to + n * size_of(type)
@@ -244,12 +263,14 @@ cdef class Mapped(Operand):
     cdef void write(self, int64_t offset, int64_t count, const void* values, ElementType type) noexcept nogil:
         """They are of its own type."""
         cdef double buffer[TILE_WORDS]
+        cdef Channels channels
         cdef void* result
         cdef int64_t n
         while count:
             n = min(self.formula.tile, count)
             result = self.array.target(offset, n, buffer, type)
-            self.formula.apply(offset, n, result, values, NULL, 0)
+            self.formula.fetch(&channels, offset, n)
+            self.formula.apply(&channels, result, values, NULL, 0)
             self.array.write(offset, n, result, type)
             offset, count, values = offset + n, count - n, <const uint8_t*>values + n * self.itemsize
 

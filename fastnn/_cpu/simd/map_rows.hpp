@@ -90,6 +90,7 @@ inline MapRow find_map_row(std::string_view formula, ElementType type) {
     if (formula == "Copy") return for_floats<Copy>(type);
     if (formula == "Bias") return for_numbers<Bias>(type);
     if (formula == "BiasScale") return for_floats<BiasScale>(type);
+    if (formula == "BiasFactor") return for_floats<BiasFactor>(type);
     if (formula == "Relu") return for_floats<Relu>(type);
     if (formula == "ReluGrad") return for_floats<ReluGrad>(type);
     if (formula == "BiasRelu") return for_floats<BiasRelu>(type);
