@@ -107,7 +107,7 @@ def test_is_accurate_over_the_whole_range(nn, dtype, decades, bias, beta):
     check_gradient(nn, grad, x, **settings)
 
 
-@pytest.mark.parametrize("beta", [0.05, 0.3, 0.6, 0.9, 0.9999])
+@pytest.mark.parametrize("beta", [0.05, 0.3, 0.5, 0.6, 0.75, 0.9, 0.9999])
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
 def test_any_power_is_accurate_for_every_mantissa_and_exponent(cpu, dtype, beta):
     x = (2 ** np.linspace(-19, 19, 100_003)).astype(dtype)

@@ -10,11 +10,15 @@ INLINE constexpr double binomial(double exponent, int n) {
     return (n > 0 ? exponent : 1) * (n > 1 ? (exponent + 1) / 2 : 1) * (n > 2 ? (exponent + 2) / 3 : 1);
 }
 
-// norm ** (-QUARTERS / 4), for two or three quarters. A Newton step on the CPU's estimate leaves an error of 2e-7.
+// norm ** (-QUARTERS / 4), for two or three quarters, from the CPU's estimates: its square roots are no quicker on
+// wider vectors. One Newton step mends one estimate or both, to 6e-7 for the worst that x86 allows.
 template <int QUARTERS> INLINE Vec<float> inverse_quarter_power(Vec<float> norm) {
-    if (QUARTERS == 3) norm *= square_root(norm);
-    const Vec<float> root = estimate_inverse_root(norm);
-    return root * mul_add(norm * root, root * -0.5f, splat(1.5f));
+    const Vec<float> inverse_root = estimate_inverse_root(norm), root = norm * inverse_root, half = inverse_root * 0.5f;
+    if (QUARTERS == 2) return half * mul_add(-root, inverse_root, splat(3.f));
+    // With d = 1 - root * inverse_root and e = 1 - root * fourth**2, the power is
+    // inverse_root * fourth * (1 + d/4 + e/2).
+    const Vec<float> fourth = estimate_inverse_root(root);
+    return half * fourth * mul_add(-root, mul_add(fourth, fourth, half), splat(3.5f));
 }
 
 // Roots of float64 are slow. A guess at the inverse fourth root from the bits is within 3.2%, and for the error e of
@@ -32,22 +36,24 @@ template <int QUARTERS> INLINE Vec<double> inverse_quarter_power(Vec<double> nor
     return refined(refined(guess, Constant<1>{}, Constant<3>{}), Constant<QUARTERS>{}, Constant<3>{});
 }
 
-// 2 ** (-beta * log2(norm)). With norm = m * 2**k, the large part of the exponent, beta * k, is formed
-// exactly: rounding it would cost a large norm its last digits.
+// With norm = m * 2**k, this is m ** -beta * 2 ** (-beta * k). The product beta * k is formed exactly: rounding it
+// would cost a large norm its last digits.
 template <class T> struct AnyPower {
     static constexpr double LN2 = 0.693147180559945309417;
-    static constexpr int LOG_TERMS = same<T, float> ? 3 : 10, EXP_TERMS = same<T, float> ? 6 : 13;
     static constexpr int EXPONENT_BIAS = std::numeric_limits<T>::max_exponent - 1;
     // Adding this rounds a small number to an integer, and leaves that integer in the low bits.
     static constexpr T ROUNDER = T(1.5) * (u64(1) << MANTISSA_BITS<T>);
     T whole, head, tail;  // -beta, and its two parts
+    // For |beta| <= 2, m ** -beta is this cubic over its mirror image, to 2e-7 (Pade's approximant).
+    T cubic[4] = {(3 - whole) * (2 - whole) * (1 - whole), 3 * (3 - whole) * (2 - whole) * (3 + whole),
+                  3 * (3 + whole) * (2 + whole) * (3 - whole), (3 + whole) * (2 + whole) * (1 + whole)};
 
-    // Estrin's scheme, from term FIRST on: the length of the chain sets the loop's time, not the number of steps.
+    // From term FIRST on. Float64's long ones go by Estrin's scheme, since the length of a chain would set their time.
     template <int TERMS, int FIRST = 0, class Coefficient> static INLINE Vec<T> polynomial(Vec<T> x, Coefficient c) {
         if constexpr (TERMS == 1) {
             return splat<T>(c(FIRST));
         } else {
-            constexpr int LOW = TERMS > 8 ? 8 : TERMS > 4 ? 4 : TERMS > 3 ? 2 : 1;
+            constexpr int LOW = same<T, float> ? 1 : TERMS > 8 ? 8 : TERMS > 4 ? 4 : TERMS > 3 ? 2 : 1;
             Vec<T> power = x;
             for (int n = 1; n < LOW; n *= 2) power *= power;
             return mul_add(polynomial<TERMS - LOW, FIRST + LOW>(x, c), power, polynomial<LOW, FIRST>(x, c));
@@ -55,10 +61,6 @@ template <class T> struct AnyPower {
     }
 
     // Taylor's series, or in float32 the interpolant at Chebyshev's nodes, which needs a term less.
-    static constexpr double log2_term(int n) {
-        constexpr double fitted[] = {2.88539042, 0.961588947, 0.595759607};
-        return same<T, float> ? fitted[n] : 2 / LN2 / (2 * n + 1);
-    }
     static constexpr double exp2_term(int n) {
         constexpr double fitted[] = {1.00000008, 0.693147188, 0.240221075, 0.0555035711, 0.00967603192, 0.00133908634};
         if (same<T, float>) return fitted[n];
@@ -67,22 +69,32 @@ template <class T> struct AnyPower {
         return term;
     }
 
+    // 2 ** (rounded - ROUNDER + rest), where rest is at most a half.
+    static INLINE Vec<T> exp2(Vec<T> rounded, Vec<T> rest) {
+        const Vec<T> power = polynomial<same<T, float> ? 6 : 13>(rest, [](int n) INLINED { return exp2_term(n); });
+        return (Vec<T>)((Bits<T>)power + ((Bits<T>)rounded << MANTISSA_BITS<T>));
+    }
+
     INLINE Vec<T> operator()(Vec<T> norm) const {
         const auto low = (Bits<T>)splat<T>(M_SQRT1_2);  // m lies between this and twice this
-        const Bits<T> shifted = (Bits<T>)norm + ((Bits<T>)splat<T>(1) - low);
-        const Vec<T> k = (Vec<T>)((shifted >> MANTISSA_BITS<T>) | (Bits<T>)splat(ROUNDER)) - (ROUNDER + EXPONENT_BIAS);
+        const Bits<T> shifted = (Bits<T>)norm - low;
         const auto m = (Vec<T>)((shifted & ((UInt<T>(1) << MANTISSA_BITS<T>)-1)) + low);
-
-        const Vec<T> s = (m - 1) / (m + 1);  // log(m) = 2 atanh(s)
-        const Vec<T> series = polynomial<LOG_TERMS>(s * s, [](int n) INLINED { return log2_term(n); });
-        const Vec<T> small = mul_add(s * whole, series, k * tail);
-
-        // In float32, beta is at most 2, and the first term tells the whole part of the exponent well enough.
-        const Vec<T> rough = same<T, float> ? splat<T>(log2_term(0)) : series;
-        const Vec<T> rounded = mul_add(s, rough * whole, k * whole) + ROUNDER;
-        const Vec<T> rest = mul_add(k, splat(head), ROUNDER - rounded) + small;
-        const Vec<T> power = polynomial<EXP_TERMS>(rest, [](int i) INLINED { return exp2_term(i); });
-        return (Vec<T>)((Bits<T>)power + ((Bits<T>)rounded << MANTISSA_BITS<T>));
+        if constexpr (same<T, float>) {
+            const Vec<T> k = cast<T>((Mask<T>)shifted >> MANTISSA_BITS<T>);
+            const Vec<T> rounded = mul_add(k, splat(whole), splat(ROUNDER));
+            const Vec<T> rest = mul_add(k, splat(tail), mul_add(k, splat(head), ROUNDER - rounded));
+            const Vec<T> above = polynomial<4>(m, [&](int n) INLINED { return cubic[n]; });
+            const Vec<T> below = polynomial<4>(m, [&](int n) INLINED { return cubic[3 - n]; });
+            return above / below * exp2(rounded, rest);
+        } else {  // beta may be large, so m goes into the exponent too, by log(m) = 2 atanh(s)
+            const Bits<T> biased = (shifted + (Bits<T>)splat<T>(1)) >> MANTISSA_BITS<T>;
+            const Vec<T> k = (Vec<T>)(biased | (Bits<T>)splat(ROUNDER)) - (ROUNDER + EXPONENT_BIAS);
+            const Vec<T> s = (m - 1) / (m + 1);
+            const Vec<T> series = polynomial<10>(s * s, [](int n) INLINED { return 2 / LN2 / (2 * n + 1); });
+            const Vec<T> small = mul_add(s * whole, series, k * tail);
+            const Vec<T> rounded = mul_add(s * whole, series, k * whole) + ROUNDER;
+            return exp2(rounded, mul_add(k, splat(head), ROUNDER - rounded) + small);
+        }
     }
 };
 
