@@ -8,8 +8,9 @@ from fastnn import _lrn
 from fastnn._core.arguments import Integers, shown
 from fastnn._core.backend import Array
 from fastnn._dispatch import dispatch
+from fastnn._ops import epilogue as ops
 from fastnn._ops.call import Operation
-from fastnn._ops.epilogue import LRN_KEYS, BiasedEpilogue, BiasedEpilogueGrad, Epilogue, EpilogueGrad
+from fastnn._ops.epilogue import LRN_KEYS
 from fastnn._ops.pool import cache_of
 from fastnn._regions import Regions, cells_of
 
@@ -29,17 +30,27 @@ def lrn_arguments(lrn: Any) -> tuple[Any, ...] | None:
 
 
 def _run(
-    operation: Operation, inputs: tuple[Array, ...], axis: Any, slope: Any, lrn: Any, regions: Any, sums: bool, out: Any
+    operation: Operation, inputs: tuple[Array, ...], axis: Any, slope: Any, lrn: Any, regions: Any, pair: Any, out: Any
 ) -> Any:
     if regions is None:
-        return dispatch(operation, inputs, (axis, slope, lrn_arguments(lrn), None, sums), out)
-    arguments = axis, slope, lrn_arguments(lrn), cells_of(regions), sums
+        return dispatch(operation, inputs, (axis, slope, lrn_arguments(lrn), None, pair), out)
+    arguments = axis, slope, lrn_arguments(lrn), cells_of(regions), pair
     return dispatch(operation, inputs, arguments, out, cache_of(regions))
 
 
-def input_grad(grad: Array, x: Array, *, axis: int, negative_slope: float, lrn: Any, regions: Any, out: Array) -> None:
+def _gradient(grad: Array, x: Array, bias: Array | None, winners: Array | None) -> tuple[Operation, tuple[Array, ...]]:
+    if winners is None:
+        return (ops.EpilogueGrad, (x, grad)) if bias is None else (ops.BiasedEpilogueGrad, (x, grad, bias))
+    if bias is None:
+        return ops.EpilogueWinnersGrad, (x, grad, winners)
+    return ops.BiasedEpilogueWinnersGrad, (x, grad, winners, bias)
+
+
+def input_grad(
+    grad: Array, x: Array, *, axis: int, negative_slope: float, lrn: Any, regions: Any, winners: Any = None, out: Array
+) -> None:
     """The first result of `epilogue_grad` alone, for a drop-in that has no bias."""
-    _run(EpilogueGrad, (x, grad), axis, negative_slope, lrn, regions, False, out)
+    _run(*_gradient(grad, x, None, winners), axis, negative_slope, lrn, regions, False, out)
 
 
 def epilogue(
@@ -50,6 +61,7 @@ def epilogue(
     negative_slope: float = 0.0,
     lrn: Mapping[str, Any] | None = None,
     regions: Regions | None = None,
+    return_winners: bool = False,
     out: Array | None = None,
 ) -> Array:
     """A bias, a leaky ReLU, LRN and max pooling, in that order. A step that is None is left out.
@@ -67,7 +79,9 @@ def epilogue(
         Any of `lrn`'s size, alpha, beta, bias, norm_by_size and origin.
     regions : Regions
         On other axes. `regular_regions` gives those of ordinary pooling.
-    out : array, optional
+    return_winners : bool
+        Whether the result is the pair of y and the pooling's winners, as from `fractional_max_pool`. Needs `regions`.
+    out : array or pair, optional
         Receives the result, and has exactly its shape and dtype.
 
     Examples
@@ -77,8 +91,8 @@ def epilogue(
     array([[2., 4.],
            [0., 8.]])
     """
-    operation, inputs = (Epilogue, (x,)) if bias is None else (BiasedEpilogue, (x, bias))
-    return _run(operation, inputs, axis, negative_slope, lrn, regions, False, out)
+    operation, inputs = (ops.Epilogue, (x,)) if bias is None else (ops.BiasedEpilogue, (x, bias))
+    return _run(operation, inputs, axis, negative_slope, lrn, regions, return_winners, out)
 
 
 def epilogue_grad(
@@ -90,12 +104,13 @@ def epilogue_grad(
     negative_slope: float = 0.0,
     lrn: Mapping[str, Any] | None = None,
     regions: Regions | None = None,
+    winners: Array | None = None,
     out: tuple[Array, Array] | None = None,
 ) -> tuple[Array, Array]:
     """The gradients of `epilogue` with respect to x and to the bias, also if there is none. It needs nothing saved.
 
     `grad` has the shape of the epilogue's result, and is converted to the dtype of x. `out` is a pair.
-    The activation's slope is `negative_slope` at 0, and 1 at NaN.
+    The activation's slope is `negative_slope` at 0, and 1 at NaN. The epilogue's `winners` spare it the search.
 
     Examples
     --------
@@ -103,5 +118,5 @@ def epilogue_grad(
     (array([[10., 10.],
            [30., 40.]]), array([20., 70.]))
     """
-    operation, inputs = (EpilogueGrad, (x, grad)) if bias is None else (BiasedEpilogueGrad, (x, grad, bias))
+    operation, inputs = _gradient(grad, x, bias, winners)
     return _run(operation, inputs, axis, negative_slope, lrn, regions, True, out)  # type: ignore[no-any-return]

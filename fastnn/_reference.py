@@ -98,37 +98,43 @@ def _flat(cell: Values, regions: Regions) -> Values:
     return cell.reshape(*cell.shape[:carried], math.prod(cell.shape[carried:]))
 
 
-def _pool(x: Values, regions: Regions, fold: Any) -> Values:
-    y = np.empty(regions.output_shape(x.shape), x.dtype)
+def _pool(x: Values, regions: Regions, fold: Any, dtype: Any = None) -> Values:
+    y = np.empty(regions.output_shape(x.shape), x.dtype if dtype is None else dtype)
     full, pooled = _pooled_last(x, regions), _pooled_last(y, regions)
     for index, span in _cells(regions, x.ndim):
         pooled[index] = fold(_flat(full[span], regions), axis=-1)
     return y
 
 
-def fractional_max_pool(x: Values, regions: Regions) -> Values:
-    return _pool(x, regions, np.max)
+def fractional_max_pool(x: Values, regions: Regions, *, return_winners: bool = False) -> Any:
+    if not return_winners:
+        return _pool(x, regions, np.max)
+    sizes = _pool(x, regions, lambda cell, axis: cell.shape[axis], int)
+    return _pool(x, regions, np.max), _pool(x, regions, np.argmax, np.min_scalar_type(sizes.max(initial=1) - 1))
 
 
 def fractional_avg_pool(x: Values, regions: Regions) -> Values:
     return _pool(x, regions, np.mean)
 
 
-def fractional_max_pool_grad(grad: Values, x: Values, regions: Regions) -> Values:
-    dx = np.zeros(x.shape, grad.dtype)
-    full, totals, grads = (_pooled_last(values, regions) for values in (x, dx, grad))
-    for index, span in _cells(regions, x.ndim):
-        cell = _flat(full[span], regions)
-        wins = np.arange(cell.shape[-1]) == cell.argmax(axis=-1, keepdims=True)
-        totals[span] += np.where(wins, grads[index][..., None], 0).reshape(full[span].shape)
+def _unpooled_zeros(grad: Values, regions: Regions) -> Values:
+    shape = list(grad.shape)
+    for axis, boundaries in zip(regions.axis, regions.boundaries, strict=True):
+        shape[axis] = boundaries[-1]
+    return np.zeros(shape, grad.dtype)
+
+
+def fractional_max_pool_grad(grad: Values, x: Any, regions: Regions, *, winners: Values | None = None) -> Values:
+    dx, winners = _unpooled_zeros(grad, regions), _pool(x, regions, np.argmax, int) if winners is None else winners
+    places, totals, grads = (_pooled_last(values, regions) for values in (winners, dx, grad))
+    for index, span in _cells(regions, grad.ndim):
+        wins = np.arange(_flat(totals[span], regions).shape[-1]) == places[index][..., None]
+        totals[span] += np.where(wins, grads[index][..., None], 0).reshape(totals[span].shape)
     return dx
 
 
 def fractional_avg_pool_grad(grad: Values, regions: Regions) -> Values:
-    shape = list(grad.shape)
-    for axis, boundaries in zip(regions.axis, regions.boundaries, strict=True):
-        shape[axis] = boundaries[-1]
-    dx = np.zeros(shape, grad.dtype)
+    dx = _unpooled_zeros(grad, regions)
     totals, grads, pooled = _pooled_last(dx, regions), _pooled_last(grad, regions), len(regions.axis)
     for index, span in _cells(regions, grad.ndim):
         totals[span] += grads[index][(..., *[None] * pooled)] / math.prod(totals[span].shape[-pooled:])
@@ -148,10 +154,11 @@ def epilogue(
     negative_slope: float = 0.0,
     lrn: dict[str, Any] | None = None,
     regions: Regions | None = None,
-) -> Values:
+    return_winners: bool = False,
+) -> Any:
     y = _sums_and_activations(x, bias, axis, negative_slope)[1]
     y = y if lrn is None else _lrn(y, axis=axis, **lrn)
-    return y if regions is None else fractional_max_pool(y, regions)
+    return y if regions is None else fractional_max_pool(y, regions, return_winners=return_winners)
 
 
 def epilogue_grad(
@@ -163,10 +170,12 @@ def epilogue_grad(
     negative_slope: float = 0.0,
     lrn: dict[str, Any] | None = None,
     regions: Regions | None = None,
+    winners: Values | None = None,
 ) -> tuple[Values, Values]:
     sums, activations = _sums_and_activations(x, bias, axis, negative_slope)
     if regions is not None:
-        grad = fractional_max_pool_grad(grad, epilogue(activations, axis=axis, negative_slope=1, lrn=lrn), regions)
+        normalised = epilogue(activations, axis=axis, negative_slope=1, lrn=lrn)
+        grad = fractional_max_pool_grad(grad, normalised, regions, winners=winners)
     if lrn is not None:
         grad = lrn_grad(grad, activations, axis=axis, **lrn)
     dx = np.where(sums <= 0, grad * negative_slope if negative_slope else 0, grad)

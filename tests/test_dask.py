@@ -90,6 +90,21 @@ def test_pooling(data, shape, dtype):
     check(data, fastnn.fractional_max_pool_grad, grad, x, regions=regions)
     check(data, fastnn.fractional_avg_pool_grad, grad, regions=regions)
 
+    def routed(grad, winners, x=None):
+        return fastnn.fractional_max_pool_grad(grad, x, regions, winners=winners)
+
+    y, winners = fastnn.fractional_max_pool(x, regions, return_winners=True)
+    lazy = fastnn.fractional_max_pool(data.draw(chunked(x)), regions, return_winners=True)
+    assert_same(computed(lazy[0]), y)
+    assert_same(computed(lazy[1]), winners)
+    check(data, routed, grad, winners, *[x] * data.draw(st.booleans()))
+
+
+def test_a_chunk_of_small_cells_has_the_winners_dtype_of_all():
+    x, regions = da.arange(300, chunks=((4, 296),)), fastnn.Regions([[0, 2, 4, 300]], axis=0)
+    winners = fastnn.fractional_max_pool(x, regions, return_winners=True)[1]
+    assert_same(computed(winners.blocks[0]), np.array([1, 1], "u2"))
+
 
 @pytest.mark.parametrize("name", REDUCTIONS)
 @given(st.data(), ar.shapes(0, 3, 150))

@@ -135,6 +135,45 @@ def test_any_chunks(data, shape):
     check((test_dask.computed(y), tuple(map(test_dask.computed, pair))), *block)
 
 
+@pytest.mark.sampled(together=2)
+@pytest.mark.parametrize(("dtype", "order"), [("f4", "nchw"), ("f4", "nhwc"), ("f2", "nhwc"), ("f8", "whcn")])
+@pytest.mark.parametrize(("slope", "lrn"), [(0, None), (0.25, None), (0, {"alpha": 1.0})])
+@pytest.mark.parametrize(("stride", "overlapping"), [(2, False), (2, True), (17, False)])
+@pytest.mark.parametrize(("has_bias", "tile_bytes"), [(False, 1 << 20), (True, 1 << 20), (True, 20_000)])
+def test_winners(nn, dtype, order, slope, lrn, stride, overlapping, has_bias, tile_bytes):
+    """They are those of the activated values, among which dead units tie."""
+    in_memory = ["nchw".index(letter) for letter in order]
+    x = random((2, 12, 19, 21), dtype).transpose(in_memory).copy().transpose(np.argsort(in_memory))
+    bias, work = random(12, dtype, 1) if has_bias else None, "f8" if dtype == "f8" else "f4"
+    regions = fastnn.regular_regions(x.shape, stride, axis=(2, 3), overlapping=overlapping)
+    steps, grad = {"axis": 1, "negative_slope": slope, "lrn": lrn}, random(regions.output_shape(x.shape), dtype, 2)
+    expected = reference.fractional_max_pool(nn.epilogue(x.astype(work), bias, **steps), regions, return_winners=True)
+    steps["regions"] = regions
+    with tiles_of(tile_bytes):
+        y, winners = nn.epilogue(x, bias, **steps, return_winners=True)
+        assert_same(y, nn.epilogue(x, bias, **steps))
+        assert_same(winners, expected[1])
+        saved, searched = (nn.epilogue_grad(grad, x, bias, **steps, winners=one) for one in (winners, None))
+        others = np.random.default_rng(0).integers(0, 11, grad.shape).astype(winners.dtype)
+        dx = nn.epilogue_grad(grad, x, bias, **steps, winners=others)[0]
+    for one, other in zip(saved, searched, strict=True):
+        assert_same_bits(one, other)
+    wide = [one if one is None else one.astype(work) for one in (grad, x, bias)]
+    np.testing.assert_allclose(dx, reference.epilogue_grad(*wide, **steps, winners=others)[0], rtol=2e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize("lrn", [None, {"size": 3, "alpha": 1.0}])
+def test_winners_in_chunks(lrn):
+    test_dask = pytest.importorskip("test_dask")
+    x, bias, regions = random((5, 300)), random(5, "f4", 1), fastnn.Regions([[0, 2, 5, 300]], axis=1, overlapping=True)
+    steps, lazy_x = {"axis": 0, "lrn": lrn, "regions": regions}, test_dask.da.from_array(x, (2, (4, 296)))
+    y, winners = fastnn.epilogue(lazy_x, bias, **steps, return_winners=True)
+    assert_same(test_dask.computed(winners), fastnn.epilogue(x, bias, **steps, return_winners=True)[1])
+    lazy, expected = fastnn.epilogue_grad(y, lazy_x, bias, **steps, winners=winners), test_dask.computed(y)
+    for result, right in zip(lazy, fastnn.epilogue_grad(expected, x, bias, **steps), strict=True):
+        np.testing.assert_allclose(test_dask.computed(result), right, rtol=1e-5, atol=1e-6)
+
+
 def test_the_gradient_is_the_derivative(nn):
     x, bias = random((2, 6, 7, 5), "f8"), random(6, "f8", 1)
     steps = {"axis": 1, "negative_slope": 0.2, "lrn": {"alpha": 1.0}}

@@ -5,6 +5,7 @@ from arrays import assert_same, assert_within, exact, random
 from hypothesis import given
 from hypothesis import strategies as st
 
+import fastnn
 from fastnn import Regions, fractional_regions
 from fastnn import _reference as reference
 
@@ -29,6 +30,14 @@ def check_max_gradient(nn, grad, x, regions):
     wide = grad.astype("f4" if grad.dtype.name in ("float16", "bfloat16") else ar.native(grad.dtype))
     expected = reference.fractional_max_pool_grad(wide, x.astype("f4") if x.dtype == ar.bfloat16 else x, regions)
     assert_same(nn.fractional_max_pool_grad(grad, x, regions), expected.astype(ar.native(grad.dtype)))
+    y, winners = nn.fractional_max_pool(x, regions, return_winners=True)
+    values = x.astype("f4" if x.dtype == ar.bfloat16 else ar.native(x.dtype))
+    maxima, places = reference.fractional_max_pool(values, regions, return_winners=True)
+    assert_same(y, maxima.astype(ar.native(x.dtype)))
+    assert_same(winners, places)
+    assert_same(
+        nn.fractional_max_pool_grad(grad, None, regions, winners=winners), expected.astype(ar.native(grad.dtype))
+    )
 
 
 @given(st.data(), ar.shapes(size=3000), st.sampled_from([with_ties, np.asarray]))
@@ -87,6 +96,62 @@ def test_gradients_match_finite_differences(nn, kind):
     expected = ar.finite_difference(lambda x: getattr(nn, f"fractional_{kind}_pool")(x, regions), x, grad)
     dx = nn.fractional_max_pool_grad(grad, x, regions) if kind == "max" else nn.fractional_avg_pool_grad(grad, regions)
     np.testing.assert_allclose(dx, expected, atol=1e-8)
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_a_winner_counts_through_its_own_cell_in_index_order(nn, order):
+    x = np.array([[0, 1, 0, 0, 0], [1, 0, 0, 2, 2], [0, 0, 0, 0, 3]], "f4", order=order)
+    regions = Regions([[0, 2, 5], [0, 2, 3]], axis=(1, 0))
+    y, winners = nn.fractional_max_pool(x, regions, return_winners=True)
+    assert (y.tolist(), winners.tolist()) == ([[1, 2], [0, 3]], [[1, 4], [0, 2]])
+
+
+@pytest.mark.parametrize(
+    ("boundaries", "overlapping", "dtype"),
+    [([0, 256], True, "u1"), ([0, 256, 257], False, "u1"), ([0, 256, 257], True, "u2"), ([0, 1, 65538], False, "u4")],
+)
+def test_winners_have_the_smallest_dtype(nn, boundaries, overlapping, dtype):
+    x, regions = np.arange(boundaries[-1], dtype="f4"), Regions([boundaries], axis=0, overlapping=overlapping)
+    y, winners = nn.fractional_max_pool(x, regions, return_winners=True)
+    assert_same(winners, (y - boundaries[:-1]).astype(dtype))
+    empty = nn.fractional_max_pool(np.empty((len(x), 0), "f4"), regions, return_winners=True)[1]
+    assert (empty.shape, empty.dtype) == ((len(y), 0), dtype)
+
+
+@pytest.mark.sampled(together=2)
+@pytest.mark.parametrize("dtype", ["u1", "i2", "u8", "i8"])
+@pytest.mark.parametrize("overlapping", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "axis", "ratio"),
+    [
+        ((3, 9, 11), (1, 2), 1.6),
+        ((9, 11, 20), (0, 1), 1.6),
+        ((5, 2, 7, 6), (0, 2, 3), 1.6),
+        ((2, 200, 190), (1, 2), 95),
+    ],
+)
+def test_a_winner_beyond_its_cell_gets_no_gradient(nn, shape, axis, ratio, overlapping, dtype):
+    regions = fractional_regions(shape, ratio, axis=axis, overlapping=overlapping, rng=0)
+    grad, limits = random(regions.output_shape(shape)), np.iinfo(dtype)
+    wild = np.array([limits.max, limits.min, -1 if limits.min else 0, 2 ** (limits.bits // 2) + 1, *range(12)], dtype)
+    winners = np.random.default_rng(0).choice(wild, grad.shape)
+    expected = reference.fractional_max_pool_grad(grad, None, regions, winners=winners)
+    assert_same(nn.fractional_max_pool_grad(grad, None, regions, winners=winners), expected)
+    assert_same(nn.fractional_max_pool_grad(grad, random(shape, "f8"), regions, winners=winners), expected)
+
+
+@pytest.mark.parametrize("step", [1, 2])
+def test_out_is_a_pair_with_winners(device, step):
+    x = random((4, 9, 12))
+    regions = fractional_regions(x.shape, 1.5, axis=(1, 2), rng=0)
+    expected = reference.fractional_max_pool(x, regions, return_winners=True)
+    out = tuple(device.put(np.zeros((*one.shape, step), one.dtype))[..., 0] for one in expected)
+    results = fastnn.fractional_max_pool(device.put(x), regions, return_winners=True, out=out)
+    for result, given_out, right in zip(results, out, expected, strict=True):
+        assert result is given_out
+        assert_same(device.get(result), right)
+    dx = fastnn.fractional_max_pool_grad(out[0], None, regions, winners=out[1])
+    assert_same(device.get(dx), reference.fractional_max_pool_grad(expected[0], x, regions))
 
 
 def test_chosen_regions(nn):

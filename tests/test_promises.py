@@ -12,7 +12,7 @@ import fastnn
 
 HERE = Path(__file__).parent
 LRN = "size=5, *, axis, alpha=0.0001, beta=0.75, bias=1.0, norm_by_size=True, origin=0, dtype=None, out=None"
-EPILOGUE = "bias=None, *, axis, negative_slope=0.0, lrn=None, regions=None, out=None"
+EPILOGUE = "bias=None, *, axis, negative_slope=0.0, lrn=None, regions=None"
 RELEASED = {
     "lrn": f"x, {LRN}",
     "lrn_grad": f"grad, x, {LRN}",
@@ -22,13 +22,13 @@ RELEASED = {
         "shape, ratio=None, *, axis, output_size=None, overlapping=False, pseudo_random=False, rng=None"
     ),
     "Regions": "boundaries, *, axis, overlapping=False",
-    "fractional_max_pool": "x, regions, *, out=None",
-    "fractional_max_pool_grad": "grad, x, regions, *, out=None",
+    "fractional_max_pool": "x, regions, *, return_winners=False, out=None",
+    "fractional_max_pool_grad": "grad, x, regions, *, winners=None, out=None",
     "fractional_avg_pool": "x, regions, *, dtype=None, out=None",
     "fractional_avg_pool_grad": "grad, regions, *, out=None",
     "regular_regions": "shape, stride, *, axis, overlapping=False, padding=0",
-    "epilogue": f"x, {EPILOGUE}",
-    "epilogue_grad": f"grad, x, {EPILOGUE}",
+    "epilogue": f"x, {EPILOGUE}, return_winners=False, out=None",
+    "epilogue_grad": f"grad, x, {EPILOGUE}, winners=None, out=None",
     "set_num_threads": "n",
     "get_num_threads": "",
     "show_config": "",
@@ -87,7 +87,7 @@ ONNX = {
     "InferenceSession.get_outputs": "self",
 }
 JAX = {
-    name: RELEASED[name].removesuffix(", out=None").removesuffix(", *")
+    name: RELEASED[name].removesuffix(", out=None").removesuffix(", return_winners=False").removesuffix(", *")
     for name in ("lrn", "fractional_max_pool", "fractional_avg_pool", "epilogue")
 }
 MODULES = {"fastnn": RELEASED | {"Regions.output_shape": "self, shape"}}

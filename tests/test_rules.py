@@ -125,6 +125,7 @@ def test_a_remembered_call_does_not_hide_another_layout(cpu, name):
 
 X = np.ones((4, 6), "f4")
 REGIONS = fastnn.Regions([[0, 2, 6]], axis=1)
+WINNERS = np.zeros((4, 2), "u1")
 
 
 @pytest.mark.parametrize(
@@ -165,6 +166,19 @@ REGIONS = fastnn.Regions([[0, 2, 6]], axis=1)
         ("fractional_max_pool", [X > 0, REGIONS], {}, TypeError, "bool"),
         ("fractional_max_pool", [X, [[0, 2, 6]]], {}, TypeError, "regions is a list"),
         ("fractional_max_pool_grad", [X, X, REGIONS], {}, ValueError, "grad has shape"),
+        ("fractional_max_pool", [X, REGIONS], {"return_winners": "yes"}, TypeError, "return_winners"),
+        ("fractional_max_pool", [X, REGIONS], {"return_winners": True, "out": X[:, :2]}, TypeError, "a pair"),
+        ("fractional_max_pool_grad", [X[:, :2], None, REGIONS], {}, TypeError, "x is None"),
+        ("fractional_max_pool_grad", [X[:, :2], None, REGIONS], {"winners": X[:, :2]}, TypeError, "winners has dtype"),
+        ("fractional_max_pool_grad", [X[:, :2], None, REGIONS], {"winners": WINNERS.T}, ValueError, "winners has"),
+        ("fractional_max_pool_grad", [X[:, :2], X, REGIONS], {"winners": WINNERS[1:]}, ValueError, "winners has shape"),
+        ("fractional_max_pool_grad", [X[1:, :2], None, REGIONS], {"winners": WINNERS}, ValueError, "grad has shape"),
+        ("fractional_max_pool_grad", [X[:, :2], X.T, REGIONS], {"winners": WINNERS}, ValueError, "x has length"),
+        ("epilogue", [X], {"axis": 0, "return_winners": True}, ValueError, "return_winners=True needs regions"),
+        ("epilogue", [X], {"axis": 0, "regions": REGIONS, "return_winners": None}, TypeError, "return_winners"),
+        ("epilogue_grad", [X, X], {"axis": 0, "winners": WINNERS}, ValueError, "winners needs regions"),
+        ("epilogue_grad", [X[:, :2], X], {"axis": 0, "regions": REGIONS, "winners": WINNERS.T}, ValueError, "winners"),
+        ("epilogue_grad", [X[:, :2], X], {"axis": 0, "regions": REGIONS, "winners": WINNERS > 0}, TypeError, "winners"),
         ("fractional_avg_pool", [X, REGIONS], {"dtype": "c8"}, TypeError, "dtype=complex64"),
         ("fractional_avg_pool_grad", [X, REGIONS], {}, ValueError, "grad has length 6"),
         ("reduce_mean", [X[0, 0, ...], 0], {}, AxisError, "axis 0"),

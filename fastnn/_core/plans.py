@@ -61,6 +61,15 @@ class PoolPlan(Plan):
     grad_work: Element  # what the cells' gradients add up in
     uploads: dict[Any, Any]  # lives as long as the regions, for a back end to keep its copies of them in
 
+    @property
+    def results(self) -> int:
+        return 2 if self.kernel == "max_pool_winners" else 1
+
+    @property
+    def winners(self) -> int | None:
+        """Their number among the arrays."""
+        return {"max_pool_winners": len(self.types) - 1, "winners_grad": 0}.get(self.kernel)
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class PlanePoolPlan(Plan):

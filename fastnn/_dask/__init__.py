@@ -41,7 +41,9 @@ def build(operation: Operation, inputs: tuple[Array, ...], options: Options, out
     if isinstance(call, Reduce):
         return reductions.reduce(call, arrays, *metas)
     assert isinstance(call, LocalCall)
-    first = local.by_tiles(call, options, arrays, metas[0])
+    if call.second and not call.is_gradient:
+        return tuple(local.by_tiles(call, options, arrays, metas))
+    (first,) = local.by_tiles(call, options, arrays, metas[:1])
     if call.second:
         return first, reductions.reduce(BiasAddGrad(first, call.axis, None), [first], metas[1])
     return first

@@ -27,8 +27,8 @@ class _Recipe(NamedTuple):
     grids: list[tuple[int, ...]]  # for each input, how many pieces it comes in along each axis
 
 
-def by_tiles(call: LocalCall, options: Options, inputs: list[Array], meta: Array) -> Array:
-    """The first result."""
+def by_tiles(call: LocalCall, options: Options, inputs: list[Array], metas: list[Array]) -> list[Array]:
+    """The first result, and with a second meta the winners."""
     operation, dtypes = type(call), [array.dtype for array in inputs]
     options = call.tile_options(options, ())  # so no task carries the boundaries of the whole array
     segments = [call.segments(axis, chunks) for axis, chunks in enumerate(inputs[0].chunks)]
@@ -44,7 +44,15 @@ def by_tiles(call: LocalCall, options: Options, inputs: list[Array], meta: Array
             references += [_reference(graph, name, array, piece) for piece in itertools.product(*pieces)]
         recipe = _Recipe(operation, options, dtypes, tile, grids)
         graph[name, *index] = Task((name, *index), alone, _compute, recipe, *references)
-    return as_array(name, graph, [[len(one.kept) for one in axis] for axis in segments], inputs, meta)
+    tiles = as_array(name, graph, [[len(one.kept) for one in axis] for axis in segments], inputs, metas[0])
+    if len(metas) == 1:
+        return [tiles]
+    return [tiles.map_blocks(_one_of, number, meta.dtype, meta=meta) for number, meta in enumerate(metas)]
+
+
+def _one_of(pair: list[Array], number: int, dtype: DType) -> Array:
+    """A tile's own cells may all be small enough for narrower winners."""
+    return pair[number].astype(dtype, copy=False)
 
 
 def _pieces(edges: list[int], span: range) -> list[Piece]:
@@ -84,4 +92,5 @@ def _compute(recipe: _Recipe, *pieces: Array) -> Array:
     boxes = on_one_device(*map(join, operation.names, dtypes, grids))
     cache = Cache(0) if any(one.boundaries for one in tile) else CACHE  # those serve this task alone
     result = run(operation, operation.tile_options(options, tile), *boxes, cache=cache)
-    return _crop(result, tuple(slice(one.kept.start, one.kept.stop) for one in tile))
+    kept = tuple(slice(one.kept.start, one.kept.stop) for one in tile)
+    return [_crop(one, kept) for one in result] if isinstance(result, tuple) else _crop(result, kept)

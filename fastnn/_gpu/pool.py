@@ -27,42 +27,54 @@ def prepare(driver: Driver, plan: PoolPlan, *operands: Operand) -> Kernel:
     lengths = [length for length, _ in plan.axes]
     counts = [length if boundaries is None else len(boundaries) - 1 for length, boundaries in plan.axes]
     team = min(power_of_two(ceil_div(math.prod(lengths) // math.prod(counts), _ELEMENTS_PER_MEMBER)), 32)
+    inputs, out = operands[: -plan.results], operands[-plan.results]
+    given = None if plan.winners is None else operands[plan.winners]
+    winners = given or Operand(Element.INT64, [], 0)  # in scratch
+    winners_type = "i64" if not given else "u8" if given.type == Element.UINT8 and given.is_packed else "Any"
 
-    def bind(name: str, source: Operand, out: Operand, box: Box, winners: Box, **macros: str | int) -> Kernel:
-        biases = operands[1:-1] if plan.activation else ()
+    def bind(name: str, source: Operand, out: Operand, box: Box, cells: Box, **macros: str | int) -> Kernel:
+        biases = inputs[1:] if plan.activation else ()
         storage, members = general_storage_of(source, *biases, out), team if name == "pool" else 1
-        fields = _geometry(plan, counts, box, winners, storage.pack)
+        fields = _geometry(plan, counts, box, cells, storage.pack)
         fields |= {"source": source.format, "out": out.format, "team": divisor(members), "pooled": tables.axes}
-        fields["activation"] = activation_fields(plan.activation, operands[-2])
-        build = variant("pool.cu", storage, ACTIVATES=plan.activation is not None, **macros)
+        fields |= {"winners": winners.format, "activation": activation_fields(plan.activation, inputs[-1])}
+        build = variant("pool.cu", storage, ACTIVATES=plan.activation is not None, WINNERS=winners_type, **macros)
         return driver.bind(build, name, blocks_for(fields["packs"] * members), fields)
 
-    source, out, work, grad_work = operands[0], operands[-1], WORK_TYPES[plan.work], WORK_TYPES[plan.grad_work]
+    def search(cells: Box) -> Kernel:
+        return bind("pool", source, source, cells, cells, ACCUMULATOR=f"FirstLargest<{work}>")
+
+    def gather(cells: Box, positions: Box) -> Kernel:
+        return bind("pool_gradient", inputs[-1], out, positions, cells, WORK=grad_work, AVERAGE=len(inputs) == 1)
+
+    source, work, grad_work = inputs[0], WORK_TYPES[plan.work], WORK_TYPES[plan.grad_work]
     cells, positions = list(map(range, counts)), list(map(range, lengths))
     if plan.kernel == "max_pool_grad":
-        launches = [
-            (
-                bind("pool", source, source, cells, cells, ACCUMULATOR=f"FirstLargest<{work}>"),
-                bind("pool_gradient", operands[1], out, positions, cells, WORK=grad_work, AVERAGE=False),
-            )
-            for cells, positions in _parts(plan, counts)
-        ]
+        launches = [(search(cells), gather(cells, positions)) for cells, positions in _parts(plan, counts)]
 
-        def run(x: Array, grad: Array, dx: Array) -> None:
-            winners, regions = driver.scratch(8 * min(operands[1].size, MOST_WINNERS)), tables()
-            for find, gather in launches:
+        def search_and_gather(x: Array, grad: Array, dx: Array) -> None:
+            winners, regions = driver.scratch(8 * min(inputs[1].size, MOST_WINNERS)), tables()
+            for find, route in launches:
                 find(x, x, winners, regions)
-                gather(grad, winners, dx, regions)
+                route(grad, winners, dx, regions)
 
-        return run
+        return search_and_gather
 
-    if plan.kernel == "avg_pool_grad":
-        launch = bind("pool_gradient", source, out, positions, cells, WORK=grad_work, AVERAGE=True)
-    else:
-        total = "WideSum<Exact>" if source.type == Element.FLOAT64 else "Exact"
-        accumulator = {"max_pool": f"Largest<{work}>", "avg_pool": total}[plan.kernel]
-        launch = bind("pool", source, out, cells, cells, ACCUMULATOR=accumulator)
-    return lambda *arrays: launch(arrays[0], *arrays[-2:], tables())  # a single input stands for both
+    if plan.kernel.endswith("grad"):
+        launch = gather(cells, positions)
+        return lambda *arrays: launch(arrays[-2], arrays[0], arrays[-1], tables())  # a single input stands for both
+
+    total = "WideSum<Exact>" if source.type == Element.FLOAT64 else "Exact"
+    accumulator = total if plan.kernel == "avg_pool" else f"Largest<{work}>"
+    for_each_result = [bind("pool", source, out, cells, cells, ACCUMULATOR=accumulator)]
+    if given:
+        for_each_result.append(search(cells))
+
+    def run(*arrays: Array) -> None:
+        for launch, result in zip(for_each_result, arrays[len(inputs) :], strict=True):
+            launch(arrays[0], arrays[len(inputs) - 1], result, tables())
+
+    return run
 
 
 def _parts(plan: PoolPlan, counts: list[int]) -> Iterator[tuple[Box, Box]]:

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastnn._core.backend import Kernel
+from fastnn._core.dtypes import Element
 from fastnn._core.plans import PoolPlan
 from fastnn._gpu.arguments import Operand, activation_fields, divisor, storage_of
 from fastnn._gpu.declarations import Fields, constant
@@ -33,16 +34,22 @@ class Split(NamedTuple):
 def serves(plan: PoolPlan) -> bool:
     """By the plan alone, since the general kernels round an average otherwise."""
     first, *others = plan.index_order
-    return others in ([], [first + 1]) and own_build(*plan.types) in NARROW_FLOATS and _widest(plan) <= _MOST_TAPS
+    types = list(plan.types)
+    if plan.winners is not None and types.pop(plan.winners) != Element.UINT8:
+        return False
+    return others in ([], [first + 1]) and own_build(*types) in NARROW_FLOATS and _widest(plan) <= _MOST_TAPS
 
 
 def prepare(driver: Driver, plan: PoolPlan, tables: Tables, *operands: Operand) -> Kernel:
     is_gradient, is_average = plan.kernel.endswith("grad"), plan.kernel.startswith("avg")
+    has_winners, out = plan.winners is not None, len(operands) - plan.results
+    winners = plan.winners or 0  # any array stands for one that a kernel does not have
+    element = plan.types[out]
     lengths, (down, across) = [length for length, _ in plan.axes], tables.boundaries[1:]
     planes, inner = math.prod(lengths[: plan.index_order[0]]), math.prod(lengths[plan.index_order[-1] + 1 :])
     is_adjacent = inner % _LANES == 0
     all_sheets, full_depth = (planes, inner // _LANES) if is_adjacent else (ceil_div(planes, _LANES), inner)
-    run = _RUN_BYTES // plan.types[0].size // (_LANES if is_adjacent else 1)  # in slots
+    run = _RUN_BYTES // element.size // (_LANES if is_adjacent else 1)  # in slots
     layers = ceil_div(full_depth, min(max(run, THREADS // int(down[-1] * across[-1])), _DEEPEST))
     depth, passes = ceil_div(full_depth, layers), 6 if is_gradient else 4
     box_bytes = 0 if is_gradient and is_average else passes * THREADS * _SLOT_BYTES
@@ -69,21 +76,25 @@ def prepare(driver: Driver, plan: PoolPlan, tables: Tables, *operands: Operand) 
 
     step = ceil_div(rows.box, passes)
     fields = {
-        **{"x": operands[0].format, "grad": operands[-2].format, "out": operands[-1].format},
+        **{"x": operands[0].format, "grad": operands[out - 1].format, "out": operands[out].format},
+        "winners": operands[winners].format,
         **{"planes": planes, "inner": inner, "sheets": sheets, "depth": divisor(depth), "layers": divisor(layers)},
         "rows": {"pooled": tables.axes[1], "tile_cells": rows.tile_cells, "tiles": divisor(rows.tiles)},
         "columns": {"pooled": tables.axes[2], "tile_cells": columns.tile_cells, "tiles": divisor(columns.tiles)},
         "box": grid(passes * step, columns.box, step),
         "cells": grid(rows.cells, columns.cells),
         "owned": grid(0, columns.owned),
-        "activation": activation_fields(plan.activation, operands[-2]),
+        "activation": activation_fields(plan.activation, operands[out - 1]),
     }
     taps = max(_widest(plan), 2) if box_bytes else 2
     macros = {"GRADIENT": is_gradient, "AVERAGE": is_average, "ACTIVATES": plan.activation is not None}
-    build = variant("small_pool.cu", storage_of(*operands), ADJACENT=is_adjacent, TAPS=taps, PASSES=passes, **macros)
-    shared_bytes = box_bytes + cell_bytes * sheets * rows.cells * columns.cells * depth
+    macros["WINNERS"] = has_winners
+    storage = storage_of(*(one._replace(type=element) for one in operands))
+    build = variant("small_pool.cu", storage, ADJACENT=is_adjacent, TAPS=taps, PASSES=passes, **macros)
+    shared_bytes = cell_bytes * sheets * rows.cells * columns.cells * depth
+    shared_bytes += 0 if is_gradient and has_winners else box_bytes  # which then only numbers the positions
     launch = driver.bind(build, "small_pool", blocks, fields, shared_bytes)
-    return lambda *arrays: launch(arrays[0], *arrays[-2:], tables())  # a single input stands for both
+    return lambda *arrays: launch(arrays[0], arrays[out - 1], arrays[out], arrays[winners], tables())
 
 
 def _widest(plan: PoolPlan) -> int:

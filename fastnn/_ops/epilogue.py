@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from fastnn._core import dtypes
-from fastnn._core.arguments import Shape, integers, real
+from fastnn._core.arguments import Shape, flag, integers, real
 from fastnn._core.backend import Array, Backend, Kernel
 from fastnn._core.dtypes import REALS_AND_BOOL, DType, Kind, element_of
 from fastnn._core.layout import Order, stand_in
@@ -19,7 +19,7 @@ from fastnn._ops.bias import one_axis, per_channel, run_length
 from fastnn._ops.call import Options, Result
 from fastnn._ops.local import LocalCall, Segment, Tile, by_cells, with_halo
 from fastnn._ops.lrn import Lrn, LrnGrad
-from fastnn._ops.pool import MaxPool, MaxPoolGrad
+from fastnn._ops.pool import MaxPool, MaxPoolGrad, MaxPoolWinners, WinnersGrad
 from fastnn._regions import Cells
 
 LRN_KEYS = ("size", "alpha", "beta", "bias", "norm_by_size", "origin")
@@ -27,18 +27,19 @@ LRN_KEYS = ("size", "alpha", "beta", "bias", "norm_by_size", "origin")
 
 class Epilogue(LocalCall):
     @staticmethod
-    def parse(axis: Any, slope: Any, lrn: tuple[Any, ...] | None, cells: Cells | None, with_dbias: bool) -> Options:
+    def parse(axis: Any, slope: Any, lrn: tuple[Any, ...] | None, cells: Cells | None, is_pair: Any) -> Options:
+        """The second of a pair is the winners, or in the gradient dbias."""
         axis, slope = integers("axis", axis), real("negative_slope", slope)
         if not 0 <= slope < math.inf:
             raise ValueError(f"negative_slope={slope} must be finite and not negative")
         if lrn is not None:
             size, alpha, beta, bias, norm_by_size, origin = lrn
             lrn = Lrn.parse(size, axis, alpha, beta, bias, norm_by_size, origin, None)
-        return axis, slope, lrn, cells, with_dbias
+        return axis, slope, lrn, cells, flag("return_winners", is_pair)
 
     def __init__(self, x: Array, *inputs_and_options: Any) -> None:
-        *others, axis, slope, lrn, cells, with_dbias = inputs_and_options
-        self.options = axis, slope, lrn, cells, with_dbias
+        *others, axis, slope, lrn, cells, is_pair = inputs_and_options
+        self.options = axis, slope, lrn, cells, is_pair
         self.input_dtypes = [one.dtype for one in (x, *others)]
         source, self.dtype = element_of("x", x.dtype, (Kind.FLOATING,)), dtypes.native(x.dtype)
         self.work: DType = np.dtype(np.float32 if source.fits_float32 else np.float64)
@@ -46,7 +47,10 @@ class Epilogue(LocalCall):
 
         self.wide, channels = stand_in(x.shape, self.work), x.shape[self.axis]
         self.lrn = Lrn(self.wide, *lrn) if lrn else None
-        self.pool = MaxPool(self.wide, cells, None) if cells else None
+        returns_winners = is_pair and not self.is_gradient
+        self.pool = (MaxPoolWinners if returns_winners else MaxPool)(self.wide, cells, None) if cells else None
+        if not cells and (returns_winners or "winners" in self.names):
+            raise ValueError(f"{'return_winners=True' if returns_winners else 'winners'} needs regions, which is None")
         # LRN's is the gradient's either way, so that both round alike and choose the same maxima.
         self.halo = sum(self.lrn.reach[self.axis]) if self.lrn else 0
         self.shape = self.pooled_shape = self.pool.shape if self.pool else x.shape
@@ -54,14 +58,18 @@ class Epilogue(LocalCall):
             raise ValueError(f"axis={axis} must not be one of those that the regions pool: {cells.axis}")
         biases = [per_channel("bias", others[-1], (channels,), self.dtype)] if "bias" in self.names else []
         self.types = (source, *biases, source)
+        if self.pool and returns_winners:
+            self.second, self.types = self.pool.second, (*self.types, self.pool.types[-1])
         self.elementwise = not (lrn or cells or self.is_gradient)
         if self.is_gradient:
-            grad = others[0]
-            self.types = (source, dtypes.converted("grad", grad.dtype, self.dtype, REALS_AND_BOOL), *biases, source)
-            if grad.shape != self.shape:
-                raise ValueError(f"grad has shape {grad.shape}, but must have that of the epilogue: {self.shape}")
+            grad = dtypes.converted("grad", others[0].dtype, self.dtype, REALS_AND_BOOL)
+            winners = [element_of("winners", others[1].dtype, (Kind.INTEGER,))] if "winners" in self.names else []
+            self.types = (source, grad, *winners, *biases, source)
+            for name, array in zip(("grad", "winners"), others[: 1 + len(winners)], strict=False):
+                if array.shape != self.shape:
+                    raise ValueError(f"{name} has shape {array.shape}, but must have the epilogue's: {self.shape}")
             self.shape = x.shape
-            self.second = Result((channels,), self.dtype, 0) if with_dbias else None
+            self.second = Result((channels,), self.dtype, 0) if is_pair else None
 
     def segments(self, axis: int, chunks: Sequence[int]) -> list[Segment]:
         if self.pool and axis in self.pool.boundaries:
@@ -71,7 +79,7 @@ class Epilogue(LocalCall):
 
     @classmethod
     def tile_options(cls, options: Options, tile: Tile) -> Options:
-        return super().tile_options((*options[:-1], False), tile)
+        return super().tile_options((*options[:-1], False) if "grad" in cls.names else options, tile)
 
     def activation(self, shape: Shape, order: Order) -> MapPlan:
         work, inner = element_of("x", self.work), run_length(shape, self.axis, order)
@@ -87,7 +95,8 @@ class Epilogue(LocalCall):
         widens = self.lrn and self.pool and self.dtype != self.work  # as the gradient does, before its LRN
         if self.slope == 1 and "bias" not in self.names and not widens:
             return plan
-        late = None if self.lrn else self.activation(self.pooled_shape, order)
+        # Winners cannot be found first: the activation makes ties.
+        late = None if self.lrn or self.second else self.activation(self.pooled_shape, order)
         return replace(plan, activation=activation, late_activation=late)
 
     def prepare(self, backend: Backend, order: Order) -> Kernel:
@@ -111,10 +120,10 @@ class Epilogue(LocalCall):
         (_, _, _, cells, _), box = self.options, list(map(range, self.wide.shape))
         box[self.axis] = kept[self.axis]
         normalised, out = Buffer(0, self.work, self.wide.shape), len(self.names)
-        pool = MaxPool(stand_in(tuple(map(len, box)), self.work), cells, None)
+        pool = (MaxPoolWinners if self.second else MaxPool)(stand_in(tuple(map(len, box)), self.work), cells, None)
         return [
             Stage(self.plan(order), (*range(out), normalised)),
-            Stage(pool.plan(order), (normalised._replace(box=box), out)),
+            Stage(pool.plan(order), (normalised._replace(box=box), *range(out, len(self.types)))),
         ]
 
 
@@ -136,16 +145,20 @@ class EpilogueGrad(Epilogue):
             return result
 
         x, grad, *bias, dx = list[Any](range(len(self.types)))
+        winners = bias.pop(0) if "winners" in self.names else None
         if self.types[1] != self.types[0]:
             conversion = MapPlan("map", (), "Copy", dtypes.working_float(*self.types[:2]), self.types[0])
             grad = Buffer(3, self.dtype, self.pooled_shape)
             stages.append(Stage(conversion, (1, grad)))
         if lrn or cells:
             x, bias = add(activation, x, *bias, to=0), []  # which keeps the signs of the sums
-        if cells:
+        pooled = stand_in(self.pooled_shape, self.work)
+        if winners:
+            pool_grad = WinnersGrad(stand_in(self.pooled_shape, self.input_dtypes[winners]), pooled, cells, None)
+            grad = add(pool_grad.plan(order), winners, grad, to=1)
+        elif cells:
             normalised = add(self.lrn.plan(order), x, to=2) if self.lrn else x
-            pool_grad = MaxPoolGrad(wide, stand_in(self.pooled_shape, self.work), cells, None)
-            grad = add(pool_grad.plan(order), normalised, grad, to=1)
+            grad = add(MaxPoolGrad(wide, pooled, cells, None).plan(order), normalised, grad, to=1)
         if lrn:
             grad = add(LrnGrad(wide, wide, *lrn).plan(order), x, grad, to=2 if cells else 1)
         if lrn or cells:
@@ -156,3 +169,11 @@ class EpilogueGrad(Epilogue):
 
 class BiasedEpilogueGrad(EpilogueGrad):
     names = ("x", "grad", "bias")
+
+
+class EpilogueWinnersGrad(EpilogueGrad):
+    names = ("x", "grad", "winners")
+
+
+class BiasedEpilogueWinnersGrad(EpilogueGrad):
+    names = ("x", "grad", "winners", "bias")

@@ -24,9 +24,9 @@ Tile = Sequence[Segment]
 
 
 class LocalCall(Call):
-    """A second result, if it has one, is the sum of the first for each channel."""
+    """A second result, if it has one, is a gradient's sum for each channel, or else the winners."""
 
-    types: tuple[Element, ...]  # of the inputs and the first result
+    types: tuple[Element, ...]  # of the inputs and the results, but for those sums
     axis: int  # of the channels, if an input or a result has one value for each
 
     @property
@@ -40,11 +40,12 @@ class LocalCall(Call):
     def reads(self, tile: Tile, order: Sequence[int]) -> list[list[range]]:
         """A box of each input, with its axes in this order."""
         boxes = {"x": [tile[axis].positions for axis in order], "grad": [tile[axis].cells for axis in order]}
+        boxes["winners"] = boxes["grad"]
         return [boxes[name] if name in boxes else [tile[self.axis].positions] for name in self.names]
 
     @classmethod
     def tile_options(cls, options: Options, tile: Tile) -> Options:
-        """With which the operation computes its first result from those boxes."""
+        """With which the operation computes its results, but for the sums, from those boxes."""
         pooled = {axis: one.boundaries for axis, one in enumerate(tile) if one.boundaries}
         axes, boundaries = tuple(pooled), tuple(pooled.values())
         return tuple(Cells(axes, boundaries, one.overlapping) if isinstance(one, Cells) else one for one in options)

@@ -1,15 +1,18 @@
 """Fractional max and average pooling, and their gradients."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
+import numpy as np
+
 from fastnn._core import dtypes
 from fastnn._core.arguments import Shape, flag
-from fastnn._core.backend import Array
+from fastnn._core.backend import Array, Backend, Kernel
 from fastnn._core.dtypes import REALS, REALS_AND_BOOL, DType, Element, Kind, element_of, working_float
 from fastnn._core.layout import Order, merge_axes
 from fastnn._core.plans import PoolPlan
-from fastnn._ops.call import Options
+from fastnn._ops.call import Options, Result
 from fastnn._ops.execution import Cache
 from fastnn._ops.local import LocalCall, Segment, by_cells
 from fastnn._regions import Cells, Regions, resized
@@ -33,17 +36,21 @@ class Pool(LocalCall):
         return cells, dtypes.requested(dtype)
 
     def fit(self, cells: Cells, first: Array, sources: tuple[Element, ...], dtype: DType) -> None:
-        """The first input is x, or else the gradient of the pooled array."""
+        """The first input is x, or else has the pooled shape."""
         self.dtype, self.types = dtypes.native(dtype), (*sources, element_of("the result", dtype))
         self.boundaries = cells.by_axis(len(first.shape))
         self.overlapping, self.uploads = flag("overlapping", cells.overlapping), cells.uploads
         if "x" in self.names:
             self.full_shape, self.pooled_shape = first.shape, resized("x", first.shape, self.boundaries, pooling=True)
         else:
-            self.full_shape = resized("grad", first.shape, self.boundaries, pooling=False)
+            self.full_shape = resized(self.names[0], first.shape, self.boundaries, pooling=False)
             self.pooled_shape = first.shape
         self.shape = self.full_shape if self.is_gradient else self.pooled_shape
         self.work = self.grad_work = working_float(sources[0], self.types[-1])
+
+    def check_pooled(self, name: str, array: Array) -> None:
+        if array.shape != self.pooled_shape:
+            raise ValueError(f"{name} has shape {array.shape}, but must have the pooled shape: {self.pooled_shape}")
 
     def segments(self, axis: int, chunks: Sequence[int]) -> list[Segment]:
         if axis not in self.boundaries:
@@ -76,16 +83,52 @@ class MaxPool(Pool):
         self.work = dtypes.ordering_type(self.types[0])
 
 
+class MaxPoolWinners(MaxPool):
+    name = "max_pool_winners"
+
+    def __init__(self, x: Array, cells: Cells, _: Any) -> None:
+        super().__init__(x, cells, None)
+        widths = (np.minimum(one[1:] + self.overlapping, one[-1]) - one[:-1] for one in self.boundaries.values())
+        largest = math.prod(int(one.max()) for one in widths)
+        self.second = Result(self.shape, np.min_scalar_type(min(largest, 2**64) - 1), 0)
+        self.types += (element_of("winners", self.second.dtype),)
+
+
 class MaxPoolGrad(Pool):
-    name, names = "max_pool_grad", ("x", "grad")
+    name = "max_pool_grad"
+    names: ClassVar[tuple[str, ...]] = ("x", "grad")
 
     def __init__(self, x: Array, grad: Array, cells: Cells, _: Any) -> None:
-        source, result = element_of("x", x.dtype, REALS), element_of("grad", grad.dtype, REALS)
+        source, result = element_of(self.names[0], x.dtype, REALS), element_of("grad", grad.dtype, REALS)
         self.fit(cells, x, (source, result), grad.dtype)
-        if grad.shape != self.pooled_shape:
-            raise ValueError(f"grad has shape {grad.shape}, but must have the pooled shape of x: {self.pooled_shape}")
+        self.check_pooled("grad", grad)
         self.work = dtypes.ordering_type(source)
         self.grad_work = Element.UINT64 if result.kind == Kind.INTEGER else working_float(result)
+
+
+class WinnersGrad(MaxPoolGrad):
+    """The winners come first, since they lie as x did."""
+
+    name, names = "winners_grad", ("winners", "grad")
+
+    def __init__(self, winners: Array, grad: Array, cells: Cells, _: Any) -> None:
+        element_of("winners", winners.dtype, (Kind.INTEGER,))
+        super().__init__(winners, grad, cells, None)
+
+
+class WinnersGradLikeX(MaxPoolGrad):
+    """x is checked, and gives the result its layout, but is not read."""
+
+    names = ("x", "grad", "winners")
+
+    def __init__(self, x: Array, grad: Array, winners: Array, cells: Cells, _: Any) -> None:
+        super().__init__(x, grad, cells, None)
+        self.check_pooled("winners", winners)
+        self.without_x = WinnersGrad(winners, grad, cells, None)
+
+    def prepare(self, backend: Backend, order: Order) -> Kernel:
+        kernel = self.without_x.prepare(backend, order)
+        return lambda x, grad, winners, dx: kernel(winners, grad, dx)
 
 
 class AvgPool(Pool):

@@ -48,8 +48,8 @@ def chunks_for(shape: Shape, halos: Sequence[int], channels: int, order: Order, 
 
 
 def prepare(backend: Backend, call: LocalCall, order: Order, chunks: list[list[int]], stages_of: StagesOf) -> Kernel:
-    """For a second result, tiles write their sums to a table. Those that differ only in their channels share a row."""
-    channels = call.shape[call.axis]
+    """Tiles write their sums for each channel to a table. Those that differ only in their channels share a row."""
+    channels, has_sums = call.shape[call.axis], call.second and call.is_gradient
     rows: dict[object, int] = {}
     alike: dict[object, tuple[Tile, list[object]]] = {}
     for in_memory in itertools.product(*(call.segments(axis, chunks[axis]) for axis in order)):
@@ -57,20 +57,22 @@ def prepare(backend: Backend, call: LocalCall, order: Order, chunks: list[list[i
         computed = [one.positions if call.is_gradient else one.cells for one in in_memory]
         result = [span[one.kept.start : one.kept.stop] for span, one in zip(computed, in_memory, strict=True)]
         spans = [*itertools.chain(*call.reads(tile, order)), *result]
-        if call.second:
+        if has_sums:
             own_channels = result.pop(order.index(call.axis))
             start = channels * rows.setdefault(tuple(result), len(rows))
             spans.append(range(start + own_channels.start, start + own_channels.stop))
+        elif call.second:
+            spans += result
         shape = tuple((len(one.positions), one.kept, one.boundaries) for one in tile)
         _, boxes = alike.setdefault(shape, (tile, []))
         boxes.append([(span.start, span.stop) for span in spans])
 
     sums = _FLOAT64 if len(rows) > 1 else call.dtype
-    types = (*call.types, element_of("the result", sums)) if call.second else call.types
+    types = (*call.types, element_of("the result", sums)) if has_sums else call.types
     groups = []
     for first, boxes in alike.values():
         stages = stages_of(first)
-        if call.second:
+        if has_sums:
             total = BiasAddGrad(stand_in(tuple(len(one.kept) for one in first), call.dtype), call.axis, sums)
             stages.append(Stage(total.plan(order), (len(types) - 2, len(types) - 1)))
         groups.append(TileGroup([_completed(stage, types, order) for stage in stages], np.array(boxes, np.int64)))

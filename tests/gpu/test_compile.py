@@ -44,6 +44,11 @@ def every_call(x, other):
         grad = np.ones(one.output_shape(x.shape), other.dtype).view(DeviceArray)
         yield fastnn.fractional_max_pool, [x, one], {}
         yield fastnn.fractional_max_pool_grad, [grad, x, one], {}
+        if x.dtype == other.dtype:
+            winners = np.ones(grad.shape, "u1").view(DeviceArray)
+            yield fastnn.epilogue, [x, other[0]], {"axis": 1 - one.axis[0], "regions": one, "return_winners": True}
+            yield fastnn.fractional_max_pool, [x, one], {"return_winners": True}
+            yield fastnn.fractional_max_pool_grad, [grad, None, one], {"winners": winners}
         yield fastnn.fractional_avg_pool, [x, one], out
         yield fastnn.fractional_avg_pool_grad, [grad, one], {}
     for name, gaps in itertools.product(REDUCTIONS, [{}, {"where": np.ones(8, bool).view(DeviceArray)}]):

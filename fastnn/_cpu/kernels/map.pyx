@@ -51,13 +51,13 @@ def map(plan, *operands):
 
 def with_activation(kernel, plan, Operand x, *others):
     """The kernel's job, to which x comes activated. The bias, if there is one, is the last input."""
-    *inputs, out = others
+    inputs, results = list(others[:-plan.results]), others[-plan.results:]
     biases = [inputs.pop()] if plan.activation.per_channel else []
     source = Mapped(plan.activation.work).of(x, Formula(plan.activation, biases))
-    job = Activated(kernel(plan, source, *inputs, out), source, None)
+    job = Activated(kernel(plan, source, *inputs, *results), source, None)
     if plan.late_activation is None:
         return job
-    result = Mapped(plan.activation.work).of(out, Formula(plan.late_activation, biases))
+    result = Mapped(plan.activation.work).of(results[0], Formula(plan.late_activation, biases))
     return Activated(kernel(plan, x, *inputs, result), result, job)
 
 

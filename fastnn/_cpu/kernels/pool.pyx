@@ -32,7 +32,7 @@ cdef extern from "pool_rows.hpp" namespace "fastnn" nogil:
         const void* upcoming
     void pool_maxima[T](T* to, const T* values, Pass p)
     void pool_sums[T](T* to, const T* values, Pass p)
-    void pool_winners[T](T* to, T* places_to, const T* values, const T* places, Pass p)
+    void pool_winners[T](T* to, int64_t to_pitch, const T* values, int64_t pitch, Pass p)
     void gather_line[T](T* to, int64_t place, const T* places, const T* grads, const int64_t* rows, Pass p)
     bint has_left_range(int flags)
 
@@ -49,12 +49,15 @@ ctypedef fused ordered:
     int64_t
 
 cdef enum Kind:
-    MAXIMUM, MAXIMUM_GRAD, AVERAGE, AVERAGE_GRAD
+    MAXIMUM, WINNERS, MAXIMUM_GRAD, AVERAGE, AVERAGE_GRAD
 
-KINDS = {"max_pool": MAXIMUM, "max_pool_grad": MAXIMUM_GRAD, "avg_pool": AVERAGE, "avg_pool_grad": AVERAGE_GRAD}
+KINDS = {
+    "max_pool": MAXIMUM, "max_pool_winners": WINNERS, "max_pool_grad": MAXIMUM_GRAD, "winners_grad": MAXIMUM_GRAD,
+    "avg_pool": AVERAGE, "avg_pool_grad": AVERAGE_GRAD,
+}
 
 cdef enum:
-    VALUES = 0  # accumulators are [field, element]; only winners have the second field
+    VALUES = 0  # accumulators are [field, element]; only winners have more than the first field
     PLACES = 1
     LARGE_CELL = 1 << 13  # elements; a larger one is pooled in pieces
     LARGE_CELL_LANES = 16  # carried elements that it is pooled for at a time
@@ -63,7 +66,7 @@ cdef enum:
 @cython.final
 cdef class Pooling(Job):
     cdef Kind kind
-    cdef Operand input, grad, out  # the input is x, or for the average's gradient that of the cells
+    cdef Operand input, grad, out, winners  # the input is x, or for the average's gradient that of the cells
     cdef ElementType type, grad_type  # that values, and gradients, are computed in
     cdef int fields, passes
     cdef int axis_of_pass[3]
@@ -74,7 +77,7 @@ cdef class Pooling(Job):
     cdef bint adds_in_memory_order  # gradients that meet add up in index order, so that every layout rounds alike
 
     def __cinit__(self, plan, Operand input, *others):
-        self.kind, self.input, self.out = KINDS[plan.kernel], input, others[len(others) - 1]
+        self.kind, self.input, self.out = KINDS[plan.kernel], input, others[len(others) - plan.results]
         self.type, self.grad_type, self.fields = plan.work, plan.grad_work, 1
         pooled = sorted(plan.index_order)
         self.adds_in_memory_order = tuple(pooled) == plan.index_order or not plan.overlapping
@@ -82,8 +85,12 @@ cdef class Pooling(Job):
         # order is the first of the rows' first maxima, so there the last index leads.
         if self.kind == AVERAGE_GRAD:
             pooled = pooled[::-1]
-        elif self.kind == MAXIMUM_GRAD:
-            pooled, self.grad, self.fields = plan.index_order[::-1], others[0], 2
+        elif self.kind in (WINNERS, MAXIMUM_GRAD):
+            pooled, self.grad, self.fields = plan.index_order[::-1], others[0], 3
+        if plan.kernel == "winners_grad":
+            self.winners, self.type = input, FLOAT32
+        elif self.kind == WINNERS:
+            self.winners = others[1]
         for axis in pooled:
             self.axis_of_pass[self.passes] = axis
             self.passes += 1
@@ -160,12 +167,19 @@ cdef class Pooling(Job):
                 compute_tile(self, &tile, <uint64_t*>NULL, scratch)
 
 
-max_pool = max_pool_grad = avg_pool = avg_pool_grad = Pooling
+max_pool = max_pool_winners = max_pool_grad = winners_grad = avg_pool = avg_pool_grad = Pooling
 
 
 cdef void compute_tile(Pooling job, const Box* tile, ordered* like, Scratch scratch) noexcept nogil:
     if job.kind == MAXIMUM_GRAD:
         max_gradient(job, tile, like, scratch)
+        return
+    cdef ordered[:, ::1] states
+    if job.kind == WINNERS:
+        states = take_states(job, &scratch, like, volume(tile))
+        pool_cells(job, states, tile, <ordered>1, scratch)
+        write_box(job.out, &job.whole, tile, &states[VALUES, 0], job.type)
+        write_box(job.winners, &job.whole, tile, &states[PLACES, 0], job.type)
         return
     cdef ordered[::1] result = target_box(job.out, &job.whole, tile, take(&scratch, like, volume(tile)), job.type)
     if job.kind == MAXIMUM:
@@ -185,11 +199,11 @@ cdef inline ordered[:, ::1] take_states(Pooling job, Scratch* scratch, ordered* 
 
 
 cdef void fold(Pooling job, ordered[:, ::1] to, ordered[:, ::1] source, Pass p) noexcept nogil:
-    cdef const ordered* places = &source[PLACES, 0] if source.shape[0] > PLACES else NULL
+    cdef int64_t pitch = &source[PLACES, 0] - &source[VALUES, 0] if source.shape[0] > PLACES else 0
     if job.kind == MAXIMUM:
         pool_maxima(&to[VALUES, 0], &source[VALUES, 0], p)
-    elif job.kind == MAXIMUM_GRAD:
-        pool_winners(&to[VALUES, 0], &to[PLACES, 0], &source[VALUES, 0], places, p)
+    elif job.fields > 1:
+        pool_winners(&to[VALUES, 0], &to[PLACES, 0] - &to[VALUES, 0], &source[VALUES, 0], pitch, p)
     elif ordered is float or ordered is double:
         pool_sums(&to[VALUES, 0], &source[VALUES, 0], p)
 
@@ -226,7 +240,7 @@ cdef void fold_axes(
 cdef void pool_box(
     Pooling job, ordered[:, ::1] to, const Box* cells, const Box* box, ordered scale, Scratch scratch
 ) noexcept nogil:
-    """Pools what the cells hold of a box of x, times `scale`. A winner's place is its number in that box."""
+    """Pools what the cells hold of a box of x, times `scale`."""
     cdef ordered[::1] buffer = take(&scratch, &scale, volume(box))
     cdef bint overshoots = stride_of(box, job.axis_of_pass[0]) * sizeof(ordered) < VECTOR_BYTES
     cdef int64_t i, beyond = 2 * VECTOR_BYTES if overshoots else 0
@@ -248,15 +262,15 @@ cdef void pool_cells(Pooling job, ordered[:, ::1] to, const Box* cells, ordered 
         return
     for number in range(count_tiles(cells, &job.shape)):
         find_tile(&cell, cells, &job.shape, number)
-        pool_in_pieces(job, to[:, number * volume(&cell):], &cell, &source, scale, scratch)
+        pool_in_pieces(job, to[:, number * volume(&cell):], &cell, scale, scratch)
 
 
 cdef void pool_in_pieces(
-    Pooling job, ordered[:, ::1] to, const Box* cell, const Box* source, ordered scale, Scratch scratch
+    Pooling job, ordered[:, ::1] to, const Box* cell, ordered scale, Scratch scratch
 ) noexcept nogil:
     """Pools each piece of a large cell, and then their results. They are intervals in index order, as winners need."""
     cdef Box held, shape, counts, piece
-    cdef int64_t room = TILE, lanes = volume(cell), number, i
+    cdef int64_t room = TILE, lanes = volume(cell), number
     cdef int step, axis
     positions_of(&job.grid, &held, cell, False)
     counts.rank = held.rank
@@ -272,9 +286,6 @@ cdef void pool_in_pieces(
     for number in range(pieces):
         find_tile(&piece, &held, &shape, numbers[number])
         pool_box(job, results[:, number * lanes:], cell, &piece, scale, scratch)
-        if job.kind == MAXIMUM_GRAD:
-            for i in range(number * lanes, (number + 1) * lanes):
-                results[PLACES, i] = locate(&piece, <int64_t>results[PLACES, i], source)
     fold(job, to, results, Pass(1, pieces, lanes, 1, pieces, &first, &last, NULL))
 
 
@@ -336,7 +347,12 @@ cdef void max_gradient(Pooling job, const Box* tile, ordered* like, Scratch scra
     cells_of(&job.grid, &routes.cells, &routes.owned)
     positions_of(&job.grid, &routes.source, &routes.cells, False)
     cdef ordered[:, ::1] winners = take_states(job, &scratch, like, volume(&routes.cells))
-    pool_cells(job, winners, &routes.cells, <ordered>1, scratch)
+    cdef ordered[::1] places = winners[PLACES]
+    if job.winners is None:
+        pool_cells(job, winners, &routes.cells, <ordered>1, scratch)
+    else:
+        places = fetch_box(job.winners, &job.grid.cells, &routes.cells, places, job.type, 0)
+    locate_winners(job, &routes, places)
 
     cdef int last = tile.rank - 1
     cdef bint fills_lanes = not job.grid.boundaries[last] and tile.extent[last] * sizeof(ordered) >= VECTOR_BYTES
@@ -348,6 +364,32 @@ cdef void max_gradient(Pooling job, const Box* tile, ordered* like, Scratch scra
         scatter(job, &routes, winners[PLACES], <double*>NULL, scratch)
     else:
         scatter(job, &routes, winners[PLACES], <uint64_t*>NULL, scratch)
+
+
+cdef void locate_winners(Pooling job, const Routes* r, ordered[::1] places) noexcept nogil:
+    """Turns places in cells into places among the source's positions. Those beyond their cells become none."""
+    cdef int64_t[7] index, strides
+    cdef int64_t i, place, at, cell, width
+    cdef int axis, step, rank = r.cells.rank
+    for axis in range(rank):
+        index[axis], strides[axis] = 0, stride_of(&r.source, axis)
+    for i in range(places.shape[0]):
+        place, at = <int64_t>places[i] if 0 <= places[i] < 2.0 ** 62 else 1LL << 62, 0
+        for step in reversed(range(rank)):
+            axis = job.grid.index_order[step]
+            if job.grid.boundaries[axis]:
+                cell = r.cells.start[axis] + index[axis]
+                width = cell_width(&job.grid, axis, cell)
+                at += (job.grid.boundaries[axis][cell] - r.source.start[axis] + place % width) * strides[axis]
+                place //= width
+            else:
+                at += index[axis] * strides[axis]
+        places[i] = volume(&r.source) if place else at
+        for axis in reversed(range(rank)):
+            index[axis] += 1
+            if index[axis] < r.cells.extent[axis]:
+                break
+            index[axis] = 0
 
 
 cdef void gather(Pooling job, const Routes* r, ordered[::1] places, Scratch scratch) noexcept nogil:

@@ -18,24 +18,32 @@ struct Pass {
     const void* upcoming;   // memory that will be wanted soon, to prefetch meanwhile; or null
 };
 
-// The second of each pair is for an accumulator that finds a place. In a first pass there are no places to read, and
-// a value's place is its offset.
+// A pass reads values, or with FROM_STATES the fields of accumulators. Those lie so many elements apart.
 template <class T> struct Buffers {
-    T *to, *places_to;
-    const T *from, *places_from;
+    T* to;
+    const T* from;
+    int64_t to_pitch, from_pitch;
 };
+
+// A pass hands on the result of most accumulators, but all the fields of a winner.
+template <class A> constexpr int KEPT = same<A, CountedWinner<typename A::Lane>> ? FIELDS<A> : 1;
+
+template <class A, bool FROM_STATES, class Field> INLINE A term_of(Field field) {
+    if constexpr (FROM_STATES) return from_fields<A>(field);
+    else return A::of(field(0));
+}
 
 template <class T> NOT_INLINED void store_first(T* to, Vec<T> v, int count) { Part{0, count}.put(to, v); }
 
 // Stores a vector of results, or as many as there is room for.
 template <class A, class T> INLINE void store_results(Buffers<T> b, int64_t at, A state, int64_t room = lanes<T>) {
-    if constexpr (finds_place<A>) store(b.places_to + at, state.place);  // which is in scratch
+    for (int field = 1; field < KEPT<A>; field++) store(b.to + field * b.to_pitch + at, field_of(state, field));
     if (room >= lanes<T>) store(b.to + at, state.result());
     else store_first(b.to + at, state.result(), room);
 }
 
 // Lanes run along `inner`. If that is shorter than a vector, the other lanes are idle.
-template <class A, bool HAS_PLACES, class T> void fold_along_inner(const Buffers<T> b, const Pass p) {
+template <class A, bool FROM_STATES, class T> void fold_along_inner(const Buffers<T> b, const Pass p) {
     constexpr int L = lanes<T>;
     const int64_t end = p.outer * p.outputs * p.inner, last_vector = std::max<int64_t>(p.inner - L, 0);
     for (int64_t row = 0, at = 0; row < p.outer; row++) {
@@ -46,12 +54,12 @@ template <class A, bool HAS_PLACES, class T> void fold_along_inner(const Buffers
             with_taps<UNROLLED_TERMS>(p.last[output] - p.first[output] + 1, [&](auto terms) INLINED {
                 const auto fold = [&](int64_t offset) INLINED {
                     const auto term = [&](int64_t step) INLINED {
-                        const A one = A::of(load(b.from + offset + step));
-                        return moved(one, HAS_PLACES ? load(b.places_from + offset + step) : splat<T>(step));
+                        const T* from = b.from + offset + step;
+                        return term_of<A, FROM_STATES>([&](int f) INLINED { return load(from + f * b.from_pitch); });
                     };
                     A state = term(0);
                     for (int k = 1; k < terms; k++) state = state.join(term(k * p.inner));
-                    return HAS_PLACES ? state : moved(state, lane_numbers<T>() + T(offset));
+                    return state;
                 };
                 int64_t i = 0;
                 for (; i + 4 * L <= p.inner; i += 4 * L) {
@@ -104,8 +112,12 @@ template <class T, class Offset> INLINE void load_columns(Vec<T> (&columns)[quad
     });
 }
 
+template <class A, class M> INLINE A only_where(M mask, A term) {
+    return from_fields<A>([&](int f) INLINED { return select(mask, field_of(term, f), field_of(A::identity(), f)); });
+}
+
 // For a very short `inner`, where the lanes take neighbouring outputs. One read gives READ terms of each.
-template <class A, bool HAS_PLACES, int INNER, class T> void fold_across_outputs(const Buffers<T> b, const Pass p) {
+template <class A, bool FROM_STATES, int INNER, class T> void fold_across_outputs(const Buffers<T> b, const Pass p) {
     constexpr int L = lanes<T>, READ = (quad<T> - 1) / INNER + 1;
     const int length = p.length * INNER, outputs = p.outputs * INNER;
     // The lists grow to have an offset for each lane. To fill the lanes, they cover several rows if those are short.
@@ -117,7 +129,6 @@ template <class A, bool HAS_PLACES, int INNER, class T> void fold_across_outputs
     }
 
     const void* upcoming = p.upcoming ? p.upcoming : b.to;
-    const Vec<T> neutral = field_of(A::identity(), 0);
     with_taps<UNROLLED_TERMS>(p.widest, [&](auto terms) INLINED {
         const bool are_few = terms <= UNROLLED_TERMS;
         const auto fold = [&](int64_t start, const int32_t* first, const int32_t* last) INLINED {
@@ -128,17 +139,15 @@ template <class A, bool HAS_PLACES, int INNER, class T> void fold_across_outputs
                 const auto offset = [&](int lane) INLINED {
                     return are_few ? first[lane] + k * INNER : std::min(first[lane] + k * INNER, last[lane]);
                 };
-                Vec<T> values[quad<T>], places[quad<T>];
-                load_columns(values, b.from + start, offset);
-                if (HAS_PLACES) load_columns(places, b.places_from + start, offset);
+                Vec<T> columns[KEPT<A>][quad<T>];
+                unrolled(FROM_STATES ? KEPT<A> : 1,
+                         [&](int f) INLINED { load_columns(columns[f], b.from + f * b.from_pitch + start, offset); });
                 unrolled(are_few ? std::min<int>(READ, terms - k) : READ, [&](int j) INLINED {
-                    const int step = (k + j) * INNER;
-                    const Vec<T> place = HAS_PLACES ? places[j * INNER] : splat<T>(step);
-                    if (k + j == 0) state = moved(A::of(values[0]), place);
-                    else state = state.join(moved(A::of(select(last_step >= step, values[j * INNER], neutral)), place));
+                    const A term = term_of<A, FROM_STATES>([&](int f) INLINED { return columns[f][j * INNER]; });
+                    state = k + j == 0 ? term : state.join(only_where(last_step >= (k + j) * INNER, term));
                 });
             }
-            return HAS_PLACES ? state : moved(state, load_as<T>(first) + T(start));
+            return state;
         };
         for (int64_t next = 0; next < p.outer; next += rows) {
             const int64_t row = std::min(next, p.outer - rows);  // the last rows overlap those before them
@@ -151,24 +160,24 @@ template <class A, bool HAS_PLACES, int INNER, class T> void fold_across_outputs
 }
 
 // If `inner` is shorter than a vector, this reads up to two vectors beyond the tile.
-template <class A, bool HAS_PLACES = false, class T> void fold_cells(const Buffers<T>& b, const Pass& p) {
+template <class A, bool FROM_STATES = false, class T> void fold_cells(const Buffers<T>& b, const Pass& p) {
     constexpr int SHORT = std::min(lanes<T> / 2, SHORT_INNER);
-    if (p.inner > SHORT || p.outer * p.outputs == 1) fold_along_inner<A, HAS_PLACES>(b, p);
-    else with_constant<SHORT>(p.inner, [&](auto inner) { fold_across_outputs<A, HAS_PLACES, inner.value>(b, p); });
+    if (p.inner > SHORT || p.outer * p.outputs == 1) fold_along_inner<A, FROM_STATES>(b, p);
+    else with_constant<SHORT>(p.inner, [&](auto inner) { fold_across_outputs<A, FROM_STATES, inner.value>(b, p); });
 }
 
 template <class T> void pool_maxima(T* to, const T* from, const Pass& p) {
-    fold_cells<Extreme<T, true>>(Buffers<T>{to, nullptr, from}, p);
+    fold_cells<Extreme<T, true>>(Buffers<T>{to, from}, p);
 }
 
 template <class T> void pool_sums(T* to, const T* from, const Pass& p) {
-    if (p.widest > PLAIN_TERMS) fold_cells<Compensated<T>>(Buffers<T>{to, nullptr, from}, p);
-    else fold_cells<Sum<T>>(Buffers<T>{to, nullptr, from}, p);
+    if (p.widest > PLAIN_TERMS) fold_cells<Compensated<T>>(Buffers<T>{to, from}, p);
+    else fold_cells<Sum<T>>(Buffers<T>{to, from}, p);
 }
 
-template <class T> void pool_winners(T* to, T* places_to, const T* from, const T* places_from, const Pass& p) {
-    if (places_from) fold_cells<Winner<T>, true>(Buffers<T>{to, places_to, from, places_from}, p);
-    else fold_cells<Winner<T>>(Buffers<T>{to, places_to, from}, p);
+template <class T> void pool_winners(T* to, int64_t to_pitch, const T* from, int64_t from_pitch, const Pass& p) {
+    if (from_pitch) fold_cells<CountedWinner<T>, true>(Buffers<T>{to, from, to_pitch, from_pitch}, p);
+    else fold_cells<CountedWinner<T>>(Buffers<T>{to, from, to_pitch}, p);
 }
 
 // Each element of a line of positions, the first of which is at `place`, adds the gradients of the cells that it has

@@ -16,7 +16,7 @@ cdef extern from "Python.h" nogil:
     void* item_of "PyTuple_GET_ITEM"(tuple items, Py_ssize_t number)
 
 cdef enum:
-    MOST_ARRAYS = 5  # of a plan
+    MOST_ARRAYS = 6  # of a plan
     THREADS_FOR_ONE_TILE = 9  # about the most that its kernels can use, if at a lower pace
     CHAINS_PER_THREAD = 8  # that exist at a time, for they take room
     CHAIN_BYTES = 80 << 10  # about the most that the jobs of one take

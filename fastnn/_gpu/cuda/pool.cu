@@ -2,12 +2,13 @@
 //
 // A build either folds each cell with an ACCUMULATOR, or adds up the gradient of the maximum or the AVERAGE in WORK.
 // With ACTIVATES, the largest value is that of a bias and an activation, which keeps the order of the sums.
+// WINNERS is the type of a dense array of those, or Any.
 #include "cells.cuh"
 #include "teams.cuh"
 
 constexpr int RESIDENT_BLOCKS = 1, MOST_AXES = 7;
 
-// In the full array, in the pooled one, and in the scratch that has the winners of some cells.
+// In the full array, in the pooled one, and among the winners, which in scratch are those of some cells only.
 struct Offsets {
     i64 position, cell, winner;
 
@@ -25,7 +26,7 @@ struct BoxAxis {
 
 // A launch writes one box of its array. A pack has one lane if the contiguous axis is pooled.
 struct Parameters {
-    Format source, out;
+    Format source, out, winners;
     i64 packs, row;  // in the box; and its extent on the contiguous axis
     int rank, lanes;
     Divisor team;
@@ -34,6 +35,8 @@ struct Parameters {
     Offsets origin, pooled_strides[3];
     Activation activation;
 };
+
+using Winners = Array<WINNERS, same<WINNERS, Any>>;
 
 // A pack of the box: its index on each pooled axis, and the offsets that the other axes give it.
 struct Site {
@@ -91,23 +94,24 @@ KERNEL pool(const void* source_data, const void* bias, void* out_data, const int
             if (++b == width[1]) b = 0, a++;
         const auto values = source.load<T>(site.at(p, start[0] + a, start[1] + b, start[2] + c).position, site.lanes);
         unrolled(PACK, [&](int i) {
-            const T value = ACTIVATES ? values[i] + biases[i] : values[i];
+            T value = ACTIVATES ? values[i] + biases[i] : values[i];
+            if constexpr (ACTIVATES && finds_place<State>) value = p.activation(value);  // which makes ties
             if (i < p.lanes) states[i] = states[i].join(moved(State::of(value), place));
         });
     }
     Pack<decltype(result_of(states[0], 1)), PACK> results{};
     unrolled(PACK, [&](int i) {
         if (i < p.lanes) results[i] = result_of(join_team(states[i], team), volume);
-        if constexpr (ACTIVATES) results[i] = p.activation(results[i]);
+        if constexpr (ACTIVATES && !finds_place<State>) results[i] = p.activation(results[i]);
     });
     if (member != 0 || pack >= p.packs) return;
     const Offsets own = site.at(p, site.index[0], site.index[1], site.index[2]);
-    if constexpr (finds_place<State>) Array<i64, false>{out_data, p.out}.store(own.winner, results, site.lanes);
+    if constexpr (finds_place<State>) Winners{out_data, p.winners}.store(own.winner, results, site.lanes);
     else out.store(own.cell, results, site.lanes);
 }
 #else
 // Each position adds what its cells give it, in their index order.
-KERNEL pool_gradient(const void* source_data, const i64* winners, void* out_data, const int* tables,
+KERNEL pool_gradient(const void* source_data, const void* winners, void* out_data, const int* tables,
                      BY_VALUE Parameters p) {
     ARRAY(source);
     ARRAY(out);
@@ -124,9 +128,11 @@ KERNEL pool_gradient(const void* source_data, const i64* winners, void* out_data
                 const i64 row = (index[0] - deep.start(a)) * height + (index[1] - down.start(b));
                 const i64 place = row * width + (index[2] - across.start(c));
                 const auto terms = source.load<WORK>(cell.cell, site.lanes);
+                Pack<i64, PACK> chosen;
+                if (!AVERAGE) chosen = Winners{winners, p.winners}.load<i64>(cell.winner, site.lanes);
                 unrolled(PACK, [&](int i) {
                     if (AVERAGE) totals[i] += terms[i] / WORK(deep.width(a) * height * width);
-                    else if (i < site.lanes && winners[cell.winner + i] == place) totals[i] += terms[i];
+                    else if (chosen[i] == place) totals[i] += terms[i];
                 });
             }
     out.store(site.at(p, index[0], index[1], index[2]).position, totals, site.lanes);

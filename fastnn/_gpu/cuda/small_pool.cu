@@ -1,6 +1,7 @@
 // Pooling over two neighbouring axes whose cells have at most TAPS elements along each, or with GRADIENT its gradient.
 // It takes the largest value, or with AVERAGE the mean. An array is (planes, rows, columns, inner).
 // With ACTIVATES, the largest value is that of a bias and an activation, which keeps the order of the sums.
+// With WINNERS, those are written too, or in the gradient are read in place of x.
 //
 // A block takes a tile of cells. It reads the box of positions that they cover into shared memory, and folds each
 // cell there. For the gradient, the tile has a halo of one cell, and each position then gathers from its cells.
@@ -27,7 +28,7 @@ struct TiledAxis {
 };
 
 struct Parameters {
-    Format x, grad, out;
+    Format x, grad, out, winners;
     i64 planes, inner, sheets;  // the sheets are of a tile
     Divisor depth, layers;      // in a tile, and the tiles along `inner`
     TiledAxis rows, columns;
@@ -89,13 +90,13 @@ struct Walk {
     INLINE int slot(const Grid& grid, int row, int column) const {
         return row * grid.pitch + (sheet * grid.sheet_size + column * column_step + depth);
     }
-    INLINE Lanes<float> load(const Array<ELEMENT>& array, int row) const {
-        if (ADJACENT) return {array.load_whole<float, LANES>(starts[0] + row * row_size)};
-        Lanes<float> values;
-        unrolled(LANES, [&](int i) { values[i] = array.get<float>(starts[i] + row * row_size); });
+    template <class T = float, class E> INLINE Lanes<T> load(const Array<E>& array, int row) const {
+        if (ADJACENT) return {array.template load_whole<T, LANES>(starts[0] + row * row_size)};
+        Lanes<T> values;
+        unrolled(LANES, [&](int i) { values[i] = array.template get<T>(starts[i] + row * row_size); });
         return values;
     }
-    INLINE void store(const Array<ELEMENT>& array, const Pack<float, LANES>& values) const {
+    template <class T, class E> INLINE void store(const Array<E>& array, const Pack<T, LANES>& values) const {
         if (ADJACENT) array.store_whole(starts[0] + row * row_size, values);
         else unrolled(LANES, [&](int i) { array.set(starts[i] + row * row_size, values[i]); });
     }
@@ -106,6 +107,7 @@ struct alignas(8) Winners {
     unsigned pairs[2];
     INLINE bool is(int lane, unsigned twice) const { return !((pairs[lane / 2] ^ twice) & 0xffffu << lane % 2 * 16); }
     static INLINE unsigned pair(unsigned low, unsigned high) { return low + (high << 16); }
+    static INLINE Winners of(Lanes<int> slots) { return {pair(slots[0], slots[1]), pair(slots[2], slots[3])}; }
 };
 
 // A cell's place in the box.
@@ -113,8 +115,8 @@ struct Cell {
     const Lanes<float>* box;
     int corner, height, width, row_step, column_step;
 
-    // Calls body(lane, value, slot, is_new) in index order, after the corner. A smaller cell repeats its last row or
-    // column.
+    // Calls body(lane, value, slot, place, is_new) in index order, after the corner. A smaller cell repeats its last
+    // row or column.
     template <class Body> INLINE void for_each_other(Body body) const {
         unrolled(TAPS * TAPS - 1, [&](int n) {
             const int row = (n + 1) / TAPS, column = (n + 1) % TAPS;
@@ -122,28 +124,41 @@ struct Cell {
                              (column ? lesser(column, width - 1) * column_step : 0);
             const bool is_new = (!row || row < height) && (!column || column < width);
             const Lanes<float> values = box[slot];
-            unrolled(LANES, [&](int i) { body(i, values[i], slot, is_new); });
+            unrolled(LANES, [&](int i) { body(i, values[i], slot, row * width + column, is_new); });
         });
     }
 
     INLINE Lanes<float> maximum() const {
         using Largest = Extreme<float, true>;
         Lanes<float> best = box[corner];
-        for_each_other([&](int i, float value, int, bool) { best[i] = Largest{value}.join({best[i]}).value; });
+        for_each_other([&](int i, float value, int, int, bool) { best[i] = Largest{value}.join({best[i]}).value; });
         return best;
     }
 
-    // The slot of the first maximum or NaN. The box has one zero and one NaN, so only a new winner changes the bits.
-    INLINE Winners winners() const {
+    // The place of the first maximum or NaN, or in the gradient its slot. With one zero and one NaN, as the gradient's
+    // box has, only a new winner changes the bits.
+    INLINE Lanes<int> winners() const {
         Lanes<float> best = box[corner];
-        Lanes<int> slots;
-        unrolled(LANES, [&](int i) { slots[i] = corner; });
-        for_each_other([&](int i, float value, int slot, bool) {
-            const float larger = larger_or_nan(best[i], value);
-            if (__float_as_uint(larger) != __float_as_uint(best[i])) slots[i] = slot;
+        Lanes<int> found;
+        unrolled(LANES, [&](int i) { found[i] = GRADIENT ? corner : 0, best[i] += GRADIENT ? -0.f : 0.f; });
+        for_each_other([&](int i, float value, int slot, int place, bool) {
+            const float larger = larger_or_nan(best[i], GRADIENT ? value : value + 0.f);
+            if (__float_as_uint(larger) != __float_as_uint(best[i])) found[i] = GRADIENT ? slot : place;
             best[i] = larger;
         });
-        return {Winners::pair(slots[0], slots[1]), Winners::pair(slots[2], slots[3])};
+        return found;
+    }
+
+    // A place beyond the cell gets a slot that no position has.
+    INLINE Lanes<int> slots_of(Lanes<int> places) const {
+        unrolled(LANES, [&](int i) {
+            int slot = corner + places[i] * column_step;
+            unrolled(TAPS - 1, [&](int row) {
+                if (places[i] >= (row + 1) * width) slot += row_step - width * column_step;
+            });
+            places[i] = places[i] < height * width ? slot : 0xfffe;
+        });
+        return places;
     }
 
     // A scaled sum serves where the plain one overflows: `WideSum` would need float64.
@@ -151,7 +166,7 @@ struct Cell {
         constexpr float DOWN = 1.f / 16;
         Lanes<float> sums = box[corner], scaled;
         unrolled(LANES, [&](int i) { scaled[i] = sums[i] * DOWN; });
-        for_each_other([&](int i, float value, int, bool is_new) {
+        for_each_other([&](int i, float value, int, int, bool is_new) {
             if (is_new) sums[i] += value, scaled[i] = mul_add(value, DOWN, scaled[i]);
         });
         unrolled(LANES, [&](int i) {
@@ -181,6 +196,8 @@ INLINE void read_box(Lanes<float>* box, const Array<ELEMENT>& x, const void* bia
         unrolled(PASSES, [&](int n) { values[n][i] += own; });
     });
     unrolled(PASSES, [&](int n) {
+        // Winners are found after the activation, which makes ties.
+        if (ACTIVATES && WINNERS) unrolled(LANES, [&](int i) { values[n][i] = tile.p.activation(values[n][i]); });
         if (GRADIENT) unrolled(LANES, [&](int i) { values[n][i] += 0.f; });  // leaves one zero and one NaN
         box[walk.slot(grid, walk.row - rows.start, walk.column - columns.start) + n * step * grid.pitch] = values[n];
     });
@@ -230,11 +247,13 @@ INLINE void gather(const Array<ELEMENT>& dx, const Tile& tile, const Lanes<float
 }
 
 // With ACTIVATES, the bias stands in the gradient's place.
-KERNEL small_pool(const void* x_data, const void* grad_data, void* out_data, const int* tables, BY_VALUE Parameters p) {
+KERNEL small_pool(const void* x_data, const void* grad_data, void* out_data, void* winners_data, const int* tables,
+                  BY_VALUE Parameters p) {
     ARRAY(x);
     ARRAY(grad);
     ARRAY(out);
-    constexpr bool READS_X = !(GRADIENT && AVERAGE);
+    const Array<u8> places{winners_data, p.winners};
+    constexpr bool READS_X = !(GRADIENT && (AVERAGE || WINNERS));
     const Tile tile(p, tables);
     const auto box = (Lanes<float>*)dynamic_shared_memory(), terms = box + (READS_X ? PASSES * THREADS : 0);
     const auto winners = (Winners*)(terms + int(p.sheets) * p.cells.sheet_size);
@@ -243,13 +262,14 @@ KERNEL small_pool(const void* x_data, const void* grad_data, void* out_data, con
     for_each_cell(box, tile, [&](const Cell& cell, const Walk& walk) {
         if (!GRADIENT) {
             Lanes<float> results = AVERAGE ? cell.mean() : cell.maximum();
-            if (ACTIVATES) unrolled(LANES, [&](int i) { results[i] = p.activation(results[i]); });
+            if (WINNERS) walk.store(places, cell.winners());
+            else if (ACTIVATES) unrolled(LANES, [&](int i) { results[i] = p.activation(results[i]); });
             return walk.store(out, results);
         }
         const int slot = walk.slot(p.cells, walk.row - tile.rows.cells.start, walk.column - tile.columns.cells.start);
         Lanes<float> term = walk.load(grad, walk.row);
         if (AVERAGE) unrolled(LANES, [&](int i) { term[i] = cell.share(term[i]); });
-        else winners[slot] = cell.winners();
+        else winners[slot] = Winners::of(WINNERS ? cell.slots_of(walk.load<int>(places, walk.row)) : cell.winners());
         terms[slot] = term;
     });
     if (GRADIENT) __syncthreads(), gather(out, tile, terms, winners);
