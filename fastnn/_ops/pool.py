@@ -1,7 +1,7 @@
 """Fractional max and average pooling, and their gradients."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -15,7 +15,7 @@ from fastnn._core.plans import PoolPlan
 from fastnn._ops.call import Options, Result
 from fastnn._ops.execution import Cache
 from fastnn._ops.local import LocalCall, Segment, by_cells
-from fastnn._regions import Cells, Regions, resized
+from fastnn._regions import Boundaries, Cells, Regions, resized
 
 
 def cache_of(regions: Regions) -> Cache:
@@ -24,6 +24,12 @@ def cache_of(regions: Regions) -> Cache:
         regions._cache.append(Cache(32))
     cache: Cache = regions._cache[0]
     return cache
+
+
+def winners_dtype(boundaries: Iterable[Boundaries], overlapping: bool) -> DType:
+    widths = (np.minimum(one[1:] + overlapping, one[-1]) - one[:-1] for one in boundaries)
+    largest = math.prod(int(one.max()) for one in widths)
+    return np.min_scalar_type(min(largest, 2**64) - 1)
 
 
 class Pool(LocalCall):
@@ -88,9 +94,7 @@ class MaxPoolWinners(MaxPool):
 
     def __init__(self, x: Array, cells: Cells, _: Any) -> None:
         super().__init__(x, cells, None)
-        widths = (np.minimum(one[1:] + self.overlapping, one[-1]) - one[:-1] for one in self.boundaries.values())
-        largest = math.prod(int(one.max()) for one in widths)
-        self.second = Result(self.shape, np.min_scalar_type(min(largest, 2**64) - 1), 0)
+        self.second = Result(self.shape, winners_dtype(self.boundaries.values(), self.overlapping), 0)
         self.types += (element_of("winners", self.second.dtype),)
 
 

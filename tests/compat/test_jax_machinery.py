@@ -162,7 +162,7 @@ def test_a_symbolic_length_fits_neither_regions_nor_a_fixed_bias():
     x = jax.ShapeDtypeStruct(export.symbolic_shape("4, channels, length"), "f4")
     with pytest.raises(ValueError, match="length length"):
         export.export(jax.jit(partial(ours.fractional_max_pool, regions=REGIONS)))(x)
-    with pytest.raises(ValueError, match="as long as the axis: channels"):
+    with pytest.raises(ValueError, match=r"lengths of x along axis: \(channels,\)"):
         export.export(jax.jit(partial(ours.epilogue, bias=BIAS, axis=1)))(x)
 
 

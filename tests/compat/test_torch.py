@@ -133,17 +133,16 @@ def test_a_known_second_derivative():
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
 def test_opcheck(memory_format):
     x = random(2, 3, 6, 5).contiguous(memory_format=memory_format).requires_grad_()
-    starts = torch.tensor([0, 2, 4, 0, 3], dtype=torch.int32).repeat(2, 3, 1)
-    y, indices = _pooling.plane_max(x, starts, [2, 2], [3, 2])
+    samples = random(2, 3, 2).sigmoid()
+    y, indices = _pooling.plane_max(x, samples, [2, 2], [3, 2])
     for operator, arguments in [
         (_lrn.lrn, (x, 3, [1, 0.75, 1])),
         (_lrn.lrn_grad, (x, random(*x.shape).requires_grad_(), 3, [1, 0.75, 1])),
         (_lrn.varying_lrn, (x, torch.tensor([1, 0.75, 1]), 3)),
-        (_pooling.window_starts, (torch.rand(2, 3, 1), 4, 3)),
-        (_pooling.plane_max, (x, starts, [2, 2], [3, 2])),
+        (_pooling.plane_max, (x, samples, [2, 2], [3, 2])),
         (_pooling.plane_max_grad, (y.detach(), indices, [6, 5])),
     ]:
-        assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
+        assert set(torch.library.opcheck(operator.registered, arguments).values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -218,7 +217,8 @@ def test_accelerate_changes_only_the_classes():
     net[1].register_forward_hook(lambda *_: seen.append(1))
     x, state = random(2, 3, 12, 12, dtype=torch.float32), copy.deepcopy(net.state_dict())
     before = net(x)
-    assert ours.accelerate(net) is net
+    with pytest.warns(UserWarning, match=r"left some layers to PyTorch: Custom is a subclass.*\(4\)"):
+        assert ours.accelerate(net) is net
     assert [type(layer) for layer in net[1:]] == [
         ours.LocalResponseNorm,
         ours.FractionalMaxPool2d,
@@ -253,7 +253,7 @@ def test_a_swapped_model_saves_loads_and_copies():
         (lambda x: ours.fractional_max_pool2d(x, 2, 6), ValueError),
         (lambda x: ours.fractional_max_pool2d(x, 2, output_ratio=np.nan), ValueError),
         (lambda x: ours.fractional_max_pool2d(x, 2, 3, _random_samples=x[0]), ValueError),
-        (lambda x: _pooling.plane_max(x, torch.zeros(1, dtype=torch.int32), [2, 2], [3, 3]), ValueError),
+        (lambda x: _pooling.plane_max(x, torch.zeros(1, 3, 2), [2, 2], [3, 3]), ValueError),
     ],
 )
 def test_errors(call, error):

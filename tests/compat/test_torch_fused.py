@@ -3,6 +3,8 @@
 import copy
 import io
 import itertools
+import warnings
+import weakref
 from pathlib import Path
 from unittest import mock
 
@@ -12,6 +14,7 @@ from hypothesis import strategies as st
 
 torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
+from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 
@@ -67,7 +70,8 @@ NORMS = st.sampled_from([None, nn.LocalResponseNorm(5, 1.0), nn.LocalResponseNor
 
 @given(st.data(), ACTIVATIONS, NORMS, st.tuples(*[st.integers(1, 4)] * 2), st.booleans(), st.booleans(), st.booleans())
 def test_results_gradients_and_strides_stay(data, activation, norm, stride, overlaps, ceil_mode, is_channels_last):
-    pool = nn.MaxPool2d([step + overlaps for step in stride], stride, ceil_mode=ceil_mode)
+    padding = [data.draw(st.integers(0, min((step + overlaps) // 2, step - 1))) for step in stride]
+    pool = nn.MaxPool2d([step + overlaps for step in stride], stride, padding, ceil_mode=ceil_mode)
     stock, fused = both(
         *filter(None, [activation, norm, None if activation and norm and data.draw(st.booleans()) else pool])
     )
@@ -85,6 +89,52 @@ def test_results_gradients_and_strides_stay(data, activation, norm, stride, over
     assert all(a == b or n == 1 for a, b, n in zip(y.stride(), expected.stride(), y.shape, strict=True))
     assert all(a == b or n == 1 for a, b, n in zip(dx.stride(), x.stride(), x.shape, strict=True))
     assert operators_of(fused, x) == ["fastnn::epilogue"]
+
+
+@pytest.mark.parametrize("ceil_mode", [False, True])
+@pytest.mark.parametrize("options", [(3, 2, 1), (2, 2, 1), (3, 2, 0), (4, 3, 2), (4, 4, 2), (5, 4, 1), (17, 17, 8)])
+def test_a_padded_pool_on_every_size(options, ceil_mode):
+    stock, fused = both(nn.MaxPool2d(*options, ceil_mode=ceil_mode))
+    for n in range(1, 3 * options[0]):
+        x = images(1, 2, n, n + 1).round() - 9  # with ties, and below any padding of zeros
+        try:
+            expected = result_and_gradients(stock, x)
+        except RuntimeError:
+            with pytest.raises(RuntimeError, match="too small"):
+                fused(x)
+            continue
+        assert_close(result_and_gradients(fused, x), expected)
+        y = fused(x.requires_grad_())
+        assert_close(torch.autograd.grad(y, x, images(*y.shape), create_graph=True)[0], expected[1])
+        assert operators_of(fused, x) == ["fastnn::epilogue"]
+
+
+@pytest.mark.parametrize(
+    ("layers", "for_each_cell", "saves_input"),
+    [([], 1, False), ([nn.ReLU()], 2, False), ([nn.LeakyReLU()], 2, False), ([nn.LocalResponseNorm(3)], 1, True)],
+)
+def test_what_is_saved(layers, for_each_cell, saves_input):
+    _, fused = both(*layers, nn.MaxPool2d(3, 2, 1))
+    y = fused(x := images().requires_grad_() * 2)
+    assert sum(one.nbytes for one in y.grad_fn.saved_tensors) == for_each_cell * y.numel() + saves_input * x.nbytes
+    held, x = weakref.ref(x.untyped_storage()), None
+    assert (held() is not None) == saves_input
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU(), nn.LeakyReLU(0.3)])
+def test_the_result_may_change_before_the_backward_pass(activation):
+    def negated(model):
+        model.register_forward_hook(lambda _, __, y: y.neg_())
+        return model
+
+    results = [result_and_gradients(negated(model), images()) for model in both(activation, nn.MaxPool2d(2))]
+    assert_close(*results)
+
+
+def test_a_call_that_was_recorded_without_a_gradient_has_one():
+    stock, fused = both(nn.ReLU(), nn.MaxPool2d(3, 2, 1))
+    recorded, x = make_fx(fused)(images() * 0), images()
+    assert_close(result_and_gradients(recorded, x), result_and_gradients(stock, x))
 
 
 def test_keys_indices_and_slices_stay():
@@ -127,7 +177,7 @@ def test_relu_in_place_still_changes_what_the_caller_holds():
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"stride": 2, "padding": 1}, "has padding"),
+        ({"stride": 2, "padding": 2}, "has padding that is not"),
         ({"dilation": 2}, "has dilation"),
         ({"return_indices": True}, "returns indices"),
         ({"stride": torch.tensor(3)}, "has an option that is not one or two Python integers"),
@@ -146,6 +196,15 @@ def test_the_warning_names_a_subclass_and_a_pool_that_needs_fusing():
 
     with pytest.warns(UserWarning, match="Custom is a subclass.*a MaxPool2d needs fuse=True"):
         accelerate(nn.Sequential(Custom(3), nn.MaxPool2d(2)))
+
+
+def test_a_warning_names_only_the_layers_that_it_was_asked_to_swap():
+    model = nn.Sequential(nn.LocalResponseNorm(3), nn.MaxPool2d(3, 1), nn.AvgPool2d(2), nn.MaxPool2d(3, 2, 1))
+    model.extend([nn.MaxPool1d(2), nn.MaxPool2d(3, 1), nn.MaxPool2d(2, dilation=2)])
+    with warnings.catch_warnings(action="error"):
+        accelerate(model)
+    with pytest.warns(UserWarning, match=r"PyTorch: a MaxPool2d has a window [^;]* \(1, 5\); [^;]* dilation \(6\)$"):
+        accelerate(model, fuse=True)
 
 
 @pytest.mark.parametrize("shape", [(2, 3, 6, 8), (1, 3, 6, 8), (2, 1, 6, 8), (2, 3, 1, 8), (2, 3, 1, 1)])
@@ -198,7 +257,8 @@ def test_higher_orders_and_transformations():
     )
     assert torch.autograd.gradgradcheck(fused, x, fast_mode=True)
     assert_close(torch.func.jacrev(fused)(x), torch.func.jacrev(stock)(x))
-    torch.library.opcheck(torch.ops.fastnn.epilogue, (x, [2, 2], True, False, 3, [0.1, 1, 0.75, 1]))
+    for size in 0, 3:
+        torch.library.opcheck(torch.ops.fastnn.epilogue, (x, [2, 2, 1, 0, 1, 0], size, [0.1, 1, 0.75, 1], True))
 
 
 def reloaded(model):

@@ -93,6 +93,17 @@ def test_a_swapped_layer_gives_pytorchs_strides(order, kind, batch):
         assert first == second or (kind == "broadcast" and first == sorted(first, reverse=True))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("height", [9, 128, 700])
+def test_pooling_keeps_channels_last_and_its_windows_inside(dtype, height):
+    x = random(2, 3, height, 4, dtype=dtype).contiguous(memory_format=torch.channels_last)
+    samples = torch.full((2, 3, 2), 0.996, dtype=dtype)
+    y, indices = ours.fractional_max_pool2d(x, 2, (height * 6 // 7, 2), None, True, samples)
+    assert torch.equal(y.flatten(2), x.flatten(2).gather(2, indices.flatten(2)))
+    for one in y, indices, ours.fractional_max_pool2d(x, 2, 3):
+        assert one.is_contiguous(memory_format=torch.channels_last)
+
+
 @pytest.mark.parametrize("name", ["alpha", "beta", "k"])
 def test_a_dozen_values_compile_as_one_graph(name):
     needs_our_operators_under_compile()

@@ -2,6 +2,7 @@
 
 import itertools
 import warnings
+from collections import defaultdict
 from typing import Any, TypeVar
 
 from fastnn._core.arguments import flag
@@ -174,6 +175,7 @@ class _Sequential(nn.Sequential):
 
 
 _SWAPS = {ours.__base__: ours for ours in (LocalResponseNorm, FractionalMaxPool2d, FractionalMaxPool3d)}
+_OURS = (*_SWAPS.values(), _MaxPool2d)
 
 
 def _fuse(model: nn.Module) -> None:
@@ -186,17 +188,25 @@ def _fuse(model: nn.Module) -> None:
             layers.__class__ = _Sequential
 
 
-def _why_nothing_was_swapped(model: nn.Module, fuse: bool) -> str:
-    reasons = set()
-    for layer in model.modules():
-        if type(layer) is nn.MaxPool2d:
-            reasons.add(f"a MaxPool2d {_fusion.obstacle(layer) or 'needs fuse=True'}")
-        elif isinstance(layer, (*_SWAPS, nn.MaxPool2d)):
-            reasons.add(f"{type(layer).__name__} is a subclass, whose forward may differ")
-    if reasons:
-        found = f"no layer that it can swap: {'; '.join(sorted(reasons))}"
-    else:
-        found = f"no LocalResponseNorm{', MaxPool2d' if fuse else ''} or FractionalMaxPool layer to swap"
+def _why_left_alone(layer: nn.Module, with_pools: bool) -> str | None:
+    """None for a layer that was swapped, or is of another kind."""
+    if isinstance(layer, _OURS) or not isinstance(layer, (*_SWAPS, nn.MaxPool2d) if with_pools else tuple(_SWAPS)):
+        return None
+    if type(layer) is nn.MaxPool2d:
+        return f"a MaxPool2d {_fusion.obstacle(layer) or 'needs fuse=True'}"
+    return f"{type(layer).__name__} is a subclass, whose forward may differ"
+
+
+def _warning(model: nn.Module, fuse: bool) -> str | None:
+    has_ours, names = any(isinstance(layer, _OURS) for layer in model.modules()), defaultdict(list)
+    for name, layer in model.named_modules():
+        if reason := _why_left_alone(layer, fuse or not has_ours):
+            names[reason].append(name or "the model")
+    reasons = "; ".join(f"{reason} ({', '.join(where)})" for reason, where in names.items())
+    if has_ours:
+        return reasons and f"accelerate left some layers to PyTorch: {reasons}"
+    kinds = f"LocalResponseNorm{', MaxPool2d' if fuse else ''} or FractionalMaxPool"
+    found = f"no layer that it can swap: {reasons}" if reasons else f"no {kinds} layer to swap"
     return (
         f"accelerate found {found}. "
         "A call of F.local_response_norm must be changed to fastnn.compat.torch.local_response_norm"
@@ -211,6 +221,7 @@ def accelerate(model: _Model, *, fuse: bool = False) -> _Model:
 
     Only the layers' classes change, so hooks, sharing, training mode and the `state_dict` stay.
     Subclasses are left alone, and so is a `forward` that calls `torch.nn.functional` itself.
+    A warning names each layer of those kinds that is left alone, and says why.
     A swapped layer still runs PyTorch's own code wherever ours would be slower, or could give another result.
 
     Examples
@@ -231,6 +242,6 @@ def accelerate(model: _Model, *, fuse: bool = False) -> _Model:
             layer.__class__, layer._is_swapped = _SWAPS[type(layer)], True
     if fuse:
         _fuse(model)
-    if not any(isinstance(layer, (*_SWAPS.values(), _MaxPool2d)) for layer in model.modules()):
-        warnings.warn(_why_nothing_was_swapped(model, fuse), stacklevel=2)
+    if warning := _warning(model, fuse):
+        warnings.warn(warning, stacklevel=2)
     return model

@@ -2,11 +2,12 @@
 
 import sys
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from fastnn._core.arguments import as_tuple
@@ -36,6 +37,17 @@ def like_input(x: Tensor, *_: Any) -> Tensor:
     return torch.empty_like(x)
 
 
+def needs_gradient(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled()
+
+
+def is_observed(x: Tensor) -> bool:
+    """Whether a compiler, a mode or a subclass may want to see each operator."""
+    if torch.compiler.is_compiling() or is_in_torch_dispatch_mode():
+        return True
+    return type(x) not in (Tensor, nn.Parameter) or torch.overrides.has_torch_function_unary(x)
+
+
 def viewed(tensor: Tensor) -> Array:
     """Through an alias, because PyTorch never again resizes a tensor that NumPy has seen."""
     alias = from_dlpack(to_dlpack(tensor.resolve_neg()))
@@ -60,24 +72,42 @@ def run(kernel: Callable[..., Any], *tensors: Tensor) -> None:
         threads.set_team(team_before)
 
 
-def operator(fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
+class Operator:
     """As `torch.library.custom_op`, whose first call would spend over a second on importing the compiler."""
 
-    def register(function: Callable[..., Any]) -> Any:
-        name = f"fastnn::{function.__name__}"
-        hidden = cache(lambda: torch.compiler.disable(function))
+    def __init__(self, fake: Callable[..., Any], function: Callable[..., Any]) -> None:
+        name, hidden = f"fastnn::{function.__name__}", cache(lambda: torch.compiler.disable(function))
+        self.function = lambda *given: (hidden() if "torch._dynamo" in sys.modules else function)(*given)
         schema = torch.library.infer_schema(function, mutates_args=())
         torch.library.define(name, schema, tags=torch.Tag.pt2_compliant_tag)
-        torch.library.impl(
-            name, "default", lambda *given: (hidden() if "torch._dynamo" in sys.modules else function)(*given)
-        )
+        torch.library.impl(name, "default", self.function)
         torch.library.register_fake(name, fake)
-        return getattr(torch.ops.fastnn, function.__name__).default
+        self.registered = getattr(torch.ops.fastnn, function.__name__).default
 
-    return register
+    def __call__(self, *inputs: Any) -> Any:
+        return self.registered(*inputs)
+
+    def directly(self, x: Tensor, *others: Any) -> Any:
+        """Past the dispatcher if nobody can tell, since that takes longer than a small kernel."""
+        if is_observed(x):
+            return self.registered(x, *others)
+        return (self.recorded if needs_gradient(x) else self.function)(x, *others)
+
+    def differentiate(self, save: Callable[..., None], backward: Callable[..., Any]) -> None:
+        def forward(ctx: Any, *inputs: Any) -> Any:
+            save(ctx, inputs, output := self.function(*inputs))
+            return output
+
+        torch.library.register_autograd(self.registered, backward, setup_context=save)
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+        self.recorded = type(self.registered.name(), (torch.autograd.Function,), methods).apply  # type: ignore[attr-defined]
 
 
-def backward_of(operator: Any) -> Callable[[Callable[..., Any]], Any]:
+def operator(fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Operator]:
+    return partial(Operator, fake)
+
+
+def backward_of(operator: Operator) -> Callable[[Callable[..., Any]], Any]:
     """For a function of the result's gradient and of the operator's arguments, which start with its tensors."""
 
     def save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -89,7 +119,7 @@ def backward_of(operator: Any) -> Callable[[Callable[..., Any]], Any]:
             gradients = as_tuple(function(grad, *ctx.saved_tensors, *ctx.options))
             return *gradients, *[None] * (ctx.arity - len(gradients))
 
-        torch.library.register_autograd(operator, backward, setup_context=save)
+        operator.differentiate(save, backward)
         return function
 
     return register

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.nn.modules import module
 
 from fastnn.compat.torch import _lrn
-from fastnn.compat.torch._bridge import is_autocast
-from fastnn.compat.torch._epilogue import epilogue
-from fastnn.compat.torch._routing import is_redirected, needs_gradient
+from fastnn.compat.torch._bridge import is_autocast, is_observed, needs_gradient
+from fastnn.compat.torch._epilogue import epilogue, pooled_lengths
+from fastnn.compat.torch._routing import is_redirected
 
 ACTIVATIONS = (nn.ReLU, nn.LeakyReLU)
 _FEWEST_ELEMENTS = 1 << 16  # below which PyTorch's pooling is done before our operator has started
@@ -23,26 +23,23 @@ def _pair(option: Any) -> list[Any]:
     return values * 2 if len(values) == 1 else values
 
 
-def _window_and_stride(pool: Any) -> tuple[list[Any], list[Any]]:
-    return _pair(pool.kernel_size), _pair(pool.stride or pool.kernel_size)
+def _geometry(pool: Any) -> tuple[list[Any], ...]:
+    return _pair(pool.kernel_size), _pair(pool.stride or pool.kernel_size), _pair(pool.padding), _pair(pool.dilation)
 
 
 def obstacle(pool: Any) -> str | None:
     """Why regions cannot express a `MaxPool2d`, if they cannot."""
-    window, stride = _window_and_stride(pool)
-    padding, dilation = _pair(pool.padding), _pair(pool.dilation)
-    if not all(
-        len(pair) == 2 and type(pair[0]) is type(pair[1]) is int for pair in (window, stride, padding, dilation)
-    ):
+    window, stride, padding, dilation = options = _geometry(pool)
+    if not all(len(pair) == 2 and type(pair[0]) is type(pair[1]) is int for pair in options):
         return "has an option that is not one or two Python integers"
     if pool.return_indices:
         return "returns indices"
-    if padding != [0, 0]:
-        return "has padding"
     if dilation != [1, 1]:
         return "has dilation"
     if min(stride) < 1 or window not in (stride, [step + 1 for step in stride]):
         return "has a window that is neither its stride nor one more on both axes"
+    if not all(0 <= padding[axis] <= min(window[axis] // 2, stride[axis] - 1) for axis in (0, 1)):
+        return "has padding that is not below its stride and at most half its window"
     return None
 
 
@@ -53,8 +50,7 @@ def _is_quick_in_pytorch(x: Tensor) -> bool:
 
 def fused(x: Any, activation: Any, norm: Any, pool: Any) -> Tensor | None:
     """The result of those layers that are not None, or None if they should run by themselves."""
-    # The compiler fuses by itself, and cannot see hooks that would change the input in which we search again.
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling():  # which fuses by itself
         return None
     if is_redirected(x) or not (isinstance(x, Tensor) and x.is_floating_point() and x.numel() > 0):
         return None
@@ -69,15 +65,18 @@ def fused(x: Any, activation: Any, norm: Any, pool: Any) -> Tensor | None:
         )
     except (TypeError, ValueError):
         return None
-    if pool is not None and obstacle(pool):
-        return None
-    window, stride = ([], []) if pool is None else _window_and_stride(pool)
-    if stride and (x.shape[-2] < window[0] or x.shape[-1] < window[1]):
-        return None
+    pooling = []
+    if pool is not None:
+        if obstacle(pool):
+            return None
+        window, stride, padding, _ = _geometry(pool)
+        pooling = [*stride, *padding, window[0] - stride[0], 1 if pool.ceil_mode else 0]
+        if min(pooled_lengths(x.shape, pooling)) < 1:
+            return None
     if norm is not None and is_autocast(x):  # as PyTorch's LRN does
         x = x.float()
-    overlapping, ceil_mode = window != stride, pool is not None and bool(pool.ceil_mode)
-    return epilogue(x, stride, overlapping, ceil_mode, size, [slope, *numbers])
+    finds_winners = needs_gradient(x) or is_observed(x)  # a recorded call may be differentiated later
+    return epilogue.directly(x, pooling, size, [slope, *numbers], finds_winners)[0]
 
 
 def _has_global_hooks() -> bool:
@@ -90,9 +89,9 @@ def _is_unwatched(layer: nn.Module) -> bool:
     return not has_hooks and "forward" not in layer.__dict__
 
 
-def _needs_own_input(activation: Any, x: Any) -> bool:
-    """In place, it must change what others hold. And a ReLU saves its result, so others may change its input."""
-    return bool(activation.inplace or needs_gradient(x))
+def _needs_own_input(activation: Any, norm: Any, x: Any) -> bool:
+    """In place, it must change what others hold. And others may change a ReLU's input, which we save for LRN."""
+    return bool(activation.inplace or (norm is not None and needs_gradient(x)))
 
 
 def run_in_turn(layers: list[nn.Module], x: Any, norm_type: type, pool_type: type) -> Any:
@@ -104,7 +103,7 @@ def run_in_turn(layers: list[nn.Module], x: Any, norm_type: type, pool_type: typ
             group.append(layers[end] if fits else None)
             end += 1 if fits else 0
         is_private = start > 0 and type(layers[start - 1]) in _NEW_RESULTS and _is_unwatched(layers[start - 1])
-        is_needed_alone = group[0] is not None and not is_private and _needs_own_input(group[0], x)
+        is_needed_alone = group[0] is not None and not is_private and _needs_own_input(*group[:2], x)
         y = fused(x, *group) if end - start > 1 and not is_needed_alone else None
         x, start = (layers[start](x), start + 1) if y is None else (y, end)
     return x

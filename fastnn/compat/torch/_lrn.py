@@ -34,7 +34,7 @@ def local_response_norm(x: Any, size: Any, alpha: Any, beta: Any, k: Any) -> Ten
         x = x.float()
     if 0 in x.stride():  # which leaves the order of the result's axes open
         x = x.contiguous()
-    return _lrn_compiled(x, size, *numbers) if torch.compiler.is_compiling() else lrn(x, size, numbers)
+    return _lrn_compiled(x, size, *numbers) if torch.compiler.is_compiling() else lrn.directly(x, size, numbers)
 
 
 def checked(x: Any, size: Any, *numbers: Any) -> tuple[int, float, float, float]:

@@ -17,16 +17,21 @@ from fastnn.compat.torch._bridge import check_floating, is_autocast, operator, r
 from fastnn.compat.torch._routing import is_backward_redirected, is_redirected
 
 _SMALL = 1 << 16  # elements, which PyTorch pools in the time that it takes to place our windows
-_EXACT = (torch.float32, torch.float64)
+# Along a longer axis, rounding may put PyTorch's windows outside a plane.
+_LONGEST = {torch.bfloat16: 1 << 7, torch.float16: 1 << 10, torch.float32: 1 << 23, torch.float64: 1 << 31}
 
 
 def pool(axes: int, x: Any, kernel_size: Any, size: Any, ratio: Any, return_indices: Any, samples: Any) -> Any:
     own = functional.fractional_max_pool2d if axes == 2 else functional.fractional_max_pool3d
     if is_redirected(x):
         return own(x, kernel_size, size, ratio, return_indices, _random_samples=samples)
-    if _suits_pytorch(x, kernel_size, samples):
+    if _suits_pytorch(x, axes, kernel_size, samples):
         try:
-            return own(x, kernel_size, size, ratio, return_indices, _random_samples=samples)
+            results = own(x, kernel_size, size, ratio, return_indices, _random_samples=samples)
+            if x.is_contiguous() or x.dim() == axes + 1:
+                return results
+            like_x = partial(Tensor.contiguous, memory_format=_format_of(x))
+            return like_x(results) if isinstance(results, Tensor) else tuple(map(like_x, results))
         except Exception:  # the checks below take more, and say better what is wrong
             pass
     try:
@@ -37,15 +42,19 @@ def pool(axes: int, x: Any, kernel_size: Any, size: Any, ratio: Any, return_indi
         raise also(refusal, RuntimeError) from None
     if 0 in counts:
         return own(x, window, counts, None, return_indices, _random_samples=samples)
-    y, indices = _pooled(batch, window, counts, samples)
+    if is_autocast(x):
+        batch, samples = batch.float(), samples.float()
+    y, indices = plane_max.directly(batch, samples, window, counts)
     if x.dim() == axes + 1:
         y, indices = y[0], indices[0]
     return (y, indices) if return_indices else y
 
 
-def _suits_pytorch(x: Any, window: Any, samples: Any) -> bool:
+def _suits_pytorch(x: Any, axes: int, window: Any, samples: Any) -> bool:
     """Small, and safe: its kernel reads beyond a plane for other windows, samples or dtypes."""
-    if not (isinstance(x, Tensor) and x.numel() < _SMALL and x.dtype in _EXACT and x.is_contiguous()):
+    if not (isinstance(x, Tensor) and x.dim() > axes and x.numel() < _SMALL):
+        return False
+    if max(x.shape[-axes:]) > _LONGEST.get(x.dtype, 0):
         return False
     for one in window if type(window) in (tuple, list) else (window,):
         if type(one) is not int or not 0 < one < _SMALL:
@@ -53,7 +62,7 @@ def _suits_pytorch(x: Any, window: Any, samples: Any) -> bool:
     if samples is None:
         return True
     is_readable = type(samples) is Tensor and samples.is_cpu and not torch.compiler.is_compiling()
-    return is_readable and samples.dtype in _EXACT and not samples.floor().any()
+    return is_readable and samples.dtype == x.dtype and not samples.floor().any()
 
 
 def _each(name: str, value: Any, axes: int, check: Any) -> list[Any]:
@@ -97,21 +106,13 @@ def _samples(given: Any, batch: Tensor, axes: int) -> Tensor:
     return given.detach()[: shape[0]]
 
 
-def _pooled(x: Tensor, window: list[int], counts: list[int], samples: Tensor) -> tuple[Tensor, Tensor]:
-    if is_autocast(x):
-        x, samples = x.float(), samples.float()
-    samples = samples.flip(2) if len(window) == 2 else samples  # (W, H), but (T, H, W)
-    starts = [window_starts(samples[..., a : a + 1], x.shape[2 + a] - k, counts[a]) for a, k in enumerate(window)]
-    return plane_max(x, torch.cat(starts, 2), window, counts)  # type: ignore[no-any-return]
-
-
-@operator(fake=lambda u, room, count: u.new_empty((*u.shape[:2], count), dtype=torch.int32))
-def window_starts(u: Tensor, room: int, count: int) -> Tensor:
-    """From samples of shape (batch, channels, 1). An operator, so that no compiler fuses a rounding away."""
+def _window_starts(u: Tensor, room: int, count: int) -> Tensor:
+    """Along one axis, as (count, batch, channels). Only inside an operator does no compiler fuse a rounding away."""
     step = u.new_full((), room) / u.new_full((), max(count - 1, 1))
-    starts = ((torch.arange(count, device=u.device).to(u.dtype) + u) * step).int() - (u * step).int()
-    starts[..., -1] = room
-    return starts.contiguous()
+    numbers = torch.arange(count, device=u.device).to(u.dtype).view(-1, 1, 1)
+    starts = (numbers + u).mul_(step).int().sub_((u * step).int())
+    starts[-1] = room
+    return starts
 
 
 def _format_of(x: Tensor) -> torch.memory_format:
@@ -123,13 +124,16 @@ def _with_planes(like: Tensor, plane: list[int], dtype: torch.dtype) -> Tensor:
     return torch.empty((*like.shape[:2], *plane), dtype=dtype, device=like.device, memory_format=_format_of(like))
 
 
-def _pooled_pair(x: Tensor, starts: Tensor, window: list[int], counts: list[int]) -> tuple[Tensor, Tensor]:
+def _pooled_pair(x: Tensor, samples: Tensor, window: list[int], counts: list[int]) -> tuple[Tensor, Tensor]:
     return _with_planes(x, counts, x.dtype), _with_planes(x, counts, torch.int64)
 
 
 @operator(fake=_pooled_pair)
-def plane_max(x: Tensor, starts: Tensor, window: list[int], counts: list[int]) -> tuple[Tensor, Tensor]:
-    y, indices = _pooled_pair(x, starts, window, counts)
+def plane_max(x: Tensor, samples: Tensor, window: list[int], counts: list[int]) -> tuple[Tensor, Tensor]:
+    y, indices = _pooled_pair(x, samples, window, counts)
+    by_axis = samples.permute(2, 0, 1).contiguous().unbind()[:: -1 if len(window) == 2 else 1]  # (W, H), but (T, H, W)
+    rooms = [length - size for length, size in zip(x.shape[2:], window, strict=True)]
+    starts = torch.cat(list(map(_window_starts, by_axis, rooms, counts))).permute(1, 2, 0)
     x = x.contiguous(memory_format=_format_of(x))
     run(partial(plane_pool.plane_max, BACKENDS[np.ndarray], window), x, starts, indices, y)
     return y, indices
@@ -167,4 +171,4 @@ def _backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ..
     return dx, None, None, None
 
 
-torch.library.register_autograd(plane_max, _backward, setup_context=_save_windows)
+plane_max.differentiate(_save_windows, _backward)

@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 from torch.autograd.graph import disable_saved_tensors_hooks
 
 from fastnn import _gpu
-from fastnn.compat.torch._bridge import HALVES, is_autocast
+from fastnn.compat.torch._bridge import HALVES, is_autocast, needs_gradient
 
 _DTYPES = (torch.float32, torch.float64, *(HALVES if find_spec("ml_dtypes") else [torch.float16]))
 
@@ -44,10 +44,6 @@ def lrn_wins_on_cuda(x: Tensor, size: int) -> bool:
         return False
     is_dense = x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last)
     return is_dense and not torch.version.hip and _gpu.is_usable(x.device.index)
-
-
-def needs_gradient(x: Any) -> bool:
-    return isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled()
 
 
 def _is_special(x: Tensor) -> bool:
