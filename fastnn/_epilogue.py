@@ -48,9 +48,9 @@ def _gradient(grad: Array, x: Array, bias: Array | None, winners: Array | None) 
 
 def input_grad(
     grad: Array, x: Array, *, axis: int, negative_slope: float, lrn: Any, regions: Any, winners: Any = None, out: Array
-) -> None:
+) -> Array:
     """The first result of `epilogue_grad` alone, for a drop-in that has no bias."""
-    _run(*_gradient(grad, x, None, winners), axis, negative_slope, lrn, regions, False, out)
+    return _run(*_gradient(grad, x, None, winners), axis, negative_slope, lrn, regions, False, out)
 
 
 def epilogue(

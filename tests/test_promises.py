@@ -87,7 +87,7 @@ ONNX = {
     "InferenceSession.get_outputs": "self",
 }
 JAX = {
-    name: RELEASED[name].removesuffix(", out=None").removesuffix(", return_winners=False").removesuffix(", *")
+    name: RELEASED[name].removesuffix(", out=None").removesuffix(", *")
     for name in ("lrn", "fractional_max_pool", "fractional_avg_pool", "epilogue")
 }
 MODULES = {"fastnn": RELEASED | {"Regions.output_shape": "self, shape"}}

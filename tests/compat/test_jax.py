@@ -25,6 +25,8 @@ OPERATIONS = {
     "box": ("lrn", {"size": (3, 9), "axis": (3, -2), "bias": 0.0}),
     "max": ("fractional_max_pool", {"regions": REGIONS}),
     "block": ("epilogue", {"axis": 1, "negative_slope": 0.5, "lrn": {"size": 3, "alpha": 1.0}, "regions": REGIONS}),
+    "leaky": ("epilogue", {"axis": 1, "negative_slope": 0.25, "regions": REGIONS}),
+    "relu": ("epilogue", {"axis": 1, "regions": REGIONS}),
     "avg": ("fractional_avg_pool", {"regions": REGIONS}),
 }
 
@@ -79,7 +81,7 @@ def test_values_and_gradients(operation, mode, dtype):
         np.testing.assert_allclose(np.asarray(result).astype("f4"), core.astype("f4"), 0, tolerance)
 
 
-@pytest.mark.parametrize("operation", ["lrn", "max", "avg", *only_in_full("box", "block")])
+@pytest.mark.parametrize("operation", ["lrn", "max", "leaky", "avg", *only_in_full("box", "block")])
 def test_derivatives_of_both_modes_and_the_second_order(operation, float64):
     check_grads(bound(ours, operation), [jnp.asarray(X, "f8")], 2, eps=1e-6)
 
@@ -95,8 +97,9 @@ def test_vmap(operation, mode):
 @pytest.mark.sampled
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("axes", [(0, None), (None, 0), (0, 0)])
-def test_an_epilogue_has_a_gradient_for_each_bias(mode, axes):
-    steps, xs, biases = OPERATIONS["block"][1] | {"negative_slope": 0}, random((3, *X.shape)), random((3, 5), seed=1)
+@pytest.mark.parametrize("operation", ["block", "leaky"])
+def test_an_epilogue_has_a_gradient_for_each_bias(mode, axes, operation):
+    steps, xs, biases = OPERATIONS[operation][1], random((3, *X.shape)), random((3, 5), seed=1)
     gradients = jax.vmap(jax.grad(lambda x, bias: ours.epilogue(x, bias, **steps).sum(), (0, 1)), axes)
     results = MODES[mode](gradients)(
         *(one if axis == 0 else one[0] for one, axis in zip((xs, biases), axes, strict=True))
@@ -106,6 +109,30 @@ def test_an_epilogue_has_a_gradient_for_each_bias(mode, axes):
         expected = _reference.epilogue_grad(np.ones(REGIONS.output_shape(X.shape)), x.astype("f8"), bias, **steps)
         np.testing.assert_allclose(dx, expected[0], atol=1e-5)
         np.testing.assert_allclose(dbias, expected[1], atol=1e-4)
+
+
+@pytest.mark.sampled(together=2)
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("operation", ["max", "relu", "block"])
+def test_winners_are_the_cores(mode, operation):
+    x, function = X.round(), partial(bound(ours, operation), return_winners=True)
+    expected = bound(fastnn, operation)(x, return_winners=True)[1]
+
+    def with_winners(x):
+        y, backward, winners = jax.vjp(function, x, has_aux=True)
+        return function(x)[1], winners, backward(jnp.ones_like(y))[0]
+
+    *winners, dx = MODES[mode](with_winners)(x)
+    for one in winners:
+        np.testing.assert_array_equal(np.asarray(one), expected, strict=True)
+    np.testing.assert_allclose(dx, core_gradient(operation, np.ones(expected.shape, "f4"), x), atol=1e-5)
+
+
+@pytest.mark.parametrize(("operation", "others"), [("max", []), ("relu", ["y"]), ("block", ["x"])])
+def test_what_is_saved(operation, others):
+    y, backward = jax.vjp(bound(ours, operation), x := jnp.asarray(X))
+    saved = [(one.shape, one.dtype.name) for one in jax.tree.leaves(backward)]
+    assert sorted(saved) == sorted([(y.shape, "uint8"), *(({"x": x, "y": y}[one].shape, "float32") for one in others)])
 
 
 def test_a_hessian_a_scan_and_a_checkpoint(float64):
@@ -141,6 +168,7 @@ def test_integers_lists_and_other_dtypes(mode):
         (lambda x: ours.lrn("x", axis=0), TypeError),
         (lambda x: ours.fractional_max_pool(x[:, :, 1:], REGIONS), ValueError),
         (lambda x: ours.fractional_avg_pool(x, None), TypeError),
+        (lambda x: ours.epilogue(x, axis=1, return_winners=True), ValueError),
     ],
 )
 def test_errors_come_while_tracing(call, error):

@@ -49,6 +49,10 @@ PAIRS = {
         scaled_first(partial(plain_pool, jnp.mean)),
     ),
     "epilogue": (partial(ours.epilogue, axis=1, negative_slope=0.5, lrn=NORM, regions=REGIONS), plain_epilogue),
+    "without lrn": (
+        partial(ours.epilogue, axis=1, negative_slope=0.5, regions=REGIONS),
+        lambda x, bias: plain_pool(jnp.max, jax.nn.leaky_relu(x + bias[:, None], 0.5)),
+    ),
 }
 for_each_pair = pytest.mark.parametrize(("function", "plain"), PAIRS.values(), ids=PAIRS)
 for_each_function = pytest.mark.parametrize("function", [pair[0] for pair in PAIRS.values()], ids=PAIRS)

@@ -46,7 +46,7 @@ def lrn(
     return apply(_operations.Lrn.checked(x, size, axis, alpha, beta, bias, norm_by_size, origin, dtype), x)
 
 
-def fractional_max_pool(x: Any, regions: Regions) -> jax.Array:
+def fractional_max_pool(x: Any, regions: Regions, *, return_winners: bool = False) -> Any:
     """As `fastnn.fractional_max_pool`. Under `jit`, the regions are a static argument.
 
     Examples
@@ -58,7 +58,7 @@ def fractional_max_pool(x: Any, regions: Regions) -> jax.Array:
     [3.0, 5.0]
     """
     x = _converted("x", x)
-    return apply(_operations.MaxPool.checked(x, regions), x)
+    return apply(_operations.MaxPool.checked(x, regions, return_winners), x)
 
 
 def fractional_avg_pool(x: Any, regions: Regions, *, dtype: DTypeLike | None = None) -> jax.Array:
@@ -84,7 +84,8 @@ def epilogue(
     negative_slope: float = 0.0,
     lrn: Mapping[str, Any] | None = None,
     regions: Regions | None = None,
-) -> jax.Array:
+    return_winners: bool = False,
+) -> Any:
     """As `fastnn.epilogue`. Only x and the bias may be traced.
 
     Examples
@@ -97,7 +98,7 @@ def epilogue(
     """
     x = _converted("x", x)
     biases = [] if bias is None else [_converted("bias", bias, is_second=True)]
-    operation = _operations.Epilogue.checked(x, biases, axis, negative_slope, lrn, regions)
+    operation = _operations.Epilogue.checked(x, biases, axis, negative_slope, lrn, regions, return_winners)
     return apply(operation, x, *(one.astype(x.dtype) for one in biases))
 
 

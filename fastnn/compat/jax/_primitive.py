@@ -3,10 +3,11 @@
 Its operands are a point, at which the operation is differentiated; for a gradient, that of the result; and any
 number of directions, each shaped like the inputs. With no direction, it gives the value or the plain gradient.
 It is linear in all but the point and symmetric in the directions, so its tangents and transposes are itself again.
+Where maxima are pooled, the point holds their winners, and the inputs only if LRN needs them.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial, reduce
 from typing import Any, ClassVar
 
@@ -17,7 +18,7 @@ from jax.experimental.buffer_callback import buffer_callback
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from fastnn._core.arguments import Shape
+from fastnn._core.arguments import Shape, as_tuple
 from fastnn._core.dtypes import DType
 from fastnn.compat._aligned import aligned_empty
 from fastnn.compat.jax._meshes import varying_alike, with_automatic_axes
@@ -30,14 +31,22 @@ _primitive.multiple_results = True
 
 @dataclass(frozen=True)
 class Operation:
-    """Axes count from the end, so `vmap` can add more. A linear operation has no point: its input is a direction."""
+    """Axes count from the end, so `vmap` can add more. A linear operation's inputs are a direction, not its point."""
 
     is_linear: ClassVar[bool] = False
-    value: ClassVar[Callable[..., None]]  # the kernel, of the inputs and `out`
+    value: ClassVar[Any] = None  # the kernel, of the inputs and each `out`
     gradient: ClassVar[Callable[..., None]]  # the kernel, of the point, the result's gradient and each `out`
-    in_jax: ClassVar[Callable[..., jax.Array]]  # the value in JAX's operations, unless `derivative` is overridden
+    in_jax: ClassVar[Callable[..., Any]]  # the value in JAX's operations, unless `derivative` is overridden
     dtype: DType  # of the result
     inputs: int  # how many
+    _: KW_ONLY
+    notes: int = 0  # so many arrays, which have no derivative, end the point
+    winners_dtype: DType | None = None  # if it pools maxima
+    returns_winners: bool = False
+
+    def by_winners(self, inputs: Group, y: jax.Array, winners: jax.Array) -> tuple["Operation", Group]:
+        """The operation that has this one's derivatives, and its point."""
+        return replace(self, notes=1, returns_winners=False), [*inputs, winners]
 
     def shape(self, shape: Shape) -> Shape:
         return shape
@@ -51,15 +60,16 @@ class Operation:
         def along(direction: Group, function: Callable[..., jax.Array], *inputs: jax.Array) -> jax.Array:
             return jax.jvp(function, inputs, tuple(direction))[1]
 
-        function = self.in_jax
+        function, point = self.in_jax, point[: self.inputs]
         for direction in directions:
             function = partial(along, direction, function)
-        return [function(*point)] if grad is None else list(jax.vjp(function, *point)[1](grad))
+        return as_tuple(function(*point)) if grad is None else list(jax.vjp(function, *point)[1](grad))
 
 
-def apply(operation: Operation, *inputs: jax.Array) -> jax.Array:
-    def value(*inputs: jax.Array) -> jax.Array:
-        return _bind(operation, False, inputs)[0]
+def apply(operation: Operation, *inputs: jax.Array) -> Any:
+    def value(*inputs: jax.Array) -> Any:
+        results = _bind(operation, False, inputs)
+        return tuple(results) if operation.returns_winners else results[0]
 
     return with_automatic_axes(value, inputs, operation.shape(inputs[0].shape))
 
@@ -71,7 +81,7 @@ def _bind(operation: Operation, is_gradient: bool, *groups: Group) -> Any:
 
 def _grouped(operands: Group, operation: Operation, is_gradient: bool) -> list[Group]:
     """The point, the result's gradient, and each direction. The first two may be empty."""
-    point = 0 if operation.is_linear else operation.inputs
+    point = operation.notes + (0 if operation.is_linear else operation.inputs)
     starts = range(point + is_gradient, len(operands), operation.inputs)
     directions = [operands[start : start + operation.inputs] for start in starts]
     return [operands[:point], operands[point : point + is_gradient], *directions]
@@ -81,7 +91,8 @@ def _grouped(operands: Group, operation: Operation, is_gradient: bool) -> list[G
 def _results(*operands: Any, operation: Operation, is_gradient: bool) -> Sequence[Any]:
     if is_gradient:
         return [one.update(weak_type=False) for one in operation.input_types(*operands)]
-    return [operands[0].update(shape=operation.shape(operands[0].shape), dtype=operation.dtype, weak_type=False)]
+    y = operands[0].update(shape=operation.shape(operands[0].shape), dtype=operation.dtype, weak_type=False)
+    return [y, y.update(dtype=operation.winners_dtype)] if operation.returns_winners else [y]
 
 
 def _in_jax(*operands: Any, operation: Operation, is_gradient: bool) -> Sequence[Any]:
@@ -92,9 +103,9 @@ def _in_jax(*operands: Any, operation: Operation, is_gradient: bool) -> Sequence
 def _kernel(operands: Group, operation: Operation, is_gradient: bool) -> Callable[..., None] | None:
     """As XLA calls it back. Only values and plain gradients have one."""
     _, _, *directions = _grouped(operands, operation, is_gradient)
-    if directions and not operation.is_linear:
-        return None
     function = operation.gradient if is_gradient else operation.value
+    if function is None or (directions and not operation.is_linear):
+        return None
     return lambda _, outs, *operands: function(*map(np.asarray, (*operands, *outs)))
 
 
@@ -136,13 +147,24 @@ def _batched(operands: Group, axes: Sequence[int | None], operation: Operation, 
 
 def _differentiated(operands: Group, tangents: Group, operation: Operation, is_gradient: bool) -> Any:
     """A tangent of the point is one more direction. Any other takes the place of its operand."""
+    if operation.winners_dtype is not None and not operation.notes:
+        y, winners = _bind(replace(operation, returns_winners=True), False, operands)
+        derivative, point = operation.by_winners(operands, y, winners)
+        (tangent,) = _bind(derivative, False, point, [ad.instantiate_zeros(one) for one in tangents])
+        return ([y, winners], [tangent, _zero(winners)]) if operation.returns_winners else ([y], [tangent])
     groups, terms = _grouped(operands, operation, is_gradient), []
-    for index, tangent in enumerate(_grouped(tangents, operation, is_gradient)):
+    of_point, *others = _grouped(tangents, operation, is_gradient)
+    for index, tangent in enumerate([of_point[: len(of_point) - operation.notes], *others]):
         if not all(isinstance(one, ad.Zero) for one in tangent):
             tangent = [ad.instantiate_zeros(one) for one in tangent]
             changed = [*groups, tangent] if index == 0 else [*groups[:index], tangent, *groups[index + 1 :]]
             terms.append(_bind(operation, is_gradient, *changed))
-    return _bind(operation, is_gradient, operands), [reduce(jnp.add, one) for one in zip(*terms, strict=True)]
+    results = _bind(operation, is_gradient, operands)
+    return results, [reduce(jnp.add, one) for one in zip(*terms, strict=True)] or list(map(_zero, results))
+
+
+def _zero(like: jax.Array) -> Any:
+    return ad.Zero(jax.typeof(like).to_tangent_aval())
 
 
 def _transposed(cotangents: Group, *operands: Any, operation: Operation, is_gradient: bool) -> list[Any]:
