@@ -97,6 +97,16 @@ def test_global_seeds(global_seed, seed):
         tf.random.set_seed(None), ours.set_seed(None)
 
 
+@pytest.mark.parametrize("pseudo_random", [False, True])
+def test_regions_from_any_words_are_sound_and_seeded_ones_are_not_shared(pseudo_random):
+    x = random((1, 99, 9, 1))
+    y, rows, _ = ours.fractional_max_pool(x, [1.44, 1], pseudo_random)
+    assert (len(rows), set(np.diff(rows))) == (69, {1, 2})
+    assert_same(y, np.maximum.reduceat(x, rows[:-1], 1))
+    ours.fractional_max_pool(x, 1.44, pseudo_random, seed=3)[1][:] = 0
+    assert_agree(*(nn.fractional_max_pool(x, 1.44, pseudo_random, seed=3) for nn in (ours, THEIRS)))
+
+
 def test_unseeded_regions_are_new_unless_deterministic():
     def draws(pool):
         return {np.asarray(pool()[1]).tobytes() for _ in range(3)}

@@ -17,7 +17,7 @@ from fastnn.compat import tensorflow as ours
 tf = pytest.importorskip("tensorflow")
 from test_tensorflow import THEIRS, assert_agree  # noqa: E402
 
-X = 1 + random((2, 130, 130, 16)) / 1000  # large enough for each of our kernels
+X = 1 + random((4, 130, 130, 16)) / 1000  # large enough for each of our kernels
 HUGE = np.full((1, 40, 40, 3), 1e20, "f4")  # whose LRN is 0 or NaN in TensorFlow's own code
 WORKERS = ["/job:worker/replica:0/task:0/device:CPU:0", "/job:worker/replica:0/task:1/device:CPU:0"]
 SERVE = (

@@ -7,6 +7,8 @@ from fastnn.compat._errors import also
 from fastnn.compat.tensorflow._bridge import SMALL_SUM, Function, Name, Operation, apply, is_below
 from fastnn.compat.tensorflow._operands import Tensor, array, cast, check_rank, converted, holds_tensor, tf, widened
 
+_SMALL = 1 << 21  # elements, below which our gradient saves less time than recording it takes
+
 
 def _channel_axis(data_format: str) -> int:
     if not isinstance(data_format, str) or data_format not in ("NHWC", "NCHW"):
@@ -32,7 +34,7 @@ def BiasAdd(*, value: Array, bias: Array, data_format: str = "NHWC", name: Name 
         return [grad, BiasAddGrad(out_backprop=grad, data_format=data_format)]
 
     # TensorFlow adds as well as we do. Our gradient is better, but in a graph it would keep the addition from fusing.
-    pays = x.dtype in (tf.float16, tf.bfloat16) or (tf.executing_eagerly() and not is_below(x, SMALL_SUM))
+    pays = x.dtype in (tf.float16, tf.bfloat16) or (tf.executing_eagerly() and not is_below(x, _SMALL))
     return apply(Operation(None, own, gradient if pays else None), [x, bias], name)
 
 

@@ -171,5 +171,5 @@ def _on_cpu(operation: Operation, like: list[Tensor], *tensors: Tensor) -> Any:
     size = tf.size(tensors[0], tf.int64)
     suits = (size > 0) & (size < small)
     if moderate is not None:
-        suits = tf.cond(suits, lambda: tf.reduce_max(tf.abs(tensors[moderate])) < _MODERATE, lambda: suits)
+        suits = tf.cond(suits, lambda: tf.nn.l2_loss(tensors[moderate]) < _MODERATE, lambda: suits)
     return tf.cond(suits, if_small, if_large)

@@ -49,6 +49,8 @@ def converted(named: dict[str, Any], hint: str | None = None, as_tensors: bool =
 
 
 def tensor(name: str, value: Any, is_second: bool = False, dtype: Any = None, hint: Any = None) -> Tensor:
+    if dtype is None and isinstance(value, tf.Tensor) and tf.executing_eagerly():
+        return value  # converting takes its time even to do nothing
     return tf.convert_to_tensor(_plain_beside_tensors(name, value, is_second), dtype, hint)
 
 

@@ -15,9 +15,11 @@ from fastnn.compat import _same_dtype
 from fastnn.compat.tensorflow import _operands
 from fastnn.compat.tensorflow._bridge import Function, Name, Operation, apply
 from fastnn.compat.tensorflow._operands import Tensor, cast, check_rank, converted, on_host, tf, widened
-from fastnn.compat.tensorflow._regions import cell_count, draw
+from fastnn.compat.tensorflow._regions import cell_count, draw, draw_seeded
 
-_SMALL = 1 << 18  # elements, which TensorFlow pools in the time that it takes to draw regions
+# Below so many elements, TensorFlow is done before our kernels have made up for their later start.
+_SMALL = 1 << 20
+_SMALL_GRAD = 1 << 17  # of the pooled array
 
 
 class Pooled(NamedTuple):
@@ -26,11 +28,9 @@ class Pooled(NamedTuple):
     col_pooling_sequence: Array
 
 
-def _random_seeds() -> tuple[int, int]:
+@cache
+def _kept_seeds() -> tuple[int, int]:
     return secrets.randbits(63), secrets.randbits(63)
-
-
-_kept_seeds = cache(_random_seeds)
 
 
 def pool(
@@ -55,18 +55,18 @@ def pool(
         raise ValueError(f"seed={shown(seed)} and seed2={shown(seed2)} must be 0 unless deterministic is True")
     seeds = _kept_seeds() if deterministic and not any(seeds) else seeds
     (x,) = converted({"value": value})
-    small = _SMALL if x.dtype.name in ("float32", "float64") else 0
+    small, small_grad = (_SMALL, _SMALL_GRAD) if x.dtype.name in ("float32", "float64") else (0, 0)
 
     def kernel(new_out: Function, x: Array) -> tuple[Array, ...]:
         check_rank("value", x, 4, 4)
-        rows, columns = draw(x.shape[1:3], ratios[1:3], pseudo_random, seeds if any(seeds) else _random_seeds())
-        regions = fastnn.Regions([rows, columns], axis=(1, 2), overlapping=overlapping)
+        drawn = draw_seeded if any(seeds) else draw
+        regions = drawn(x.shape[1:3], tuple(ratios[1:3]), pseudo_random, overlapping, seeds)
         function = fastnn.fractional_max_pool if is_max else _average
         y = function(x, regions, out=new_out(regions.output_shape(x.shape), x.dtype))
-        return y, beside(x, rows), beside(x, columns)
+        return y, *(beside(x, one.copy()) for one in regions.boundaries)
 
     def own(x: Tensor) -> tuple[Tensor, ...]:
-        batch, *lengths, channels = x.shape.with_rank(4)
+        batch, *lengths, channels = x.shape if x.shape.rank == 4 else x.shape.with_rank(4)  # which is slow
         counts = [n and cell_count(n, ratio) for n, ratio in zip(lengths, ratios[1:3], strict=True)]
         first, second = ((one + 2**63) % 2**64 - 2**63 for one in seeds)
         options = {"pseudo_random": pseudo_random, "overlapping": overlapping, "deterministic": any(seeds)}
@@ -84,8 +84,8 @@ def pool(
 
     def gradient(grad: Tensor, x: Tensor, y: Tensor, rows: Tensor, columns: Tensor) -> list[Tensor]:
         if is_max:
-            return [apply(_max_grad(overlapping, small), [grad, x, y, rows, columns])]
-        dx = apply(_avg_grad(overlapping, small), [grad, tf.shape(x, tf.int64), rows, columns])
+            return [apply(_max_grad(overlapping, small_grad), [grad, x, y, rows, columns])]
+        dx = apply(_avg_grad(overlapping, small_grad), [grad, tf.shape(x, tf.int64), rows, columns])
         dx.set_shape(x.shape)
         return [dx]
 

@@ -46,7 +46,7 @@ def _reduce_tensor(operator: str, x: Tensor, axis: Any, keepdims: bool, name: Na
     if holds_tensor(axis):
         given = tensor("axis", axis)
         axis = given if (known := tf.get_static_value(given)) is None else known
-    if tf.is_tensor(axis) or x.shape.rank is None:  # what is reduced shows only when the graph runs
+    if holds_tensor(axis) or x.shape.rank is None:  # what is reduced shows only when the graph runs
         axis = tf.range(tf.rank(x)) if axis is None else tensor("axis", axis, hint=tf.int32)
         return apply(Operation(kernel, own, own_gradient), [x, axis], name)
     if axis is not None:

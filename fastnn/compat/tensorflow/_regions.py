@@ -1,15 +1,20 @@
 """TensorFlow's pooling boundaries, bit for bit. They come from Philox4x32-10, which NumPy's Philox is not."""
 
+import os
+from functools import lru_cache
+
 import numpy as np
 from numpy.typing import NDArray
 
+from fastnn._core.arguments import Shape
 from fastnn._core.limits import LONGEST_POOLED_AXIS
-from fastnn._regions import Boundaries
+from fastnn._regions import Boundaries, Regions
 
+Seeds = tuple[int, int]
 _LOW, _HALF = np.uint64(2**32 - 1), np.uint64(32)
 
 
-def philox(seeds: tuple[int, int], first: int, blocks: int) -> NDArray[np.uint64]:
+def philox(seeds: Seeds, first: int, blocks: int) -> NDArray[np.uint64]:
     """Four 32-bit words for each block."""
     (k1, k0), (w3, w2) = (divmod(seed % 2**64, 2**32) for seed in seeds)
     numbers = np.arange(first, first + blocks, dtype=np.uint64)
@@ -29,17 +34,19 @@ def cell_count(length: int, ratio: float) -> int:
     return max(min(int(np.float32(length) / np.float32(ratio)), length), 1)
 
 
-def draw(
-    lengths: tuple[int, ...], ratios: list[float], pseudo_random: bool, seeds: tuple[int, int]
-) -> list[Boundaries]:
-    """For the rows, and then for the columns."""
+def draw(lengths: Shape, ratios: tuple[float, ...], pseudo_random: bool, overlapping: bool, seeds: Seeds) -> Regions:
+    """Of the rows and the columns. Seeds of 0 give new ones, from any random words."""
     drawn, first = [], 0
     counts = [cell_count(length, ratio) for length, ratio in zip(lengths, ratios, strict=True)]
     for length, cells in zip(lengths, counts, strict=True):
         blocks = 1 if pseudo_random else -(-cells // 4)
-        drawn.append((_spread if pseudo_random else _shuffled)(length, cells, philox(seeds, first, blocks).tolist()))
+        words = philox(seeds, first, blocks) if any(seeds) else np.frombuffer(os.urandom(16 * blocks), np.uint32)
+        drawn.append((_spread if pseudo_random else _shuffled)(length, cells, words.tolist()))
         first += blocks
-    return drawn
+    return Regions(drawn, axis=(1, 2), overlapping=overlapping)
+
+
+draw_seeded = lru_cache(16)(draw)  # which also keeps the regions' prepared calls
 
 
 def _shuffled(length: int, cells: int, words: list[int]) -> Boundaries:
