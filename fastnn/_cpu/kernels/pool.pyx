@@ -1,7 +1,7 @@
 """The pool engine: an accumulator over cells, and the gradients' way back. A task is one tile.
 
 Pooling is separable, so a tile takes one pass for each pooled axis, in cache. The average's gradient is the same with
-cells and positions swapped. The maximum's gradient finds each cell's winner, and then routes the gradients to those.
+cells and positions swapped. The maximum's gradient routes each cell's to its winner, which is given or found.
 
 Scratch is a stack: what a function takes from its own copy is free again when it returns.
 """
@@ -17,7 +17,7 @@ from fastnn._cpu.tiles.boxes cimport (
     target_box, volume, volume_between, write_box,
 )
 from fastnn._cpu.tiles.cells cimport (
-    TILE, Grid, cell_width, cells_of, grow_tile, list_cells, list_positions, positions_of,
+    TILE, Grid, cell_start, cell_width, cells_of, grow_tile, list_cells, list_positions, positions_of,
 )
 from fastnn._cpu.tiles.operand cimport FLOAT32, FLOAT64, INT64, ElementType, Operand, size_of
 from fastnn._cpu.tiles.views cimport as_rows, take
@@ -33,7 +33,6 @@ cdef extern from "pool_rows.hpp" namespace "fastnn" nogil:
     void pool_maxima[T](T* to, const T* values, Pass p)
     void pool_sums[T](T* to, const T* values, Pass p)
     void pool_winners[T](T* to, int64_t to_pitch, const T* values, int64_t pitch, Pass p)
-    void gather_line[T](T* to, int64_t place, const T* places, const T* grads, const int64_t* rows, Pass p)
     bint has_left_range(int flags)
 
 ctypedef fused real:
@@ -49,12 +48,9 @@ ctypedef fused ordered:
     int64_t
 
 cdef enum Kind:
-    MAXIMUM, WINNERS, MAXIMUM_GRAD, AVERAGE, AVERAGE_GRAD
+    MAXIMUM, WINNERS, AVERAGE, AVERAGE_GRAD, MAXIMUM_GRAD, WINNERS_GRAD
 
-KINDS = {
-    "max_pool": MAXIMUM, "max_pool_winners": WINNERS, "max_pool_grad": MAXIMUM_GRAD, "winners_grad": MAXIMUM_GRAD,
-    "avg_pool": AVERAGE, "avg_pool_grad": AVERAGE_GRAD,
-}
+KINDS = ["max_pool", "max_pool_winners", "avg_pool", "avg_pool_grad", "max_pool_grad", "winners_grad"]
 
 cdef enum:
     VALUES = 0  # accumulators are [field, element]; only winners have more than the first field
@@ -66,31 +62,27 @@ cdef enum:
 @cython.final
 cdef class Pooling(Job):
     cdef Kind kind
-    cdef Operand input, grad, out, winners  # the input is x, or for the average's gradient that of the cells
-    cdef ElementType type, grad_type  # that values, and gradients, are computed in
+    cdef Operand input, grad, out, winners  # the input is x, or else the winners or the gradient of the cells
+    cdef ElementType type, grad_type, place_type  # that values, gradients and their winners are computed in
     cdef int fields, passes
     cdef int axis_of_pass[3]
     cdef Grid grid
     cdef Box whole, shape  # what is cut into tiles, and their extents
     cdef int64_t capacity, list_length  # the most elements in a buffer, and in a list of first or last terms
-    cdef bint has_large_cells
-    cdef bint adds_in_memory_order  # gradients that meet add up in index order, so that every layout rounds alike
+    cdef bint has_large_cells, is_in_index_order
 
-    def __cinit__(self, plan, Operand input, *others):
-        self.kind, self.input, self.out = KINDS[plan.kernel], input, others[len(others) - plan.results]
-        self.type, self.grad_type, self.fields = plan.work, plan.grad_work, 1
-        pooled = sorted(plan.index_order)
-        self.adds_in_memory_order = tuple(pooled) == plan.index_order or not plan.overlapping
+    def __cinit__(self, plan, *operands):
+        self.kind, self.type, self.grad_type = KINDS.index(plan.kernel), plan.work, plan.grad_work
+        *inputs, self.out = operands[: len(operands) + 1 - plan.results]
+        self.input, self.grad, self.winners = inputs[0], inputs[len(inputs) - 1], operands[plan.winners or 0]
+        pooled, self.fields = sorted(plan.index_order), 1
+        self.is_in_index_order = tuple(pooled) == plan.index_order
         # The passes that are cheapest for each element go where the elements are many. But the first maximum in index
         # order is the first of the rows' first maxima, so there the last index leads.
         if self.kind == AVERAGE_GRAD:
             pooled = pooled[::-1]
-        elif self.kind in (WINNERS, MAXIMUM_GRAD):
-            pooled, self.grad, self.fields = plan.index_order[::-1], others[0], 3
-        if plan.kernel == "winners_grad":
-            self.winners, self.type = input, FLOAT32
-        elif self.kind == WINNERS:
-            self.winners = others[1]
+        elif self.kind not in (MAXIMUM, AVERAGE):
+            pooled, self.fields = plan.index_order[::-1], 3
         for axis in pooled:
             self.axis_of_pass[self.passes] = axis
             self.passes += 1
@@ -123,6 +115,7 @@ cdef class Pooling(Job):
             self.shape.extent[axis] = 1
         if cell_volume > LARGE_CELL and self.type == FLOAT32 and self.kind != MAXIMUM:
             self.type = FLOAT64  # which holds any count and any place
+        self.place_type = FLOAT32 if cell_volume <= LARGE_CELL and self.grad_type == FLOAT32 else FLOAT64
 
         self.has_large_cells = cell_volume > LARGE_CELL and self.kind != AVERAGE_GRAD
         if self.has_large_cells:
@@ -131,8 +124,7 @@ cdef class Pooling(Job):
             # A piece is at least a quarter of a tile, or else a whole cell. The pieces' results must fit too.
             self.capacity = max(<int64_t>TILE, (4 * cell_volume * lanes // TILE + 1) * lanes)
         else:
-            self.capacity = grow_tile(
-                &self.shape, &self.grid, self.kind != AVERAGE_GRAD, self.kind in (MAXIMUM_GRAD, AVERAGE_GRAD))
+            self.capacity = grow_tile(&self.shape, &self.grid, self.kind != AVERAGE_GRAD, self.kind >= AVERAGE_GRAD)
 
         for axis in self.axis_of_pass[:self.passes]:
             longest = max(longest, (self.shape.extent[axis] + 1) * self.grid.widest[axis])
@@ -140,6 +132,7 @@ cdef class Pooling(Job):
         # The input, each pass's output, the pieces' results, and one more for counts or totals.
         cdef int64_t buffers = 2 + self.fields * (self.passes + 1 if self.has_large_cells else self.passes)
         cdef int64_t itemsize = max(size_of(self.type), size_of(self.grad_type))
+        buffers = max(buffers, 9)
         self.scratch_bytes = buffers * padded_bytes(padded_bytes(self.capacity * itemsize))
         self.scratch_bytes += 2 * padded_bytes(self.list_length * sizeof(int32_t))
 
@@ -157,39 +150,45 @@ cdef class Pooling(Job):
         cdef Box tile
         for number in range(first, last):
             find_tile(&tile, &self.whole, &self.shape, number)
-            if self.type == FLOAT32:
-                compute_tile(self, &tile, <float*>NULL, scratch)
-            elif self.type == FLOAT64:
-                compute_tile(self, &tile, <double*>NULL, scratch)
-            elif self.type == INT64:
-                compute_tile(self, &tile, <int64_t*>NULL, scratch)
+            if self.kind < MAXIMUM_GRAD:
+                self.pool(&tile, NULL, scratch)
+            elif self.place_type == FLOAT32:
+                max_gradient(self, &tile, <float*>NULL, scratch)
             else:
-                compute_tile(self, &tile, <uint64_t*>NULL, scratch)
+                max_gradient(self, &tile, <double*>NULL, scratch)
+
+    cdef void pool(self, const Box* tile, void* places, Scratch scratch) noexcept nogil:
+        """Writes a tile of the results; or for the maximum's gradient, only the winners to `places`."""
+        if self.type == FLOAT32:
+            pool_tile(self, tile, places, <float*>NULL, scratch)
+        elif self.type == FLOAT64:
+            pool_tile(self, tile, places, <double*>NULL, scratch)
+        elif self.type == INT64:
+            pool_tile(self, tile, places, <int64_t*>NULL, scratch)
+        else:
+            pool_tile(self, tile, places, <uint64_t*>NULL, scratch)
 
 
 max_pool = max_pool_winners = max_pool_grad = winners_grad = avg_pool = avg_pool_grad = Pooling
 
 
-cdef void compute_tile(Pooling job, const Box* tile, ordered* like, Scratch scratch) noexcept nogil:
-    if job.kind == MAXIMUM_GRAD:
-        max_gradient(job, tile, like, scratch)
-        return
-    cdef ordered[:, ::1] states
-    if job.kind == WINNERS:
-        states = take_states(job, &scratch, like, volume(tile))
+cdef void pool_tile(Pooling job, const Box* tile, void* places, ordered* like, Scratch scratch) noexcept nogil:
+    cdef ordered[:, ::1] states = take_states(job, &scratch, like, volume(tile))
+    if job.fields == 1:
+        states = as_rows(target_box(job.out, &job.whole, tile, states[VALUES], job.type), 1, volume(tile))
+    if job.kind not in (AVERAGE, AVERAGE_GRAD):
         pool_cells(job, states, tile, <ordered>1, scratch)
-        write_box(job.out, &job.whole, tile, &states[VALUES, 0], job.type)
-        write_box(job.winners, &job.whole, tile, &states[PLACES, 0], job.type)
-        return
-    cdef ordered[::1] result = target_box(job.out, &job.whole, tile, take(&scratch, like, volume(tile)), job.type)
-    if job.kind == MAXIMUM:
-        pool_cells(job, as_rows(result, 1, volume(tile)), tile, <ordered>1, scratch)
     elif ordered is float or ordered is double:
         if job.kind == AVERAGE:
-            average(job, result, tile, scratch)
+            average(job, states[VALUES], tile, scratch)
         else:
-            average_gradient(job, result, tile, scratch)
-    write_box(job.out, &job.whole, tile, &result[0], job.type)
+            average_gradient(job, states[VALUES], tile, scratch)
+    if places:
+        job.out.convert(places, job.place_type, &states[PLACES, 0], job.type, volume(tile))
+        return
+    write_box(job.out, &job.whole, tile, &states[VALUES, 0], job.type)
+    if job.kind == WINNERS:
+        write_box(job.winners, &job.whole, tile, &states[PLACES, 0], job.type)
 
 
 cdef inline ordered[:, ::1] take_states(Pooling job, Scratch* scratch, ordered* like, int64_t count) noexcept nogil:
@@ -336,117 +335,5 @@ cdef void average_gradient(Pooling job, real[::1] to, const Box* positions, Scra
     fold_axes(job, as_rows(to, 1, to.shape[0]), positions, shares, &cells, scratch)
 
 
-# The positions that a tile of cells owns, the cells that hold any of those, and the positions that places count.
-cdef struct Routes:
-    Box owned, cells, source
-
-
-cdef void max_gradient(Pooling job, const Box* tile, ordered* like, Scratch scratch) noexcept nogil:
-    cdef Routes routes
-    positions_of(&job.grid, &routes.owned, tile, True)
-    cells_of(&job.grid, &routes.cells, &routes.owned)
-    positions_of(&job.grid, &routes.source, &routes.cells, False)
-    cdef ordered[:, ::1] winners = take_states(job, &scratch, like, volume(&routes.cells))
-    cdef ordered[::1] places = winners[PLACES]
-    if job.winners is None:
-        pool_cells(job, winners, &routes.cells, <ordered>1, scratch)
-    else:
-        places = fetch_box(job.winners, &job.grid.cells, &routes.cells, places, job.type, 0)
-    locate_winners(job, &routes, places)
-
-    cdef int last = tile.rank - 1
-    cdef bint fills_lanes = not job.grid.boundaries[last] and tile.extent[last] * sizeof(ordered) >= VECTOR_BYTES
-    if fills_lanes and job.grad_type == job.type and job.adds_in_memory_order and not job.has_large_cells:
-        gather(job, &routes, winners[PLACES], scratch)
-    elif job.grad_type == FLOAT32:
-        scatter(job, &routes, winners[PLACES], <float*>NULL, scratch)
-    elif job.grad_type == FLOAT64:
-        scatter(job, &routes, winners[PLACES], <double*>NULL, scratch)
-    else:
-        scatter(job, &routes, winners[PLACES], <uint64_t*>NULL, scratch)
-
-
-cdef void locate_winners(Pooling job, const Routes* r, ordered[::1] places) noexcept nogil:
-    """Turns places in cells into places among the source's positions. Those beyond their cells become none."""
-    cdef int64_t[7] index, strides
-    cdef int64_t i, place, at, cell, width
-    cdef int axis, step, rank = r.cells.rank
-    for axis in range(rank):
-        index[axis], strides[axis] = 0, stride_of(&r.source, axis)
-    for i in range(places.shape[0]):
-        place, at = <int64_t>places[i] if 0 <= places[i] < 2.0 ** 62 else 1LL << 62, 0
-        for step in reversed(range(rank)):
-            axis = job.grid.index_order[step]
-            if job.grid.boundaries[axis]:
-                cell = r.cells.start[axis] + index[axis]
-                width = cell_width(&job.grid, axis, cell)
-                at += (job.grid.boundaries[axis][cell] - r.source.start[axis] + place % width) * strides[axis]
-                place //= width
-            else:
-                at += index[axis] * strides[axis]
-        places[i] = volume(&r.source) if place else at
-        for axis in reversed(range(rank)):
-            index[axis] += 1
-            if index[axis] < r.cells.extent[axis]:
-                break
-            index[axis] = 0
-
-
-cdef void gather(Pooling job, const Routes* r, ordered[::1] places, Scratch scratch) noexcept nogil:
-    """By vectors, a line of the last two axes at a time: each position asks the cells that hold it."""
-    cdef ordered[::1] grads = take(&scratch, &places[0], volume(&r.cells))
-    grads = fetch_box(job.grad, &job.grid.cells, &r.cells, grads, job.type, 0)
-    cdef int axis = r.owned.rank - 2, outer
-    cdef int32_t[::1] first = take(&scratch, <int32_t*>NULL, r.owned.extent[axis])
-    cdef int32_t[::1] last = take(&scratch, <int32_t*>NULL, r.owned.extent[axis])
-    list_cells(&job.grid, first, last, axis, &r.owned, &r.cells)
-    cdef Pass p = Pass(0, 0, r.owned.extent[axis + 1], r.owned.extent[axis], 0, &first[0], &last[0], NULL)
-    cdef ordered[::1] buffer = take(&scratch, &places[0], p.outputs * p.inner), totals
-
-    cdef Box shape = r.owned, line, holders
-    cdef int64_t number, row
-    cdef int64_t[4] rows
-    for outer in range(axis):
-        shape.extent[outer] = 1
-    for number in range(count_tiles(&r.owned, &shape)):
-        find_tile(&line, &r.owned, &shape, number)
-        cells_of(&job.grid, &holders, &line)
-        p.outer = volume_between(&holders, 0, axis)
-        for row in range(p.outer):
-            rows[row] = locate(&holders, row * holders.extent[axis] * p.inner, &r.cells)
-        totals = target_box(job.out, &job.grid.positions, &line, buffer, job.type)
-        gather_line(&totals[0], locate(&line, 0, &r.source), &places[0], &grads[0], rows, p)
-        write_box(job.out, &job.grid.positions, &line, &totals[0], job.type)
-
-
-cdef void scatter(Pooling job, const Routes* r, ordered[::1] places, summed* like, Scratch scratch) noexcept nogil:
-    """One cell at a time, into totals for the places from `start` on. Only large cells need more than one round."""
-    cdef summed[::1] grads = take(&scratch, like, volume(&r.cells))
-    grads = fetch_box(job.grad, &job.grid.cells, &r.cells, grads, job.grad_type, 0)
-    cdef int64_t size = min(volume(&r.source), job.capacity)
-    cdef summed[::1] totals = take(&scratch, like, size)
-    if volume(&r.owned) == volume(&r.source) == size:
-        totals = target_box(job.out, &job.grid.positions, &r.owned, totals, job.grad_type)
-    cdef bint in_memory_order = job.adds_in_memory_order
-    cdef int32_t[::1] numbers = None
-    if not in_memory_order:
-        numbers = list_in_order(take(&scratch, <int32_t*>NULL, grads.shape[0]), &r.cells, job.grid.index_order)
-
-    cdef int64_t length = run_length(&r.owned, &job.grid.positions), done = 0, start = -size, count, at, i, cell, place
-    while done < volume(&r.owned):
-        count = min(length - done % length, size)
-        at = locate(&r.owned, done, &r.source)
-        if at + count > start + size:
-            start = min(at, volume(&r.source) - size)
-            for i in range(size):
-                totals[i] = 0
-            for i in range(grads.shape[0]):
-                cell = i if in_memory_order else numbers[i]
-                place = <int64_t>places[cell] - start
-                if <uint64_t>place < <uint64_t>size:
-                    totals[place] += grads[cell]
-        job.out.write(locate(&r.owned, done, &job.grid.positions), count, &totals[at - start], job.grad_type)
-        done += count
-
-
+include "../tiles/routes.pxi"
 include "../tiles/plane_pool.pxi"

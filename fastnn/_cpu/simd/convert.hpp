@@ -1,5 +1,5 @@
 // Converts a row from any element type to any other of the same or a higher kind,
-// and from floats back to the narrow integers that they stand for.
+// and from floats back to the integers that they stand for.
 #pragma once
 
 #include "elements.hpp"
@@ -36,8 +36,9 @@ template <class D, class S> void convert_typed(D* to, const S* from, int64_t cou
         for (int64_t i = count; i--;) to[i] = {reals[i], 0};
     } else if constexpr (is_whole<S> || (is_floating<S> && is_floating<D>)) {
         convert_real(to, from, count);
-    } else if constexpr (std::is_floating_point_v<S> && is_whole<D> && sizeof(D) < sizeof(S)) {
-        convert_real(to, from, count);
+    } else if constexpr (std::is_floating_point_v<S> && std::is_integral_v<D>) {
+        // The compiler narrows several vectors at once.
+        for (int64_t i = 0; i < count; i++) to[i] = D(Either<(sizeof(D) < 4), int32_t, int64_t>(from[i]));
     }
 }
 

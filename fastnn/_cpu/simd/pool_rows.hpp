@@ -180,28 +180,4 @@ template <class T> void pool_winners(T* to, int64_t to_pitch, const T* from, int
     else fold_cells<CountedWinner<T>>(Buffers<T>{to, from, to_pitch}, p);
 }
 
-// Each element of a line of positions, the first of which is at `place`, adds the gradients of the cells that it has
-// won. Those lie in `outer` lines of cells, which start at `rows`. Needs an `inner` of a vector or more.
-template <class T>
-void gather_line(T* to, int64_t place, const T* places, const T* grads, const int64_t* rows, const Pass p) {
-    for (int64_t output = 0; output < p.outputs; output++, to += p.inner, place += p.inner) {
-        int64_t starts[8], count = 0;
-        for (int64_t row = 0; row < p.outer; row++) {
-            starts[count++] = rows[row] + p.first[output] * p.inner;
-            if (p.last[output] > p.first[output]) starts[count++] = rows[row] + p.last[output] * p.inner;
-        }
-        with_taps<UNROLLED_TERMS>(count, [&](auto terms) INLINED {
-            for (int64_t next = 0; next < p.inner; next += lanes<T>) {
-                const int64_t i = std::min(next, p.inner - lanes<T>);  // the last vector overlaps
-                const Vec<T> own = lane_numbers<T>() + T(place + i);
-                Vec<T> total{};
-                for (int k = 0; k < terms; k++)
-                    total += load(places + starts[k] + i) == own ? load(grads + starts[k] + i) : Vec<T>{};
-                prefetch(to + i, 2048);
-                store(to + i, total);
-            }
-        });
-    }
-}
-
 }  // namespace fastnn

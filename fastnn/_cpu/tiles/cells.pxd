@@ -18,6 +18,10 @@ cdef struct Grid:
     int index_order[RANK]  # all axes, with the pooled ones in the order that they have in the caller's array
 
 
+cdef inline int64_t cell_start(const Grid* grid, int axis, int64_t cell) noexcept nogil:
+    return grid.boundaries[axis][cell] if grid.boundaries[axis] else cell
+
+
 cdef inline int64_t cell_end(const Grid* grid, int axis, int64_t cell) noexcept nogil:
     return min(grid.boundaries[axis][cell + 1] + grid.overlap, grid.positions.extent[axis])
 

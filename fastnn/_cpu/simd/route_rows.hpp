@@ -1,0 +1,108 @@
+// Taking gradients to the winners. Those are places in their own cells, held in floats, where none can wrap round.
+#pragma once
+
+#include "elements.hpp"
+
+namespace fastnn {
+
+// A line of positions along the last pooled axis, with `inner` elements each, and the lines of cells that hold it.
+struct Line {
+    const int64_t* boundaries;  // from the first of those cells
+    int64_t start, end, length, overlap, inner;
+    int holders;
+    int64_t offsets[4], rows[4];  // where each of those lines starts, and which row of its cells this one is
+};
+
+// Each element adds the gradients of the cells that it has won. Needs an `inner` of a vector or more.
+template <class T> void gather_line(T* to, const T* places, const T* grads, const Line line) {
+    constexpr int L = lanes<T>;
+    const int64_t inner = line.inner, *const boundaries = line.boundaries;
+    with_taps<2>(line.holders, [&](auto holders) INLINED {
+        for (int64_t position = line.start, cell = 0; position < line.end; position++, to += inner) {
+            cell += boundaries[cell + 1] == position;
+            const auto fill = [&](int sides) INLINED {
+                int64_t starts[8];
+                Vec<T> own[8];
+                for (int k = 0; k < holders * sides; k++) {
+                    const int64_t next = cell + 1 - sides + k % sides, first = boundaries[next];
+                    const int64_t width = std::min(boundaries[next + 1] + line.overlap, line.length) - first;
+                    starts[k] = line.offsets[k / sides] + next * inner;
+                    own[k] = splat<T>(line.rows[k / sides] * width + position - first);
+                }
+                const auto put = [&](int64_t i) INLINED {
+                    Vec<T> total{};
+                    for (int k = 0; k < holders * sides; k++)
+                        total += load(places + starts[k] + i) == own[k] ? load(grads + starts[k] + i) : Vec<T>{};
+                    store(to + i, total);
+                };
+                int64_t i = 0;
+                for (; i + 2 * L <= inner; i += 2 * L) prefetch(to + i, 2048), put(i), put(i + L);
+                for (; i < inner; i += L) put(std::min(i, inner - L));  // the last overlaps the one before
+            };
+            if (line.overlap && cell && boundaries[cell] == position) fill(2);
+            else fill(1);
+        }
+    });
+}
+
+// The first `run` of some cells. Each later run of as many is the same, but lies `step` positions further on.
+struct CellTable {
+    int64_t run, pitch;  // of its rows: the cells' corners, and then their widths from the last index to the first
+    int64_t step, axes, strides[3];
+};
+
+// Where the winners lie among `size` positions from `start` on; -1 if elsewhere, or beyond their cells.
+// The places and the offsets have a vector of slack.
+template <class T>
+void locate_winners(int32_t* offsets, const T* places, int64_t count, const T* table, const CellTable t, int64_t start,
+                    int64_t size, const void* upcoming) {
+    with_constant<3>(t.axes, [&](auto axes) INLINED {
+        for (int64_t first = 0; first < count; first += t.run, start -= t.step) {
+            for (int64_t i = 0, end = std::min(t.run, count - first); i < end; i += lanes<T>) {
+                const auto row = [&](int number) INLINED { return load(table + number * t.pitch + i); };
+                Vec<T> place = load(places + first + i), volume = row(1), at = row(0) - T(start);
+                unrolled(axes - 1, [&](int axis) INLINED { volume *= row(2 + axis); });
+                const auto is_in_cell = (place >= 0) & (place < volume);
+                place = (Vec<T>)(is_in_cell & (Mask<T>)place);
+                unrolled(axes - 1, [&](int axis) INLINED {
+                    const Vec<T> width = row(1 + axis), rest = cast<T>(cast<Int<T>>((place + T(0.5)) / width));
+                    at = mul_add(mul_add(-rest, width, place), splat<T>(t.strides[axis]), at);
+                    place = rest;
+                });
+                at = mul_add(place, splat<T>(t.strides[axes - 1]), at);
+                const auto is_within = is_in_cell & (at >= 0) & (at < T(size));
+                store(offsets + first + i, cast<int32_t>(select(is_within, at, splat<T>(-1))));
+                prefetch(upcoming, (first + i) * sizeof(T));
+            }
+        }
+    });
+}
+
+// Adds each gradient at its offset, in the order of `numbers` if there are any. The totals are cleared just ahead of
+// that, so it finds them in the first-level cache, and memory is busy meanwhile.
+template <class T>
+void scatter(T* totals, uint32_t size, const T* grads, const int32_t* offsets, const int32_t* numbers, int64_t count) {
+    constexpr uint32_t LINE = 64 / sizeof(T), AHEAD = 16 * LINE;
+    uint32_t cleared = 0;
+    const auto clear = [&](uint32_t end) INLINED {
+        for (; cleared + LINE <= std::min(end, size); cleared += LINE) {
+            prefetch(totals + cleared, 2048);
+            unrolled(LINE / lanes<T>, [&](int v) INLINED { store(totals + cleared + v * lanes<T>, Vec<T>{}); });
+        }
+        for (; end >= size && cleared < size; cleared++) totals[cleared] = 0;
+    };
+    const auto add = [&](int64_t cell) INLINED {
+        const uint32_t at = offsets[cell];
+        if (__builtin_expect(at >= cleared, 0)) {
+            if (at >= size) return;
+            clear(at + AHEAD);
+        }
+        totals[at] += grads[cell];
+    };
+    int64_t i = 0;
+    for (; !numbers && i + 4 <= count; i += 4) unrolled(4, [&](int k) INLINED { add(i + k); });
+    for (; i < count; i++) add(numbers ? numbers[i] : i);
+    clear(size);
+}
+
+}  // namespace fastnn
