@@ -68,7 +68,7 @@ class PoolPlan(Plan):
     @property
     def winners(self) -> int | None:
         """Their number among the arrays."""
-        return {"max_pool_winners": len(self.types) - 1, "winners_grad": 0}.get(self.kernel)
+        return {"max_pool_winners": -1, "winners_grad": 0}.get(self.kernel)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
