@@ -229,14 +229,12 @@ class Epilogue(Operation):
 
     @classmethod
     def checked(cls, x: jax.Array, biases: list[jax.Array], axis: Any, slope: Any, *steps: Any) -> Self:
-        operation, (norm, regions, is_pair) = epilogue.BiasedEpilogue if biases else epilogue.Epilogue, steps
+        (norm, regions, is_pair), operation = steps, epilogue.BiasedEpilogue if biases else epilogue.Epilogue
         norm, cells = lrn_arguments(norm), None if regions is None else cells_of(regions)
         axis, slope, *_, is_pair = operation.parse(axis, slope, norm, cells, is_pair)
-        call = operation(
-            x, *biases, axis, slope, None, cells, is_pair
-        )  # LRN is checked below: a length may be symbolic
+        call = operation(x, *biases, axis, slope, None, cells, is_pair)  # without LRN, whose length may be symbolic
         wide = jax.ShapeDtypeStruct(x.shape, call.work)
-        norm = norm and Lrn.checked(wide, norm[0], call.axis, *norm[1:], None)
+        norm = Lrn.checked(wide, norm[0], call.axis, *norm[1:], None) if norm else None
         pooling = regions and MaxPool.checked(wide, regions, False)
         winners = {"winners_dtype": pooling and pooling.winners_dtype, "returns_winners": is_pair}
         return cls(x.dtype, 1 + len(biases), call.axis - x.ndim, call.slope, norm, pooling, **winners)
@@ -261,12 +259,13 @@ class Epilogue(Operation):
 
     def value(self, *arrays: Array) -> None:
         for sample in self.samples(arrays):
-            fastnn.epilogue(*sample[: self.inputs], **self.steps(), **_into(sample[self.inputs :]))
+            steps = self.steps() | _into(sample[self.inputs :])
+            fastnn.epilogue(*sample[: self.inputs], **steps)
 
     def gradient(self, *arrays: Array) -> None:
         for sample in self.samples(arrays):
             (*point, grad), outs = sample[: -self.inputs], sample[-self.inputs :]
-            steps = self.steps() | {"winners": point.pop() if self.notes else None}
+            steps: Any = self.steps() | {"winners": point.pop() if self.notes else None}
             if self.inputs == 1:
                 input_grad(grad, *point, **steps, out=outs[0])
             else:

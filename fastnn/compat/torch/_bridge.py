@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from fastnn._core.arguments import as_tuple
@@ -43,7 +42,7 @@ def needs_gradient(x: Any) -> bool:
 
 def is_observed(x: Tensor) -> bool:
     """Whether a compiler, a mode or a subclass may want to see each operator."""
-    if torch.compiler.is_compiling() or is_in_torch_dispatch_mode():
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
         return True
     return type(x) not in (Tensor, nn.Parameter) or torch.overrides.has_torch_function_unary(x)
 
@@ -77,7 +76,7 @@ class Operator:
 
     def __init__(self, fake: Callable[..., Any], function: Callable[..., Any]) -> None:
         name, hidden = f"fastnn::{function.__name__}", cache(lambda: torch.compiler.disable(function))
-        self.function = lambda *given: (hidden() if "torch._dynamo" in sys.modules else function)(*given)
+        self.function: Any = lambda *given: (hidden() if "torch._dynamo" in sys.modules else function)(*given)
         schema = torch.library.infer_schema(function, mutates_args=())
         torch.library.define(name, schema, tags=torch.Tag.pt2_compliant_tag)
         torch.library.impl(name, "default", self.function)

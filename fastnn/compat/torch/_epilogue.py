@@ -17,7 +17,6 @@ import fastnn
 from fastnn._core.backend import Array
 from fastnn._epilogue import input_grad
 from fastnn._ops.pool import winners_dtype
-from fastnn._regions import Regions
 from fastnn.compat.torch import _lrn
 from fastnn.compat.torch._bridge import like_input, operator, run, widened
 from fastnn.compat.torch._routing import is_backward_redirected
@@ -36,7 +35,7 @@ def pooled_lengths(shape: Sequence[int], pool: list[int]) -> list[int]:
 
 
 @lru_cache(64)
-def _windows(height: int, width: int, *pool: int) -> tuple[Regions | None, Any, torch.dtype]:
+def _windows(height: int, width: int, *pool: int) -> tuple[Any, Any, torch.dtype]:
     """Their regions, the index of the part that they cover, and the dtype of their winners."""
     if not pool:
         return None, ..., torch.uint8
@@ -44,7 +43,7 @@ def _windows(height: int, width: int, *pool: int) -> tuple[Regions | None, Any, 
     for n, count, step, padding in zip(lengths, pooled_lengths(lengths, [*pool]), pool[:2], pool[2:4], strict=True):
         end = count * step - padding
         boundaries.append([0, *range(step - padding, end, step), min(end + overlapping, n)])
-    regions = Regions(boundaries, axis=(-2, -1), overlapping=overlapping)
+    regions = fastnn.Regions(boundaries, axis=(-2, -1), overlapping=overlapping)
     dtype = winners_dtype(regions.boundaries, overlapping)
     return regions, (..., *(slice(one[-1]) for one in boundaries)), getattr(torch, dtype.name)
 
@@ -102,8 +101,8 @@ def epilogue_grad(x: Tensor, grad: Tensor, winners: Tensor, pool: list[int], siz
     regions, covered, _ = _windows(*x.shape[-2:], *pool)
 
     def kernel(x: Array, grad: Array, winners: Array, dx: Array) -> None:
-        pooling = {"regions": regions, "winners": winners} if pool else {"regions": None}
-        input_grad(grad, x[covered], **_steps(size, numbers), **pooling, out=_covered_part(dx, covered))
+        steps: Any = _steps(size, numbers) | {"regions": regions, "winners": winners if pool else None}
+        input_grad(grad, x[covered], **steps, out=_covered_part(dx, covered))
 
     run(kernel, x, grad, winners, dx := torch.empty_like(x))
     return dx
@@ -122,7 +121,7 @@ def max_pool_grad(grad: Tensor, plane: list[int], is_last: bool, winners: Tensor
 
 # The next two are PyTorch's own backward passes, which it can transform and differentiate.
 def _unpooled(grad: Tensor, x: Tensor, winners: Tensor, pool: list[int]) -> Tensor:
-    regions: Any = _windows(*x.shape[-2:], *pool)[0]
+    regions, _, _ = _windows(*x.shape[-2:], *pool)
     rows, columns = (torch.tensor(one, device=x.device) for one in regions.boundaries)
     places, widths = winners.long(), (columns[1:] + pool[4]).minimum(columns[-1]) - columns[:-1]
     indices = (rows[:-1, None] + places // widths) * x.shape[-1] + columns[:-1] + places % widths

@@ -103,7 +103,7 @@ def run_in_turn(layers: list[nn.Module], x: Any, norm_type: type, pool_type: typ
             group.append(layers[end] if fits else None)
             end += 1 if fits else 0
         is_private = start > 0 and type(layers[start - 1]) in _NEW_RESULTS and _is_unwatched(layers[start - 1])
-        is_needed_alone = group[0] is not None and not is_private and _needs_own_input(*group[:2], x)
+        is_needed_alone = group[0] is not None and not is_private and _needs_own_input(group[0], group[1], x)
         y = fused(x, *group) if end - start > 1 and not is_needed_alone else None
         x, start = (layers[start](x), start + 1) if y is None else (y, end)
     return x
