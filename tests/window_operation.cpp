@@ -6,10 +6,10 @@
 using namespace fastnn;
 
 struct Loops : RowLoopsOf<Both<Extreme<float, true>, Counted<Sum<float>>>> {
-    void compute_windows(const Target& t, const View& source, Window w, i64 ahead) const override {
-        if (t.step == STORE) return RowLoopsOf::compute_windows(t, source, w, ahead);
-        for_each_window<2>(t, source, w, ahead, [](auto& states, auto& rows, auto at) {
-            finish(rows, at,
+    void compute_windows(const Target& t, const View& source, const Window& w) const override {
+        if (t.step == STORE) return RowLoopsOf::compute_windows(t, source, w);
+        for_each_window<2>(t, source, w, [](auto& states, auto& rows, auto at) {
+            finish(states, rows, at,
                    [&](int v) { return states[v].first.value - states[v].second.values.sum / states[v].second.count; });
         });
     }

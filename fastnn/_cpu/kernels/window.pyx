@@ -39,7 +39,7 @@ cdef extern from "window_rows.hpp" namespace "fastnn" nogil:
         Step step
         bint is_marking
         View to, x, grad, own
-        const void* in_arrays[3]
+        const void* upcoming[2]
     cdef cppclass RowLoops:
         int fields
         RowLoops* of_halves
@@ -53,9 +53,8 @@ cdef extern from "lrn_rows.hpp" namespace "fastnn":
         double scale, bias, beta, head, tail, lowest, highest, weight
     RowLoops* new_lrn_loops(ElementType precision, ElementType x_type, const LrnConstants&, bint is_gradient) except +
 
-# In elements, by the number of rounds.
-ROW = {1: 4096, 2: 2048}  # side by side in a tile; a gradient's five buffers must leave room for an epilogue's
-LEAST_TILE = {1: 16384, 2: 3584}  # between two rounds, a tile stays in one strip
+LEAST_TILE = 16384  # elements, which make up for a tile's thousand cycles of bookkeeping
+ROW = {1: 4096, 2: 2048}  # side by side in a tile, by its rounds: a gradient must leave room for an epilogue
 SCRATCH_BYTES = 5900 << 10  # for each thread, so that the promised bound allows two
 TABLE_BYTES = 3 << 20  # plus a 50th of the input
 
@@ -129,7 +128,7 @@ cdef class WindowJob(Job):
         size, state_bytes = prod([length for length, _, _ in axes]), self.own_loops.fields * size_of(precision)
         table_room = (TABLE_BYTES + size * x.itemsize // 50) // state_bytes
         rounds = 1 if grad is None else 2
-        candidates = tilings(axes, rounds, ROW[rounds], LEAST_TILE[rounds], table_room)
+        candidates = tilings(axes, rounds, ROW[rounds], LEAST_TILE, table_room)
         if wider is not None and wider.ample:
             candidates = wider.ample
         is_first = True
@@ -299,17 +298,17 @@ cdef class WindowJob(Job):
         cdef Target target = storing(to)
         if number == self.between:
             target.step, target.grad = BETWEEN_ROUNDS, self.fetch_grad(box, axis, scratch)
-            target.in_arrays[2] = self.grad.address(offset)
+            target.upcoming[0] = self.grad.address(offset)
             if state.keeps_own:
                 target.own = as_view(packed(scratch, self.own_buffer, box, axis))
                 copy_box(&state.own_box, box)
         elif number == self.last:
-            target.step = FINISH
+            target.step, target.upcoming[0] = FINISH, self.out.address(offset)
             if self.grad is not None:
                 target.own = self.fetch_own(box, axis, scratch, state)
         if target.step != STORE:
             target.x, target.is_marking = self.fetch_x(box, axis, scratch, state), state.is_marking
-            target.in_arrays[0], target.in_arrays[1] = self.x.address(offset), self.out.address(offset)
+            target.upcoming[1] = self.x.address(offset)
         self.loops.slide(target, source, window, state.strips)
 
     cdef View source(self, int number, const Box* box, real[:, ::1] scratch, State* state) noexcept nogil:

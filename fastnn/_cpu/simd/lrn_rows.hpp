@@ -20,10 +20,13 @@ template <class T, class S = T> struct LrnLoops : RowLoopsOf<SumOfSquares<T>, S>
     using Real = Either<same<T, float>, float, double>;
     Lrn<Real> constants;
     bool is_gradient;
+    Real excess, of_infinity;  // a factor that makes any norm above the highest overflow; the power of inf
 
     LrnLoops(const Lrn<double>& c, bool is_gradient) : is_gradient(is_gradient) {
         constants = {Real(c.scale), Real(c.bias),   Real(c.beta),    Real(c.head),
                      Real(c.tail),  Real(c.lowest), Real(c.highest), Real(c.weight)};
+        excess = std::numeric_limits<Real>::max() / constants.highest;
+        of_infinity = std::pow(INFINITY, -c.beta);
     }
 
     bool has_left_range() const override {
@@ -31,73 +34,72 @@ template <class T, class S = T> struct LrnLoops : RowLoopsOf<SumOfSquares<T>, S>
         return !same<T, Extended> && fastnn::has_left_range(may_be_low ? FE_OVERFLOW | FE_UNDERFLOW : FE_OVERFLOW);
     }
 
-    // Calls use(norms, powers, rows, at) for a few vectors at a time. A lane's power never depends on its neighbours.
-    template <int ARRAYS, bool IS_USUAL = false, class Use>
-    INLINE void for_each_power(const Target& t, const View& source, Window w, i64 ahead, Use use) const {
-        const Lrn<Real> lrn = constants;
-        const int quarters = IS_USUAL || lrn.beta == 0.75 ? 3 : lrn.beta == 0.5 ? 2 : lrn.beta == 1 ? 4 : 0;
-        const bool may_be_low = !IS_USUAL && lrn.bias < lrn.lowest;
-        if constexpr (same<T, float> && !IS_USUAL)  // a loop without branches is a tenth quicker
-            if (quarters == 3 && !may_be_low) return for_each_power<ARRAYS, true>(t, source, w, ahead, use);
-        const AnyPower<Real> any_power{-lrn.beta, lrn.head, lrn.tail};
-        const Real excess = std::numeric_limits<Real>::max() / lrn.highest;  // makes any higher norm overflow
-        // When marking, an infinite or a zero norm may not be a true one.
-        const Real of_infinity = t.is_marking ? NAN : lrn.beta > 0 ? 0 : lrn.beta < 0 ? INFINITY : 1;
-        const Real of_zero = t.is_marking ? NAN : 0;
-        const Mask<Real> spreads_nan = splat(lrn.beta) != 0, has_bias = splat(lrn.bias) != 0;
-        Mask<Real> too_low{};
-
-        Base::template for_each_window<ARRAYS>(t, source, w, ahead, [&](auto& squares, auto& rows, auto at) INLINED {
-            constexpr int N = sizeof squares / sizeof squares[0];
-            Vec<T> norms[N], powers[N];
-            const auto each = [&](auto power) INLINED { unrolled(N, [&](int v) INLINED { powers[v] = power(v); }); };
-            unrolled(N, [&](int v) INLINED { norms[v] = lrn.norm(squares[v].sum); });
-            if constexpr (same<T, Extended>) {
-                each([&](int v) { return lrn.exact_power(norms[v]); });
-            } else {
-                if (quarters == 3) each([&](int v) INLINED { return inverse_quarter_power<3>(norms[v]); });
-                else if (quarters == 2) each([&](int v) INLINED { return inverse_quarter_power<2>(norms[v]); });
-                else if (quarters == 4) each([&](int v) INLINED { return 1 / norms[v]; });
-                else
-                    each([&](int v)
-                             INLINED { return nan_where((norms[v] != norms[v]) & spreads_nan, any_power(norms[v])); });
-                each([&](int v) INLINED { return norms[v] * excess == T(INFINITY) ? splat(of_infinity) : powers[v]; });
-                if (may_be_low)
-                    each([&](int v) INLINED {
-                        const Mask<T> is_low = norms[v] < lrn.lowest;
-                        too_low |= is_low & ((norms[v] != 0) | has_bias);
-                        norms[v] = bound<true>(splat(lrn.lowest), norms[v]);  // which can be divided by
-                        return is_low ? splat(of_zero) : powers[v];
-                    });
-            }
-            use(norms, powers, rows, at);
-        });
-        if (any(too_low)) std::feraiseexcept(FE_UNDERFLOW);
+    // Calls use(lrn, norms, powers, rows, at) for a few vectors at a time. Each kind of power has a loop of its own.
+    template <class Use> INLINE void for_each_power(const Target& t, const View& source, Window w, Use use) const {
+        const auto with = [&](auto power) INLINED { for_each_power(t, source, w, power, use); };
+        if constexpr (same<T, Extended>) with([&](Extended& norm) { return constants.exact_power(norm); });
+        else if (constants.beta == 0.75) with([](Vec<T> norm) INLINED { return inverse_quarter_power<3>(norm); });
+        else if (constants.beta == 0.5) with([](Vec<T> norm) INLINED { return inverse_quarter_power<2>(norm); });
+        else if (constants.beta == 1) with([](Vec<T> norm) INLINED { return 1 / norm; });
+        else with(AnyPower<T>{-constants.beta, constants.head, constants.tail});
     }
 
-    void compute_windows(const Target& t, const View& source, Window w, i64 ahead) const override {
+    template <class Power, class Use>
+    NOT_INLINED void for_each_power(const Target& t, const View& source, const Window& w, Power power, Use use) const {
         const Lrn<Real> lrn = constants;
+        const Real ordinary = lrn.bias < lrn.lowest ? -1 : lrn.highest;  // norms that sum to no more need no mending
+        bool is_too_low = false;
+        Base::template for_each_window<2>(t, source, w, [&](auto& squares, auto& rows, auto at) INLINED {
+            constexpr int N = sizeof squares / sizeof squares[0];
+            Vec<T> norms[N], powers[N];
+            unrolled(N, [&](int v) INLINED { norms[v] = lrn.norm(squares[v].sum), powers[v] = power(norms[v]); });
+            if constexpr (!same<T, Extended>) {
+                Vec<T> total = norms[0];
+                unrolled(N - 1, [&](int v) INLINED { total += norms[v + 1]; });
+                if (__builtin_expect(any(~(total <= ordinary)), false))
+                    unrolled(N, [&](int v) INLINED { is_too_low |= mend(norms[v], powers[v], t.is_marking); });
+            }
+            use(lrn, norms, powers, rows, at);
+        });
+        if (is_too_low) std::feraiseexcept(FE_UNDERFLOW);
+    }
+
+    // For the lanes that the quick powers do not serve; no other changes. Returns whether a norm is too low to trust.
+    INLINE bool mend(Vec<Real>& norm, Vec<Real>& power, bool is_marking) const {
+        const Mask<Real> is_low = norm < constants.lowest, is_high = norm * excess == Real(INFINITY);
+        const Mask<Real> is_nan = (norm != norm) & (splat(constants.beta) != 0);
+        const bool is_too_low = any(is_low & ((norm != 0) | (splat(constants.bias) != 0)));
+        power = is_high ? splat(of_infinity) : is_low ? Vec<Real>{} : power;
+        // When marking, an infinite or a zero norm may not be a true one.
+        power = nan_where(is_marking ? is_nan | is_low | is_high : is_nan, power);
+        norm = bound<true>(splat(constants.lowest), norm);  // which can be divided by
+        return is_too_low;
+    }
+
+    void compute_windows(const Target& t, const View& source, const Window& w) const override {
         if (t.step == STORE) {
-            Base::compute_windows(t, source, w, ahead);
+            Base::compute_windows(t, source, w);
         } else if (t.step == BETWEEN_ROUNDS) {
-            const auto highest = Lrn<Real>::template as<Vec<T>>(lrn.highest);
-            for_each_power<3>(t, source, w, ahead, [&](auto& norms, auto& terms, auto& rows, auto at) INLINED {
-                unrolled(std::size(rows), [&](int v) INLINED {
+            for_each_power(t, source, w, [](auto& lrn, auto& norms, auto& terms, auto& rows, auto at) INLINED {
+                const auto highest = Lrn<Real>::template as<Vec<T>>(lrn.highest);
+                unrolled(std::size(terms), [&](int v) INLINED {
                     terms[v] = lrn.own(element(at, rows[v].grad), terms[v]);
                     norms[v] = lrn.shared(terms[v], element(at, rows[v].x), highest / norms[v]);
                 });
-                unrolled(std::size(rows),
+                unrolled(std::size(terms),
                          [&](int v) INLINED { at.put(rows[v].own, terms[v]), at.put(rows[v].to, norms[v]); });
             });
         } else if (is_gradient) {
-            Base::template for_each_window<0>(t, source, w, ahead, [&](auto& shared, auto& rows, auto at) INLINED {
-                Base::finish(rows, at, [&](int v) INLINED {
+            const Lrn<Real> lrn = constants;
+            Base::template for_each_window<1>(t, source, w, [&](auto& shared, auto& rows, auto at) INLINED {
+                Base::finish(shared, rows, at, [&](int v) INLINED {
                     return lrn.gradient(at(rows[v].own), element(at, rows[v].x), shared[v].sum);
                 });
             });
         } else {  // forward
-            for_each_power<2>(t, source, w, ahead, [&](auto&, auto& powers, auto& rows, auto at) INLINED {
-                Base::finish(rows, at, [&](int v) INLINED { return lrn.result(element(at, rows[v].x), powers[v]); });
+            for_each_power(t, source, w, [](auto& lrn, auto&, auto& powers, auto& rows, auto at) INLINED {
+                Base::finish(powers, rows, at,
+                             [&](int v) INLINED { return lrn.result(element(at, rows[v].x), powers[v]); });
             });
         }
     }

@@ -8,10 +8,11 @@
 
 namespace fastnn {
 
-constexpr i64 MOST_TAPS = 16;  // that are joined one by one
-constexpr i64 NARROW = 16;     // fewer adjacent elements than this are not worth a row of their own
-constexpr i64 STRIP = 4096,
-              STRIP_COLUMNS = 32;  // the elements of a strip, which stays in cache, and its fewest columns
+constexpr i64 MOST_TAPS = 16;      // that are joined one by one
+constexpr i64 NARROW = 16;         // fewer adjacent elements than this are not worth a row of their own
+constexpr i64 STRIP = 1280;        // elements, which stay in the first-level cache from their join to their step
+constexpr i64 STRIP_COLUMNS = 32;  // the fewest that a strip is cut to
+constexpr int STACK = 4;           // adjacent positions whose windows are joined together
 
 // A view of [field, line, position, column]. Its start and its steps are in elements.
 struct View {
@@ -34,7 +35,7 @@ struct Target {
     Step step;
     bool is_marking;  // a result that may have left the range is to be NaN
     View to, x, grad, own;
-    const void* in_arrays[3];  // where the box starts in x, the result and the gradient; what follows is prefetched
+    const void* upcoming[2];  // to prefetch: the array that the step is the first to use, and x, where the box starts
 };
 inline Target storing(View to) { return {STORE, false, to, to, to, to, {}}; }
 
@@ -65,41 +66,54 @@ template <class A, class S = typename A::Lane> struct RowLoopsOf : RowLoops {
 
     RowLoopsOf() { fields = FIELDS<A>; }
 
-    // Short windows across wide rows are joined where they lie. The others go through strips, a few lines at a time.
-    void slide(const Target& t, const View& source, Window w, const View& strips) const override {
-        const bool has_step = t.step >= BETWEEN_ROUNDS;
-        if (w.taps == 1 && !has_step) return copy(t.to, source, w.of_elements, t.step);
-        if (w.taps <= MOST_TAPS && source.columns >= NARROW && t.step != JOIN_INTO) {
-            const i64 positions_ahead = w.first + w.taps + GROUP - 1 + STRIP / 2 / t.x.position_step;
-            return compute_windows(t, source, w, positions_ahead * t.x.position_step);
-        }
-        const i64 positions = t.to.positions,
-                  next_tile = t.x.lines > 1 ? t.x.lines * t.x.line_step : positions * t.x.position_step;
-        const bool is_narrow = L > 1 && positions == source.positions && positions * source.columns < NARROW;
-        const i64 padded = is_narrow ? positions : positions + w.taps - 1, unit = is_narrow ? 1 : L;
-        const i64 band = std::min(source.columns, std::max<i64>(STRIP / padded / STRIP_COLUMNS, 1) * STRIP_COLUMNS);
-        const i64 pitch = (padded * band + unit - 1) / unit * unit, batch = std::max<i64>(STRIP / pitch, 1);
+    // Short windows across wide rows are joined where they lie, on their way to the step. The others go through strips.
+    void slide(const Target& target, const View& source, Window w, const View& strips) const override {
+        if (w.taps == 1 && target.step < BETWEEN_ROUNDS) return copy(target.to, source, w.of_elements, target.step);
+        const bool is_wide = w.taps <= MOST_TAPS && source.columns >= NARROW && target.step != JOIN_INTO;
+        // Meanwhile, memory is to deliver the next stack or strip; or the next tile of x, if a pass has read this one.
+        Target t = target;
+        const i64 row = t.x.position_step, line = t.x.positions * row;
+        const i64 soon = is_wide ? (w.taps / 2 + STACK + STRIP / row) * row : std::max(STRIP, line) * 3 / 2;
+        const i64 next_tile = t.x.lines > 1 ? t.x.lines * t.x.line_step : line;
+        t.upcoming[0] = (S*)t.upcoming[0] + soon;
+        t.upcoming[1] = (S*)t.upcoming[1] + (w.of_elements ? soon : next_tile);
+        if (is_wide) compute_windows(t, source, w);
+        else through_strips(t, source, w, strips);
+    }
+
+    // A strip has a `batch` of lines and a `band` of columns. Joined apart from the step, they leave it its registers.
+    INLINE void through_strips(const Target& t, const View& source, const Window& w, const View& strips) const {
+        const i64 positions = t.to.positions, centre = w.first + w.taps / 2, step = strips.field_step;
+        const bool is_short = L > 1 && positions == source.positions && positions * source.columns < NARROW;
+        const bool has_centres = centre >= 0 && centre + positions <= source.positions;
+        const bool shifts = source.columns == 1 && w.taps >= 3 && w.taps <= MOST_SHIFTED && has_centres;
+        const bool pads = !is_short && !shifts;
+        const i64 held = pads ? positions + w.taps - 1 : source.positions, unit = pads ? L : 1;
+        const i64 band = std::min(source.columns, std::max<i64>(STRIP / held / STRIP_COLUMNS, 1) * STRIP_COLUMNS);
+        const i64 pitch = (held * band + unit - 1) / unit * unit, batch = std::max<i64>(STRIP / pitch, 1);
+        Target target = t;
+        View part = source;
         for (i64 line = 0; line < source.lines; line += batch)
             for (i64 column = 0; column < source.columns; column += band) {
                 const i64 lines = std::min(batch, source.lines - line), width = std::min(band, source.columns - column);
-                Target target = t;
-                View part = source;
-                for (View* one : {&part, &target.to, &target.x, &target.grad, &target.own})
-                    one->start += line * one->line_step + column, one->lines = lines, one->columns = width;
-                // Each line's own elements start on a whole vector.
-                const i64 start = NARROW + w.first * width % unit, step = strips.field_step;
-                const View strip{strips.data, start, lines, padded, width, step, pitch, width};
-                const View joined{strips.data, strips.line_step,  lines, positions, width,
-                                  step,        positions * width, width};
-                if (is_narrow) join_narrow(joined, strip, part, w);
+                const auto cut = [&](View& to, const View& whole) INLINED {
+                    to.start = whole.start + line * whole.line_step + column, to.lines = lines, to.columns = width;
+                };
+                cut(part, source), cut(target.to, t.to), cut(target.x, t.x);
+                cut(target.grad, t.grad), cut(target.own, t.own);
+                const i64 start = NARROW + (pads ? w.first * width % L : 0);  // a line's own terms start a vector
+                const View strip{strips.data, start, lines, held, width, step, pitch, width};
+                View joined{strips.data, strips.line_step, lines, positions, width, step, positions * width, width};
+                if (is_short) join_short_lines(joined, strip, part, w);
+                else if (shifts) join_shifted(joined, strip, part, w);
                 else join_padded(joined, strip, part, w, strips.row<T>(2, 0));
-                if (has_step) compute_windows(target, joined, {0, 1, false}, next_tile);
+                if (t.step >= BETWEEN_ROUNDS) compute_windows(target, joined, {0, 1, false});
                 else copy(target.to, joined, false, t.step);
             }
     }
 
-    virtual void compute_windows(const Target& t, const View& source, Window w, i64 ahead) const {
-        for_each_window<0>(t, source, w, ahead, [step = t.to.field_step](auto& states, auto& rows, auto at) INLINED {
+    virtual void compute_windows(const Target& t, const View& source, const Window& w) const {
+        for_each_window<0>(t, source, w, [step = t.to.field_step](auto& states, auto& rows, auto at) INLINED {
             unrolled(std::size(states), [&](int v) INLINED { write(at, rows[v].to, step, states[v]); });
         });
     }
@@ -107,57 +121,64 @@ template <class A, class S = typename A::Lane> struct RowLoopsOf : RowLoops {
     // Joins each window tap by tap, and calls use(states, rows, at) for a few vectors of them: the elements of vector v
     // are at(rows[v].x). A row's last vector starts early, to end with the row. So many ARRAYS are prefetched.
     template <int ARRAYS, class Use>
-    static INLINE void for_each_window(const Target t, const View source, const Window w, i64 ahead, Use use) {
+    static INLINE void for_each_window(const Target& t, const View& source, const Window w, Use use) {
         const auto [lines, positions, length] = longest_rows(t, source, w.taps == 1);
-        const i64 step = source.position_step, pace = t.x.position_step == length ? GROUP * L : 0;
+        const i64 step = source.position_step, field_step = source.field_step;
+        const i64 pace = t.x.position_step == length ? STACK * L : 0;  // at which a stack's prefetches cover its rows
+        const bool is_joined = w.taps == 1 && !w.of_elements;
         for (i64 line = 0; line < lines; line++)
             for (i64 position = 0; position < positions; position++) {
                 const i64 first = std::max<i64>(w.first + position, 0);
                 const i64 taps = std::min(w.first + position + w.taps, source.positions) - first;
-                const Row row{t.to.row<T>(line, position), t.own.row<T>(line, position), t.x.row<S>(line, position),
-                              t.grad.row<S>(line, position), t.to.row<S>(line, position)};
                 const S* const elements = source.row<S>(line, first);
                 const T* const stored = source.row<T>(line, first);
-                i64 upcoming = row.x - (S*)t.x.data + ahead;  // this, `ahead` and `pace` only steer the prefetch
+                const i64 offset = t.x.row<S>(line, position) - (S*)t.x.data;
+                const S* upcoming[] = {(S*)t.upcoming[0] + offset, (S*)t.upcoming[1] + offset};
+                Row rows[STACK];
                 // The vectors stand side by side, or else in a stack of positions.
                 const auto compute = [&](auto count, auto is_stack, auto at) INLINED {
                     A states[count];
-                    const auto join_taps = [&](auto tap) INLINED {
+                    const auto join_taps = [&](i64 taps, auto tap) INLINED {
                         if constexpr (is_stack) return join_stack(states, taps, step, tap);
                         unrolled(count, [&](int v) INLINED { states[v] = tap(v * L); });
                         for (i64 k = 1; k < taps; k++)
                             unrolled(count, [&](int v) INLINED { states[v] = states[v].join(tap(k * step + v * L)); });
                     };
-                    if (w.of_elements) join_taps([&](i64 i) INLINED { return A::of(element(at, elements + i)); });
-                    else join_taps([&](i64 i) INLINED { return read(at, stored + i, source.field_step); });
-                    Row rows[count];
-                    unrolled(count, [&](int v) INLINED {
-                        const auto in = [&](const View& tile)
-                                            INLINED { return v * (is_stack ? tile.position_step : L); };
-                        rows[v] = {row.to + in(t.to), row.own + in(t.own), row.x + in(t.x), row.grad + in(t.grad),
-                                   row.out + in(t.to)};
-                        if (v * L * sizeof(S) % 64 == 0)
-                            unrolled(ARRAYS, [&](int a) INLINED { prefetch((S*)t.in_arrays[a] + upcoming + v * L); });
+                    const auto from_elements = [&](i64 i) INLINED { return A::of(element(at, elements + i)); };
+                    const auto from_states = [&](i64 i) INLINED { return read(at, stored + i, field_step); };
+                    if (!is_stack && __builtin_expect(is_joined, true)) join_taps(1, from_states);
+                    else if (w.of_elements) join_taps(taps, from_elements);
+                    else join_taps(taps, from_states);
+                    unrolled(ARRAYS, [&](int a) INLINED {
+                        for (size_t byte = 0; byte < count * L * sizeof(S); byte += 64) prefetch(upcoming[a], byte);
+                        upcoming[a] += is_stack ? pace : count * L;
                     });
-                    upcoming += is_stack ? pace : count * L;
                     use(states, rows, at);
                 };
-                const std::false_type in_row;
-                const bool is_inside = w.first + position >= 0 && first + w.taps + GROUP - 1 <= source.positions;
-                i64 i = 0;
-                if (L > 1 && taps >= 3 && is_inside && position + GROUP <= positions) {
-                    for (; i < length; i += L) compute(Constant<4>{}, std::true_type{}, Whole{std::min(i, length - L)});
-                    position += GROUP - 1;
-                } else if (L > 1 && length < L) {
-                    compute(Constant<1>{}, in_row, Part{0, int(length)});
-                } else {
-                    for (; i + GROUP * L <= length; i += GROUP * L) compute(Constant<GROUP>{}, in_row, Whole{i});
-                    for (; i < length; i += L) compute(Constant<1>{}, in_row, Whole{std::min(i, length - L)});
+                const bool is_inside = w.first + position >= 0 && first + w.taps + STACK - 1 <= source.positions;
+                if (L > 1 && taps >= 3 && is_inside && position + STACK <= positions) {
+                    unrolled(STACK, [&](int v) INLINED { rows[v] = row_of(t, line, position + v, 0); });
+                    for (i64 i = 0; i < length; i += L)
+                        compute(Constant<STACK>{}, std::true_type{}, Whole{std::min(i, length - L)});
+                    position += STACK - 1;
+                    continue;
                 }
+                const std::false_type in_row;
+                unrolled(GROUP, [&](int v) INLINED { rows[v] = row_of(t, line, position, v * L); });
+                i64 i = 0;
+                for (; i + GROUP * L <= length; i += GROUP * L) compute(Constant<GROUP>{}, in_row, Whole{i});
+                if (L > 1 && length < L) compute(Constant<1>{}, in_row, Part{0, int(length)});
+                else
+                    for (; i < length; i += L) compute(Constant<1>{}, in_row, Whole{std::min(i, length - L)});
             }
     }
 
-    // The windows of four adjacent positions have most of their taps in common, which are read and joined once.
+    static INLINE Row row_of(const Target& t, i64 line, i64 p, i64 column) {
+        return {t.to.row<T>(line, p) + column, t.own.row<T>(line, p) + column, t.x.row<S>(line, p) + column,
+                t.grad.row<S>(line, p) + column, t.to.row<S>(line, p) + column};
+    }
+
+    // The windows of a stack have most of their taps in common, which are read and joined once.
     // With five taps, `upper` is the taps 1 to 4 and `lower` 3 to 6:  0+upper, upper+5, 2+lower, lower+7.
     template <class Term> static INLINE void join_stack(A* states, i64 taps, i64 step, Term term) {
         const auto tap = [&](i64 k) INLINED { return term(k * step); };
@@ -228,11 +249,6 @@ template <class A, class S = typename A::Lane> struct RowLoopsOf : RowLoops {
     static NOT_INLINED void join_padded(const View joined, const View strip, const View& source, Window w, T* rest) {
         pad(strip, source, w);
         i64 taps = w.taps, stride = strip.columns;
-#ifdef FASTNN_AVX2
-        if constexpr (sizeof(T) == 4)
-            if (stride == 1 && 4 <= taps && taps <= MOST_TAPS)
-                return with_constant<MOST_TAPS, 4>(taps, [&](auto n) { join_adjacent<n>(joined, strip); });
-#endif
         const i64 count = strip.lines * strip.line_step - (taps - 1) * stride, step = strip.field_step;
         T *const values = strip.row<T>(0, 0), *later = nullptr;
         const auto join_taps = [&](auto n, T* to, const T* from, const T* more, i64 length) INLINED {
@@ -256,30 +272,77 @@ template <class A, class S = typename A::Lane> struct RowLoopsOf : RowLoops {
         });
     }
 
-#ifdef FASTNN_AVX2
-    // An unaligned vector often takes two loads, so this reads every fourth tap, and shifts.
-    template <int TAPS> static void join_adjacent(const View joined, const View strip) {
-        for (i64 line = 0; line < strip.lines; line++)
-#pragma GCC unroll 2
-            for (Whole at{0}; at.offset < joined.positions; at.offset += L) {
-                const auto tap = [&](int k) INLINED { return read(at, strip.row<T>(line, 0) + k, strip.field_step); };
-                const auto every_fourth = [&](auto first) INLINED {
-                    A low = tap(0), high = tap(4);
-                    for (int k = 4; first + k < TAPS; k += 4) low = low.join(tap(k)), high = high.join(tap(k + 4));
-                    if (first == 0) return low;
-                    return from_fields<A>([&](int f) INLINED {
-                        return _mm256_alignr_epi8((__m256i)field_of(high, f), (__m256i)field_of(low, f), 4 * first);
-                    });
-                };
-                const A even = every_fourth(Constant<0>{}).join(every_fourth(Constant<2>{}));
-                const A odd = every_fourth(Constant<1>{}).join(every_fourth(Constant<3>{}));
-                write(at, joined.row<T>(line, 0), joined.field_step, even.join(odd));
-            }
+    // The window round each position of a line. A vector is read once, and its two neighbours' lanes are shifted in.
+    static constexpr int MOST_SHIFTED = L > 1 ? std::min(2 * L + 1, 15) : 0;
+    static NOT_INLINED void join_shifted(View& joined, const View& strip, const View& source, const Window& w) {
+        const bool is_strided = source.position_step != 1;
+        if (is_strided) copy(strip, source, w.of_elements, STORE);
+        joined.line_step = source.positions;
+        if constexpr (L > 1)
+            with_constant<MOST_SHIFTED, 3>(w.taps, [&](auto taps) INLINED {
+                if (w.of_elements && !is_strided) join_lines<taps>(joined, source, true);
+                else join_lines<taps>(joined, is_strided ? strip : source, false);
+            });
+        joined.start += w.first + w.taps / 2;
     }
+
+    template <int TAPS> static INLINE void join_lines(const View joined, const View source, bool of_elements) {
+        const i64 whole = source.positions / L * L;
+        const Part rest{whole, int(source.positions - whole)};
+        const Mask<T> in_rest = first_lanes<T>(rest.count);
+        const A none = A::identity();
+        for (i64 line = 0; line < source.lines; line++) {
+            const auto terms = [&](auto at) INLINED { return term(at, source, line, 0, of_elements); };
+            const A last = rest.count ? only(in_rest, terms(rest)) : none;
+            A before = none, own = whole ? terms(Whole{0}) : last;
+            Whole at{0};
+            const auto advance = [&](A after) INLINED {
+                write(at, joined.row<T>(line, 0), joined.field_step, join_around<TAPS>(before, own, after));
+                before = own, own = after, at.offset += L;
+            };
+            while (at.offset < whole - L) advance(terms(Whole{at.offset + L}));
+            for (A after = whole ? last : none; at.offset < source.positions; after = none) advance(after);
+        }
+    }
+
+    // Shifts are cheap by whole blocks of 16 bytes, and within them. So taps that are whole blocks apart are joined
+    // first, and share a shift of the second kind.
+    template <int TAPS> static INLINE A join_around(A before, A own, A after) {
+        constexpr int BLOCK = 16 / sizeof(T), FIRST = L - TAPS / 2;
+        const A vectors[] = {before, own, after, after, after};
+        const auto from = [&](int i) INLINED { return shifted<L>(vectors[i / L], vectors[i / L + 1], i % L); };
+        A halves[2];
+        unrolled(std::min(BLOCK, TAPS), [&](int k) INLINED {
+            const int within = (FIRST + k) % BLOCK, start = FIRST + k - within;
+            A low = from(start), high = from(start + BLOCK);
+            for (int more = BLOCK; k + more < TAPS; more += BLOCK)
+                low = low.join(from(start + more)), high = high.join(from(start + more + BLOCK));
+            const A some = shifted<BLOCK>(low, high, within);
+            halves[k % 2] = k < 2 ? some : halves[k % 2].join(some);
+        });
+        return halves[0].join(halves[1]);
+    }
+
+    // In each block of N lanes, those of `low` from lane `by` on, and then those of `high`.
+    template <int N> static INLINE A shifted(A low, A high, int by) {
+        const auto order = build<Int<T>>([&](int i) INLINED { return i % N + by < N ? i + by : L + i + by - N; });
+        return from_fields<A>([&](int f) INLINED {
+#ifdef __clang__
+            return build<T>([&](int i) INLINED { return field_of(order[i] < L ? low : high, f)[order[i] % L]; });
+#else
+            return __builtin_shuffle(field_of(low, f), field_of(high, f), order);
 #endif
+        });
+    }
+
+    // With the identity in the other lanes.
+    template <class M> static INLINE A only(M lanes, A state) {
+        const A none = A::identity();
+        return from_fields<A>([&](int f) INLINED { return select(lanes, field_of(state, f), field_of(none, f)); });
+    }
 
     // Several lines share a vector, so masks cut the windows. Vectors that are `length` vectors apart have the same.
-    static NOT_INLINED void join_narrow(const View joined, const View strip, const View& source, const Window w) {
+    static NOT_INLINED void join_short_lines(const View joined, const View strip, const View& source, const Window w) {
         const int length = strip.line_step, count = strip.lines * length, stride = strip.columns;
         copy(strip, source, w.of_elements, STORE);
         for (int i = 0; i < 2 * NARROW; i += L)
@@ -293,14 +356,8 @@ template <class A, class S = typename A::Lane> struct RowLoopsOf : RowLoops {
                         holds[k] = (Bits<T>)(in_line + int(w.first + k) * stride) < UInt<T>(length);
                     for (Whole at{first}; at.offset < count; at.offset += L * length) {
                         A state = A::identity();
-                        for (int k = 0; k < taps; k++) {
-                            const A tap = read(at, strip.row<T>(0, w.first + k), strip.field_step),
-                                    none = A::identity();
-                            const auto field = [&](int f) INLINED {
-                                return select(holds[k], field_of(tap, f), field_of(none, f));
-                            };
-                            state = state.join(from_fields<A>(field));
-                        }
+                        for (int k = 0; k < taps; k++)
+                            state = state.join(only(holds[k], term(at, strip, 0, w.first + k, false)));
                         write(at, joined.row<T>(0, 0), joined.field_step, state);
                     }
                 }
@@ -326,7 +383,8 @@ template <class A, class S = typename A::Lane> struct RowLoopsOf : RowLoops {
         return load_as<T>(whole);
     }
     // All are computed before any is stored: a load could not pass a store, so each would wait for the one before.
-    template <int N, class At, class Result> static INLINE void finish(const Row (&rows)[N], At at, Result result) {
+    template <class Each, int N, class At, class Result>
+    static INLINE void finish(Each (&)[N], const Row* rows, At at, Result result) {
         Vec<T> results[N];
         unrolled(N, [&](int v) INLINED { results[v] = result(v); });
         if constexpr (same<At, Whole>) {
