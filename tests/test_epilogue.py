@@ -162,6 +162,44 @@ def test_winners(nn, dtype, order, slope, lrn, stride, overlapping, has_bias, ti
     np.testing.assert_allclose(dx, reference.epilogue_grad(*wide, **steps, winners=others)[0], rtol=2e-3, atol=1e-5)
 
 
+@pytest.mark.sampled(together=2)
+@pytest.mark.parametrize("dtype", ["f4", "f2", ar.bfloat16], ids=str)
+@pytest.mark.parametrize(("slope", "has_bias"), [(0, True), (0.1, True), (0.1, False)])
+@pytest.mark.parametrize("overlapping", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "axis", "pooled", "ratio"),
+    [
+        ((3, 40, 45, 37), 3, (1, 2), 1.7),
+        ((2, 11, 13, 1100), 3, (1, 2), 2),
+        ((9, 70, 7, 7), 1, (2, 3), 1.7),
+        ((2, 3, 301, 290), 1, (2, 3), 2),
+        ((5, 400, 41), 0, 1, 1.5),
+        ((2, 200, 190, 17), 3, (1, 2), 95),
+    ],
+)
+def test_the_gradient_without_lrn_in_many_tiles(cpu, shape, axis, pooled, ratio, overlapping, slope, has_bias, dtype):
+    x, bias = random(shape, dtype), random(shape[axis], "f4", 1) if has_bias else None
+    regions = fastnn.fractional_regions(shape, ratio, axis=pooled, overlapping=overlapping, rng=0)
+    steps, grad = (
+        {"axis": axis, "negative_slope": slope, "regions": regions},
+        random(regions.output_shape(shape), dtype),
+    )
+    y, winners = fastnn.epilogue(x, bias, **steps, return_winners=True)
+    saved = fastnn.epilogue_grad(grad, x, bias, **steps, winners=winners)
+    check((y, saved), x, bias, steps, grad)
+    fastnn.set_num_threads(1)
+    for searched, expected in zip(fastnn.epilogue_grad(grad, x, bias, **steps), saved, strict=True):
+        assert_same_bits(searched, expected)
+
+
+def test_wide_winners_from_a_tile_of_small_cells(cpu):
+    x, regions = random((3, 150_000)), fastnn.Regions([[*range(0, 80_000, 4), 150_000]], axis=1)
+    steps = {"axis": 0, "lrn": {"size": 1}, "regions": regions, "return_winners": True}
+    expected = reference.fractional_max_pool(fastnn.epilogue(x, axis=0, lrn={"size": 1}), regions, return_winners=True)
+    with tiles_of(1 << 20):
+        assert_same(fastnn.epilogue(x, **steps)[1], expected[1])
+
+
 @pytest.mark.parametrize("lrn", [None, {"size": 3, "alpha": 1.0}])
 def test_winners_in_chunks(lrn):
     test_dask = pytest.importorskip("test_dask")

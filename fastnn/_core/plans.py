@@ -60,10 +60,12 @@ class PoolPlan(Plan):
     work: Element
     grad_work: Element  # what the cells' gradients add up in
     uploads: dict[Any, Any]  # lives as long as the regions, for a back end to keep its copies of them in
+    # That the maximum's gradient goes back through. Then x and the bias follow grad, and rows of sums follow dx.
+    activation_grad: MapPlan | None = None
 
     @property
     def results(self) -> int:
-        return 2 if self.kernel == "max_pool_winners" else 1
+        return 2 if self.kernel == "max_pool_winners" or self.activation_grad else 1
 
     @property
     def winners(self) -> int | None:

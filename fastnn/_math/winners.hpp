@@ -29,18 +29,4 @@ template <class T, class Place = T, bool LAST_NAN = false> struct Winner {
 };
 template <class T, class Place, bool LAST_NAN> constexpr bool finds_place<Winner<T, Place, LAST_NAN>> = true;
 
-// With the number of values, by which a join moves the later ones. So the place counts from the first value.
-template <class T> struct CountedWinner {
-    using Lane = T;
-    Winner<T> winner;
-    Vec<T> count;
-
-    static INLINE CountedWinner identity() { return {Winner<T>::identity(), Vec<T>{}}; }
-    static INLINE CountedWinner of(Vec<T> value) { return {Winner<T>::of(value), splat<T>(1)}; }
-    INLINE CountedWinner join(CountedWinner later) const {
-        return {winner.join(moved(later.winner, count)), count + later.count};
-    }
-    INLINE Vec<T> result() const { return winner.value; }
-};
-
 }  // namespace fastnn

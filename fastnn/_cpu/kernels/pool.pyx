@@ -1,7 +1,7 @@
 """The pool engine: an accumulator over cells, and the gradients' way back. A task is one tile.
 
 Pooling is separable, so a tile takes one pass for each pooled axis, in cache. The average's gradient is the same with
-cells and positions swapped. The maximum's gradient routes each cell's to its winner, which is given or found.
+cells and positions swapped. Winners are found in one pass over all axes, and the maximum's gradient goes to those.
 
 Scratch is a stack: what a function takes from its own copy is free again when it returns.
 """
@@ -10,6 +10,7 @@ cimport cython
 from cython.parallel cimport prange
 from libc.math cimport isfinite
 from libc.stdint cimport int32_t, int64_t, uint64_t
+from libc.string cimport memset
 
 from fastnn._cpu.runtime.threads cimport Job, Scratch, Team, ceil_div, padded_bytes
 from fastnn._cpu.tiles.boxes cimport (
@@ -17,27 +18,36 @@ from fastnn._cpu.tiles.boxes cimport (
     target_box, volume, volume_between, write_box,
 )
 from fastnn._cpu.tiles.cells cimport (
-    TILE, Grid, cell_start, cell_width, cells_of, grow_tile, list_cells, list_positions, positions_of,
+    TILE, Grid, cell_width, cells_of, grow_tile, list_cells, list_positions, positions_of,
 )
 from fastnn._cpu.tiles.operand cimport FLOAT32, FLOAT64, INT64, ElementType, Operand, size_of
-from fastnn._cpu.tiles.views cimport as_rows, take
+from fastnn._cpu.tiles.views cimport as_rows, fetch, take, write
 
 
 cdef extern from "pool_rows.hpp" namespace "fastnn" nogil:
-    const int VECTOR_BYTES, LIST_SLACK, SHORT_INNER, FE_OVERFLOW "FE_OVERFLOW"
+    const int VECTOR_BYTES, SHORT_INNER, FE_OVERFLOW "FE_OVERFLOW"
+    cdef struct Cells:
+        int64_t count, run, step, inner, pitch, axes
+        int64_t strides[3]
     cdef struct Pass:
-        int64_t outer, length, inner, outputs, widest
-        int32_t* first
-        int32_t* last
-        const void* upcoming
+        Cells cells
+        const int32_t* table
+        int64_t widest
+        const char* upcoming
+        int64_t pace
     void pool_maxima[T](T* to, const T* values, Pass p)
     void pool_sums[T](T* to, const T* values, Pass p)
-    void pool_winners[T](T* to, int64_t to_pitch, const T* values, int64_t pitch, Pass p)
+    void pool_winners[T](T* to, T* places, const T* values, Pass p)
+    void repeat_row[T](T* row, int64_t length, const int32_t* parts, int64_t repeats, T factor)
     bint has_left_range(int flags)
 
 ctypedef fused real:
     float
     double
+
+ctypedef fused listed:
+    real
+    int32_t
 
 ctypedef fused summed:
     real
@@ -53,10 +63,13 @@ cdef enum Kind:
 KINDS = ["max_pool", "max_pool_winners", "avg_pool", "avg_pool_grad", "max_pool_grad", "winners_grad"]
 
 cdef enum:
-    VALUES = 0  # accumulators are [field, element]; only winners have more than the first field
-    PLACES = 1
+    LISTED_CELLS = 128  # that a table has at least, where the tile has as many
+    GATHERED_CELL = 16  # elements; the gradient of a larger one is quicker to scatter
     LARGE_CELL = 1 << 13  # elements; a larger one is pooled in pieces
     LARGE_CELL_LANES = 16  # carried elements that it is pooled for at a time
+
+
+include "../tiles/routes.pxi"
 
 
 @cython.final
@@ -64,28 +77,30 @@ cdef class Pooling(Job):
     cdef Kind kind
     cdef Operand input, grad, out, winners  # the input is x, or else the winners or the gradient of the cells
     cdef ElementType type, grad_type, place_type  # that values, gradients and their winners are computed in
-    cdef int fields, passes
-    cdef int axis_of_pass[3]
+    cdef int axes, along  # how many are pooled, and the last of those in memory
+    cdef int pooled[3]  # in the order that they are folded in
     cdef Grid grid
     cdef Box whole, shape  # what is cut into tiles, and their extents
-    cdef int64_t capacity, list_length  # the most elements in a buffer, and in a list of first or last terms
-    cdef bint has_large_cells, is_in_index_order
+    cdef int64_t capacity, input_itemsize  # the first is the most positions in a buffer
+    cdef bint finds_winners, has_large_cells, may_gather, is_in_index_order
+    cdef Operand x, bias, sums  # of an activation that the gradient goes back through
+    cdef Activation activation
 
     def __cinit__(self, plan, *operands):
         self.kind, self.type, self.grad_type = KINDS.index(plan.kernel), plan.work, plan.grad_work
-        *inputs, self.out = operands[: len(operands) + 1 - plan.results]
-        self.input, self.grad, self.winners = inputs[0], inputs[len(inputs) - 1], operands[plan.winners or 0]
-        pooled, self.fields = sorted(plan.index_order), 1
-        self.is_in_index_order = tuple(pooled) == plan.index_order
-        # The passes that are cheapest for each element go where the elements are many. But the first maximum in index
-        # order is the first of the rows' first maxima, so there the last index leads.
-        if self.kind == AVERAGE_GRAD:
-            pooled = pooled[::-1]
-        elif self.kind not in (MAXIMUM, AVERAGE):
-            pooled, self.fields = plan.index_order[::-1], 3
-        for axis in pooled:
-            self.axis_of_pass[self.passes] = axis
-            self.passes += 1
+        self.input, self.out, self.input_itemsize = operands[0], operands[-plan.results], plan.types[0].size
+        self.grad, self.winners = operands[1], operands[plan.winners or 0]
+        if way_back := plan.activation_grad:
+            self.x, self.bias, self.sums = operands[2], operands[3], operands[5]
+            self.activation = Activation(way_back.channels, way_back.inner, way_back.parameter, self.x.type, NULL, NULL)
+        # The passes that are cheapest for each element go where the elements are many. Winners count in index order.
+        pooled = sorted(plan.index_order)
+        self.is_in_index_order, self.along = tuple(pooled) == plan.index_order, max(pooled)
+        self.finds_winners = self.kind not in (MAXIMUM, AVERAGE, AVERAGE_GRAD)
+        if self.kind not in (MAXIMUM, AVERAGE):
+            pooled = reversed(plan.index_order if self.finds_winners else pooled)
+        for self.axes, axis in enumerate(pooled, 1):
+            self.pooled[self.axes - 1] = axis
         self.read_grid(plan)
         self.choose_tiles()
 
@@ -116,6 +131,7 @@ cdef class Pooling(Job):
         if cell_volume > LARGE_CELL and self.type == FLOAT32 and self.kind != MAXIMUM:
             self.type = FLOAT64  # which holds any count and any place
         self.place_type = FLOAT32 if cell_volume <= LARGE_CELL and self.grad_type == FLOAT32 else FLOAT64
+        self.may_gather = self.is_in_index_order and self.axes < 3 and cell_volume <= GATHERED_CELL
 
         self.has_large_cells = cell_volume > LARGE_CELL and self.kind != AVERAGE_GRAD
         if self.has_large_cells:
@@ -126,19 +142,27 @@ cdef class Pooling(Job):
         else:
             self.capacity = grow_tile(&self.shape, &self.grid, self.kind != AVERAGE_GRAD, self.kind >= AVERAGE_GRAD)
 
-        for axis in self.axis_of_pass[:self.passes]:
-            longest = max(longest, (self.shape.extent[axis] + 1) * self.grid.widest[axis])
-        self.list_length = min(longest * SHORT_INNER, self.capacity) + LIST_SLACK
-        # The input, each pass's output, the pieces' results, and one more for counts or totals.
-        cdef int64_t buffers = 2 + self.fields * (self.passes + 1 if self.has_large_cells else self.passes)
-        cdef int64_t itemsize = max(size_of(self.type), size_of(self.grad_type))
-        buffers = max(buffers, 9)
-        self.scratch_bytes = buffers * padded_bytes(padded_bytes(self.capacity * itemsize))
-        self.scratch_bytes += 2 * padded_bytes(self.list_length * sizeof(int32_t))
+        # As large as the tile: its input and each pass's output; or with winners, its totals and x.
+        # As many as its cells: results, places, gradients, offsets, their order and a table.
+        cdef int64_t itemsize = max(size_of(self.type), size_of(self.place_type if self.finds_winners else self.type))
+        cdef int64_t cells = 1, large = 2 + self.axes, small = 0
+        for axis in range(self.whole.rank):
+            cells *= min(self.shape.extent[axis] + (self.grid.boundaries[axis] != NULL), self.whole.extent[axis])
+            if self.grid.boundaries[axis]:
+                longest = max(longest, (self.shape.extent[axis] + 1) * self.grid.widest[axis])
+        if self.finds_winners:
+            large, small = 2 + 3 * self.has_large_cells, 9
+        self.scratch_bytes = large * padded_bytes(self.capacity * itemsize)
+        self.scratch_bytes += small * padded_bytes(cells * itemsize + VECTOR_BYTES)
+        self.scratch_bytes += 6 * padded_bytes(4 * (min(longest * SHORT_INNER, self.capacity) + 2 * LISTED_CELLS))
+        self.scratch_bytes += 3 * padded_bytes(self.activation.channels * sizeof(float) + 64)
 
     cdef bint compute(self) noexcept nogil:
-        cdef int64_t cost = 8 * volume(&self.grid.positions), input_bytes = self.input.size * self.input.itemsize
-        return self.run(count_tiles(&self.whole, &self.shape), cost, self.scratch_bytes, input_bytes)
+        cdef int64_t cost = 8 * volume(&self.grid.positions), input_bytes = self.input.size * self.input_itemsize
+        cdef int64_t tasks = count_tiles(&self.whole, &self.shape)
+        if self.sums is not None:
+            tasks, input_bytes = self.sums.size // self.activation.channels, self.x.size * self.x.itemsize
+        return self.run(tasks, cost, self.scratch_bytes, input_bytes)
 
     cdef void spread(self, Team* team) noexcept nogil:
         cdef int member
@@ -146,6 +170,22 @@ cdef class Pooling(Job):
             self.take_tasks(team, member)
 
     cdef void work(self, int64_t first, int64_t last, Scratch scratch) noexcept nogil:
+        if self.sums is None:
+            self.compute_tiles(first, last, NULL, scratch)
+            return
+        # A task is then a row of the sums, and its share of the tiles.
+        cdef Activation own = self.activation
+        cdef int64_t tiles = count_tiles(&self.whole, &self.shape), rows = self.sums.size // own.channels, row
+        cdef float[::1] bias = take(&scratch, <float*>NULL, own.channels)
+        cdef double[::1] sums = take(&scratch, <double*>NULL, own.channels + VECTOR_BYTES // sizeof(float))
+        self.bias.read_via(own.type, 0, own.channels, &bias[0], FLOAT32)
+        own.bias, own.sums = &bias[0], &sums[0]
+        for row in range(first, last):
+            memset(own.sums, 0, sums.shape[0] * sizeof(double))
+            self.compute_tiles(tiles * row // rows, tiles * (row + 1) // rows, &own, scratch)
+            self.sums.write(row * own.channels, own.channels, own.sums, FLOAT64)
+
+    cdef void compute_tiles(self, int64_t first, int64_t last, Activation* activation, Scratch scratch) noexcept nogil:
         cdef int64_t number
         cdef Box tile
         for number in range(first, last):
@@ -153,9 +193,9 @@ cdef class Pooling(Job):
             if self.kind < MAXIMUM_GRAD:
                 self.pool(&tile, NULL, scratch)
             elif self.place_type == FLOAT32:
-                max_gradient(self, &tile, <float*>NULL, scratch)
+                max_gradient(self, &tile, activation, <float*>NULL, scratch)
             else:
-                max_gradient(self, &tile, <double*>NULL, scratch)
+                max_gradient(self, &tile, activation, <double*>NULL, scratch)
 
     cdef void pool(self, const Box* tile, void* places, Scratch scratch) noexcept nogil:
         """Writes a tile of the results; or for the maximum's gradient, only the winners to `places`."""
@@ -172,104 +212,159 @@ cdef class Pooling(Job):
 max_pool = max_pool_winners = max_pool_grad = winners_grad = avg_pool = avg_pool_grad = Pooling
 
 
-cdef void pool_tile(Pooling job, const Box* tile, void* places, ordered* like, Scratch scratch) noexcept nogil:
-    cdef ordered[:, ::1] states = take_states(job, &scratch, like, volume(tile))
-    if job.fields == 1:
-        states = as_rows(target_box(job.out, &job.whole, tile, states[VALUES], job.type), 1, volume(tile))
-    if job.kind not in (AVERAGE, AVERAGE_GRAD):
-        pool_cells(job, states, tile, <ordered>1, scratch)
+cdef void pool_tile(Pooling job, const Box* tile, void* found, ordered* like, Scratch scratch) noexcept nogil:
+    cdef ordered[::1] result = take(&scratch, like, volume(tile)), places = result
+    if job.finds_winners:
+        places = take(&scratch, like, volume(tile))
+    if found:
+        pool_cells(job, result, places, tile, <ordered>1, scratch)
+        job.out.convert(found, job.place_type, &places[0], job.type, volume(tile))
+        return
+    result = target_box(job.out, &job.whole, tile, result, job.type)
+    if job.kind in (MAXIMUM, WINNERS):
+        pool_cells(job, result, places, tile, <ordered>1, scratch)
     elif ordered is float or ordered is double:
         if job.kind == AVERAGE:
-            average(job, states[VALUES], tile, scratch)
+            average(job, result, tile, scratch)
         else:
-            average_gradient(job, states[VALUES], tile, scratch)
-    if places:
-        job.out.convert(places, job.place_type, &states[PLACES, 0], job.type, volume(tile))
-        return
-    write_box(job.out, &job.whole, tile, &states[VALUES, 0], job.type)
+            average_gradient(job, result, tile, scratch)
+    write_box(job.out, &job.whole, tile, &result[0], job.type)
     if job.kind == WINNERS:
-        write_box(job.winners, &job.whole, tile, &states[PLACES, 0], job.type)
+        write_box(job.winners, &job.whole, tile, &places[0], job.type)
 
 
-cdef inline ordered[:, ::1] take_states(Pooling job, Scratch* scratch, ordered* like, int64_t count) noexcept nogil:
-    """Room for so many accumulators, with slack after each field."""
-    cdef int64_t pitch = padded_bytes(count * sizeof(ordered)) // sizeof(ordered)
-    return as_rows(take(scratch, like, job.fields * pitch), job.fields, pitch)[:, :count]
+cdef listed* list_table(
+    Pooling job, Cells* c, const int* axes, const Box* to, const Box* source, listed* like, Scratch* scratch
+) noexcept nogil:
+    """Of the cells that fold `c.axes` axes of a box into another. An `inner` up to `c.inner` is written out.
+
+    From the innermost axis outwards, each repeats what is listed so far, and adds its own part to each row.
+    """
+    cdef int low = to.rank, high = 0, axis, row
+    for row in range(c.axes):
+        low, high, c.strides[row] = min(low, axes[row]), max(high, axes[row] + 1), stride_of(source, axes[row])
+    if stride_of(to, high - 1) <= c.inner:
+        high = to.rank
+    c.inner, c.run = stride_of(to, high - 1), volume_between(to, low, high)
+    cdef int64_t repeats = min(volume_between(to, 0, low), ceil_div(LISTED_CELLS, c.run * c.inner))
+    c.count, c.step = volume_between(to, 0, high), repeats * stride_of(source, low - 1)
+    c.pitch, c.run = repeats * c.run + VECTOR_BYTES // sizeof(listed), 1
+    cdef listed[:, ::1] table = as_rows(take(scratch, like, (1 + c.axes) * c.pitch), 1 + c.axes, c.pitch)
+
+    cdef Scratch rest
+    cdef int32_t[:, ::1] spans
+    cdef int64_t extent, cell, i
+    cdef listed factor
+    for row in range(1 + c.axes):
+        table[row, 0] = 0
+    for axis in reversed(range(low - 1, high)):
+        extent, rest = to.extent[axis] if axis >= low else repeats, scratch[0]
+        spans = as_rows(take(&rest, <int32_t*>NULL, 2 * extent), 2, extent)  # where each starts, and how wide it is
+        if axis < low or not job.grid.boundaries[axis] or (axis > low and c.axes == 1):
+            for cell in range(extent):
+                spans[0, cell], spans[1, cell] = cell, 1
+        elif job.kind == AVERAGE_GRAD:
+            list_cells(&job.grid, spans[0], spans[1], axis, to, source)
+        else:
+            list_positions(&job.grid, spans[0], spans[1], axis, to, source)
+        for row in range(1 + c.axes):
+            factor = stride_of(source, axis) if row == 0 else axis == axes[row - 1]
+            repeat_row(&table[row, 0], c.run, &spans[min(row, 1), 0], extent, factor)
+        c.run *= extent
+    for row in range(1 + c.axes):
+        for i in range(c.run, c.pitch):
+            table[row, i] = min(row, 1)
+    return &table[0, 0]
 
 
-cdef void fold(Pooling job, ordered[:, ::1] to, ordered[:, ::1] source, Pass p) noexcept nogil:
-    cdef int64_t pitch = &source[PLACES, 0] - &source[VALUES, 0] if source.shape[0] > PLACES else 0
+cdef void fold(Pooling job, ordered[::1] to, ordered[::1] places, ordered[::1] source, Pass p) noexcept nogil:
     if job.kind == MAXIMUM:
-        pool_maxima(&to[VALUES, 0], &source[VALUES, 0], p)
-    elif job.fields > 1:
-        pool_winners(&to[VALUES, 0], &to[PLACES, 0] - &to[VALUES, 0], &source[VALUES, 0], pitch, p)
+        pool_maxima(&to[0], &source[0], p)
+    elif job.finds_winners:
+        pool_winners(&to[0], &places[0], &source[0], p)
     elif ordered is float or ordered is double:
-        pool_sums(&to[VALUES, 0], &source[VALUES, 0], p)
+        pool_sums(&to[0], &source[0], p)
 
 
 cdef void fold_axes(
-    Pooling job, ordered[:, ::1] to, const Box* to_box, ordered[::1] values, const Box* box, Scratch scratch
+    Pooling job, ordered[::1] to, ordered[::1] places, const Box* to_box, ordered[::1] values, const Box* box,
+    Scratch scratch,
 ) noexcept nogil:
-    """Turns the values of a box of positions into the accumulators of a box of cells, or the other way round."""
-    cdef ordered[:, ::1] before = as_rows(values, 1, values.shape[0]), after
-    cdef int32_t[::1] first = take(&scratch, <int32_t*>NULL, job.list_length)
-    cdef int32_t[::1] last = take(&scratch, <int32_t*>NULL, job.list_length)
-    cdef Pass p = Pass(0, 0, 0, 0, 0, &first[0], &last[0], NULL)
-    cdef Box current
-    copy_box(&current, box)
-    cdef int step, axis
-    for step in range(job.passes):
-        axis = job.axis_of_pass[step]
-        p.outer, p.inner = volume_between(&current, 0, axis), stride_of(&current, axis)
-        p.length, p.outputs = box.extent[axis], to_box.extent[axis]
-        if job.kind == AVERAGE_GRAD:
-            list_cells(&job.grid, first, last, axis, to_box, box)
-            p.widest = 1 + job.grid.overlap
-            p.upcoming = &to[VALUES, 0] if step == 0 and job.passes > 1 else NULL
-        else:
-            list_positions(&job.grid, first, last, axis, to_box, box)
-            p.widest = job.grid.widest[axis]
-            p.upcoming = &values[0] + values.shape[0] if p.inner <= SHORT_INNER else NULL  # a slow pass: the next tile
-        current.extent[axis] = p.outputs
-        after = to if step == job.passes - 1 else take_states(job, &scratch, &values[0], volume(&current))
-        fold(job, after, before, p)
-        before = after
+    """Turns the values of a box of positions into the results of a box of cells, or the other way round.
+
+    A pass that is slow, or that reads too many rows at once for the CPU to follow, asks for the next positions.
+    """
+    cdef bint is_spread = job.kind == AVERAGE_GRAD
+    cdef const Box* positions = to_box if is_spread else box
+    cdef int64_t size = volume(positions), end = locate(positions, 0, &job.grid.positions) + size
+    cdef Pass p
+    p.cells.axes = job.axes if job.finds_winners else 1
+    p.upcoming = <char*>(job.out.address(end) if is_spread else job.input.address(end))
+    cdef int64_t wanted = size * (job.out.itemsize if is_spread else job.input_itemsize)
+    if run_length(positions, &job.grid.positions) < size:
+        wanted = 0
+
+    cdef Box before, after
+    cdef ordered[::1] results
+    cdef Scratch rest
+    cdef int step = 0, axis
+    copy_box(&after, box)
+    while step < job.axes:
+        copy_box(&before, &after)
+        for axis in job.pooled[step : step + p.cells.axes]:
+            after.start[axis], after.extent[axis] = to_box.start[axis], to_box.extent[axis]
+        results = to if step + p.cells.axes == job.axes else take(&scratch, &to[0], volume(&after))
+        p.cells.inner, rest = SHORT_INNER, scratch
+        p.table = list_table(job, &p.cells, &job.pooled[step], &after, &before, <int32_t*>NULL, &rest)
+        axis, p.pace = job.pooled[step], 0
+        p.widest = min(1 + job.grid.overlap if is_spread else job.grid.widest[axis], box.extent[axis])
+        if p.cells.inner == 1 or p.widest > 8:
+            p.pace, wanted = wanted * (VECTOR_BYTES // sizeof(ordered)) // volume(&after), 0
+        fold(job, results, places, values, p)
+        values, step = results, step + p.cells.axes
 
 
 cdef void pool_box(
-    Pooling job, ordered[:, ::1] to, const Box* cells, const Box* box, ordered scale, Scratch scratch
+    Pooling job, ordered[::1] to, ordered[::1] places, const Box* cells, const Box* box, ordered scale, Scratch scratch
 ) noexcept nogil:
     """Pools what the cells hold of a box of x, times `scale`."""
     cdef ordered[::1] buffer = take(&scratch, &scale, volume(box))
-    cdef bint overshoots = stride_of(box, job.axis_of_pass[0]) * sizeof(ordered) < VECTOR_BYTES
-    cdef int64_t i, beyond = 2 * VECTOR_BYTES if overshoots else 0
+    cdef int64_t i, beyond = 0
+    cdef int axis
+    for axis in job.pooled[: job.axes if job.finds_winners else 1]:
+        beyond += job.grid.widest[axis] * stride_of(box, axis) * sizeof(ordered) + VECTOR_BYTES
+    if stride_of(box, job.along if job.finds_winners else job.pooled[0]) >= VECTOR_BYTES // 4:
+        beyond = 0
     cdef ordered[::1] values = fetch_box(job.input, &job.grid.positions, box, buffer, job.type, beyond)
     if scale != 1:
         for i in range(values.shape[0]):
             buffer[i] = values[i] * scale
         values = buffer
-    fold_axes(job, to, cells, values, box, scratch)
+    fold_axes(job, to, places, cells, values, box, scratch)
 
 
-cdef void pool_cells(Pooling job, ordered[:, ::1] to, const Box* cells, ordered scale, Scratch scratch) noexcept nogil:
+cdef void pool_cells(
+    Pooling job, ordered[::1] to, ordered[::1] places, const Box* cells, ordered scale, Scratch scratch
+) noexcept nogil:
     """The same for all the positions that the cells hold."""
     cdef Box source, cell
-    cdef int64_t number
+    cdef int64_t number, at
     positions_of(&job.grid, &source, cells, False)
     if not job.has_large_cells:
-        pool_box(job, to, cells, &source, scale, scratch)
+        pool_box(job, to, places, cells, &source, scale, scratch)
         return
     for number in range(count_tiles(cells, &job.shape)):
         find_tile(&cell, cells, &job.shape, number)
-        pool_in_pieces(job, to[:, number * volume(&cell):], &cell, scale, scratch)
+        at = number * volume(&cell)
+        pool_in_pieces(job, to[at:], places[at:], &cell, scale, scratch)
 
 
 cdef void pool_in_pieces(
-    Pooling job, ordered[:, ::1] to, const Box* cell, ordered scale, Scratch scratch
+    Pooling job, ordered[::1] to, ordered[::1] places, const Box* cell, ordered scale, Scratch scratch
 ) noexcept nogil:
     """Pools each piece of a large cell, and then their results. They are intervals in index order, as winners need."""
     cdef Box held, shape, counts, piece
-    cdef int64_t room = TILE, lanes = volume(cell), number
+    cdef int64_t room = TILE, lanes = volume(cell), passed = 0, number, i
     cdef int step, axis
     positions_of(&job.grid, &held, cell, False)
     counts.rank = held.rank
@@ -279,13 +374,23 @@ cdef void pool_in_pieces(
         counts.extent[axis] = ceil_div(held.extent[axis], shape.extent[axis])
         room //= held.extent[axis]
 
-    cdef int32_t pieces = volume(&counts), first = 0, last = pieces - 1
-    cdef int32_t[::1] numbers = list_in_order(take(&scratch, &first, pieces), &counts, job.grid.index_order)
-    cdef ordered[:, ::1] results = take_states(job, &scratch, &scale, pieces * lanes)
+    cdef int32_t pieces = volume(&counts)
+    cdef int32_t[::1] numbers = list_in_order(take(&scratch, &pieces, pieces), &counts, job.grid.index_order)
+    cdef ordered[::1] results = take(&scratch, &scale, pieces * lanes), found = results
+    if job.finds_winners:
+        found = take(&scratch, &scale, pieces * lanes)
     for number in range(pieces):
         find_tile(&piece, &held, &shape, numbers[number])
-        pool_box(job, results[:, number * lanes:], cell, &piece, scale, scratch)
-    fold(job, to, results, Pass(1, pieces, lanes, 1, pieces, &first, &last, NULL))
+        pool_box(job, results[number * lanes :], found[number * lanes :], cell, &piece, scale, scratch)
+        for i in range(lanes if job.finds_winners else 0):
+            found[number * lanes + i] += passed
+        passed += volume(&piece) // lanes
+
+    cdef int32_t[2] table = [0, pieces]
+    cdef Pass p = Pass(Cells(1, 1, 0, lanes, 1, 1, [lanes, 0, 0]), &table[0], pieces, NULL, 0)
+    fold(job, to, places, results, p)
+    for i in range(lanes if job.finds_winners else 0):
+        places[i] = found[<int64_t>places[i] * lanes + i]
 
 
 cdef void divide_by_counts(Pooling job, real[::1] to, real[::1] sums, const Box* cells, Scratch scratch) noexcept nogil:
@@ -314,13 +419,13 @@ cdef void divide_by_counts(Pooling job, real[::1] to, real[::1] sums, const Box*
 cdef void average(Pooling job, real[::1] means, const Box* cells, Scratch scratch) noexcept nogil:
     cdef int64_t count = means.shape[0], i
     has_left_range(FE_OVERFLOW)
-    pool_cells(job, as_rows(means, 1, count), cells, <real>1, scratch)
+    pool_cells(job, means, means, cells, <real>1, scratch)
     divide_by_counts(job, means, means, cells, scratch)
     if not has_left_range(FE_OVERFLOW):  # as a sum can where its mean does not
         return
     cdef real scale = 2.0 ** -64
     cdef real[::1] scaled = take(&scratch, &scale, count)
-    pool_cells(job, as_rows(scaled, 1, count), cells, scale, scratch)
+    pool_cells(job, scaled, scaled, cells, scale, scratch)
     divide_by_counts(job, scaled, scaled, cells, scratch)
     for i in range(count):
         if not isfinite(means[i]):
@@ -332,8 +437,7 @@ cdef void average_gradient(Pooling job, real[::1] to, const Box* positions, Scra
     cells_of(&job.grid, &cells, positions)
     cdef real[::1] shares = take(&scratch, &to[0], volume(&cells))
     divide_by_counts(job, shares, fetch_box(job.input, &job.grid.cells, &cells, shares, job.type, 0), &cells, scratch)
-    fold_axes(job, as_rows(to, 1, to.shape[0]), positions, shares, &cells, scratch)
+    fold_axes(job, to, to, positions, shares, &cells, scratch)
 
 
-include "../tiles/routes.pxi"
 include "../tiles/plane_pool.pxi"

@@ -1,4 +1,4 @@
-// One pass of pooling: an accumulator along the middle axis of a packed (outer, length, inner) tile.
+// One pass of pooling over a packed tile: an accumulator along one axis, or the search for winners along all.
 #pragma once
 
 #include "sums.hpp"
@@ -7,73 +7,98 @@
 namespace fastnn {
 
 constexpr int UNROLLED_TERMS = 4;
-constexpr int PLAIN_TERMS = 5;                  // the most that are added without compensation
-constexpr int SHORT_INNER = 3;                  // elements, up to which lanes run across outputs
-constexpr int LIST_SLACK = 128 + lanes<float>;  // see fold_across_outputs
+constexpr int PLAIN_TERMS = 5;  // the most that are added without compensation
+constexpr int SHORT_INNER = 3;  // elements, up to which lanes run across cells
+
+// A table lists the first `run` of a tile's `count` cells, each of which stands for `inner` adjacent ones. Each later
+// run is the same, but lies `step` inputs further on. The table's rows have the cells' corners, and then their widths
+// along each of the axes, from the last index to the first. A row ends in a vector of cells of one element.
+struct Cells {
+    int64_t count, run, step, inner, pitch;
+    int64_t axes, strides[3];
+};
+
+// Makes so many copies of a table's row, and adds a part to each.
+template <class T> void repeat_row(T* row, int64_t length, const int32_t* parts, int64_t copies, T factor) {
+    if (length == 1)
+        std::transform(parts, parts + copies, row, [=, first = *row](T part) { return first + part * factor; });
+    else
+        while (copies--)
+            std::transform(row, row + length, row + copies * length,
+                           [part = parts[copies] * factor](T one) { return one + part; });
+}
+
+// Calls body(number of the first cell, its input) for each run. The last overlaps the one before it.
+template <class Body> INLINE void for_each_run(const Cells& cells, Body body) {
+    const int64_t run = cells.run, step = cells.step, last = cells.count - run, last_input = last * step / run;
+    for (int64_t next = 0, input = 0; next < last + run; next += run, input += step)
+        body(std::min(next, last), std::min(input, last_input));
+}
 
 struct Pass {
-    int64_t outer, length, inner, outputs;
-    int64_t widest;         // the most terms of an output
-    int32_t *first, *last;  // output i joins these, and those between
-    const void* upcoming;   // memory that will be wanted soon, to prefetch meanwhile; or null
+    Cells cells;
+    const int32_t* table;
+    int64_t widest;        // along the first of the axes
+    const char* upcoming;  // memory that will be wanted next, so many bytes of which to ask for with each vector
+    int64_t pace;
+
+    template <class T> INLINE void prefetch_with(size_t result, int vectors) const {
+        for (int64_t i = 0; i < vectors * pace; i += 64) prefetch(upcoming, result / lanes<T> * pace + i);
+    }
 };
 
-// A pass reads values, or with FROM_STATES the fields of accumulators. Those lie so many elements apart.
 template <class T> struct Buffers {
-    T* to;
+    T *to, *places;  // the second is in scratch
     const T* from;
-    int64_t to_pitch, from_pitch;
 };
-
-// A pass hands on the result of most accumulators, but all the fields of a winner.
-template <class A> constexpr int KEPT = same<A, CountedWinner<typename A::Lane>> ? FIELDS<A> : 1;
-
-template <class A, bool FROM_STATES, class Field> INLINE A term_of(Field field) {
-    if constexpr (FROM_STATES) return from_fields<A>(field);
-    else return A::of(field(0));
-}
 
 template <class T> NOT_INLINED void store_first(T* to, Vec<T> v, int count) { Part{0, count}.put(to, v); }
 
 // Stores a vector of results, or as many as there is room for.
 template <class A, class T> INLINE void store_results(Buffers<T> b, int64_t at, A state, int64_t room = lanes<T>) {
-    for (int field = 1; field < KEPT<A>; field++) store(b.to + field * b.to_pitch + at, field_of(state, field));
+    if constexpr (finds_place<A>) store(b.places + at, state.place);
     if (room >= lanes<T>) store(b.to + at, state.result());
     else store_first(b.to + at, state.result(), room);
 }
 
 // Lanes run along `inner`. If that is shorter than a vector, the other lanes are idle.
-template <class A, bool FROM_STATES, class T> void fold_along_inner(const Buffers<T> b, const Pass p) {
+template <class A, class T> void fold_along_inner(const Buffers<T> b, const Pass p) {
     constexpr int L = lanes<T>;
-    const int64_t end = p.outer * p.outputs * p.inner, last_vector = std::max<int64_t>(p.inner - L, 0);
-    for (int64_t row = 0, at = 0; row < p.outer; row++) {
-        for (int64_t output = 0; output < p.outputs; output++, at += p.inner) {
-            if (p.upcoming)
-                for (int64_t i = 0; i < p.inner; i += 64 / sizeof(T)) prefetch(p.upcoming, (at + i) * sizeof(T));
-            const int64_t start = (row * p.length + p.first[output]) * p.inner;
-            with_taps<UNROLLED_TERMS>(p.last[output] - p.first[output] + 1, [&](auto terms) INLINED {
-                const auto fold = [&](int64_t offset) INLINED {
-                    const auto term = [&](int64_t step) INLINED {
-                        const T* from = b.from + offset + step;
-                        return term_of<A, FROM_STATES>([&](int f) INLINED { return load(from + f * b.from_pitch); });
+    const Cells c = p.cells;
+    const int64_t end = c.count * c.inner, last_vector = std::max<int64_t>(c.inner - L, 0);
+    for_each_run(c, [&](int64_t first, int64_t input) INLINED {
+        for (int64_t cell = 0, at = first * c.inner; cell < c.run; cell++, at += c.inner) {
+            const auto width = [&](int axis)
+                                   INLINED { return axis < c.axes ? p.table[(1 + axis) * c.pitch + cell] : 1; };
+            const int height = finds_place<A> ? width(1) : 1, depth = finds_place<A> ? width(2) : 1;
+            const T* const corner = b.from + input + p.table[cell];
+            with_taps<UNROLLED_TERMS>(p.table[c.pitch + cell], [&](auto terms) INLINED {
+                const auto fold = [&](auto vectors, int64_t i) INLINED {
+                    A states[vectors];
+                    const auto join_row = [&](const T* from, int64_t place, bool is_first) INLINED {
+                        for (int k = 0; k < terms; k++, from += c.strides[0]) {
+                            unrolled(vectors, [&](int v) INLINED {
+                                const A term = moved(A::of(load(from + v * L)), T(place + k));
+                                states[v] = is_first && k == 0 ? term : states[v].join(term);
+                            });
+                        }
                     };
-                    A state = term(0);
-                    for (int k = 1; k < terms; k++) state = state.join(term(k * p.inner));
-                    return state;
+                    join_row(corner + i, 0, true);
+                    for (int layer = 0, row = 1, place = terms; layer < depth; layer++, row = 0)
+                        for (; row < height; row++, place += terms)
+                            join_row(corner + i + layer * c.strides[2] + row * c.strides[1], place, false);
+                    p.prefetch_with<T>(at + i, vectors);
+                    unrolled(vectors, [&](int v) INLINED {
+                        if (v % 2 == 0) prefetch(b.to + at + i + v * L, 1024);
+                        store_results(b, at + i + v * L, states[v], vectors > 1 ? L : end - at - i);
+                    });
                 };
                 int64_t i = 0;
-                for (; i + 4 * L <= p.inner; i += 4 * L) {
-                    prefetch(b.to + at + i, 1024);
-                    prefetch(b.to + at + i, 1088);
-                    unrolled(4, [&](int v) INLINED { store_results(b, at + i + v * L, fold(start + i + v * L)); });
-                }
-                for (; i < p.inner; i += L) {
-                    const int64_t next = std::min(i, last_vector);  // which overlaps the one before
-                    store_results(b, at + next, fold(start + next), end - at - next);
-                }
+                for (; i + 4 * L <= c.inner; i += 4 * L) fold(Constant<4>{}, i);
+                for (; i < c.inner; i += L) fold(Constant<1>{}, std::min(i, last_vector));  // the last overlaps
             });
         }
-    }
+    });
 }
 
 // Shuffles are quick only within 16 bytes.
@@ -90,16 +115,16 @@ template <bool HIGH, class V, size_t... I> INLINE V zip(V a, V b, std::index_seq
 #endif
 }
 
-// Reads `quad` adjacent elements for each lane, from its offset(lane) on. Column i has the i-th of each.
-template <class T, class Offset> INLINE void load_columns(Vec<T> (&columns)[quad<T>], const T* from, Offset offset) {
+// Reads `quad` adjacent elements for each lane, from its offset on. Column i has the i-th of each.
+template <class T> INLINE void load_columns(Vec<T> (&columns)[quad<T>], const T* from, const int32_t* offsets) {
     constexpr int Q = quad<T>;
     constexpr auto all = std::make_index_sequence<lanes<T>>{};
     unrolled(Q, [&](int i) INLINED {
 #ifdef FASTNN_AVX2
-        const auto low = (__m128)load<T, Q>(from + offset(i)), high = (__m128)load<T, Q>(from + offset(Q + i));
+        const auto low = (__m128)load<T, Q>(from + offsets[i]), high = (__m128)load<T, Q>(from + offsets[Q + i]);
         columns[i] = (Vec<T>)_mm256_insertf128_ps(_mm256_castps128_ps256(low), high, 1);
 #else
-        columns[i] = load(from + offset(i));
+        columns[i] = load(from + offsets[i]);
 #endif
     });
     unrolled(Q / 2, [&](int) INLINED {
@@ -112,72 +137,73 @@ template <class T, class Offset> INLINE void load_columns(Vec<T> (&columns)[quad
     });
 }
 
-template <class A, class M> INLINE A only_where(M mask, A term) {
-    return from_fields<A>([&](int f) INLINED { return select(mask, field_of(term, f), field_of(A::identity(), f)); });
-}
-
-// For a very short `inner`, where the lanes take neighbouring outputs. One read gives READ terms of each.
-template <class A, bool FROM_STATES, int INNER, class T> void fold_across_outputs(const Buffers<T> b, const Pass p) {
-    constexpr int L = lanes<T>, READ = (quad<T> - 1) / INNER + 1;
-    const int length = p.length * INNER, outputs = p.outputs * INNER;
-    // The lists grow to have an offset for each lane. To fill the lanes, they cover several rows if those are short.
-    const int rows = std::clamp<int64_t>((LIST_SLACK - L) / outputs, 1, p.outer), count = rows * outputs;
-    for (int32_t* list : {p.first, p.last}) {
-        for (int output = p.outputs - 1; output >= 0 && INNER > 1; output--)
-            for (int i = INNER - 1; i >= 0; i--) list[output * INNER + i] = list[output] * INNER + i;
-        for (int i = outputs; i < count + L; i++) list[i] = i < count ? list[i - outputs] + length : 0;
-    }
-
-    const void* upcoming = p.upcoming ? p.upcoming : b.to;
+// For a very short `inner`, where the lanes take neighbouring cells. With a STRIDE below 4, a read gives several terms.
+template <class A, int STRIDE, class T> void fold_across_cells(const Buffers<T> b, const Pass p) {
+    using Count = Either<sizeof(T) == 4, float, double>;  // GCC would make integer constants anew for each vector
+    constexpr int READ = (quad<T> - 1) / STRIDE + 1;
+    const Cells c = p.cells;
+    const Vec<T> neutral = field_of(A::identity(), 0);
     with_taps<UNROLLED_TERMS>(p.widest, [&](auto terms) INLINED {
         const bool are_few = terms <= UNROLLED_TERMS;
-        const auto fold = [&](int64_t start, const int32_t* first, const int32_t* last) INLINED {
-            const auto last_step = load_as<Int<T>>(last) - load_as<Int<T>>(first);
-            A state = A::identity();
-            for (int k = 0; are_few ? k < terms : any(last_step >= k * INNER); k += READ) {
-                // A lane that runs out of terms must not read far beyond its last.
-                const auto offset = [&](int lane) INLINED {
-                    return are_few ? first[lane] + k * INNER : std::min(first[lane] + k * INNER, last[lane]);
-                };
-                Vec<T> columns[KEPT<A>][quad<T>];
-                unrolled(FROM_STATES ? KEPT<A> : 1,
-                         [&](int f) INLINED { load_columns(columns[f], b.from + f * b.from_pitch + start, offset); });
-                unrolled(are_few ? std::min<int>(READ, terms - k) : READ, [&](int j) INLINED {
-                    const A term = term_of<A, FROM_STATES>([&](int f) INLINED { return columns[f][j * INNER]; });
-                    state = k + j == 0 ? term : state.join(only_where(last_step >= (k + j) * INNER, term));
-                });
+        const auto fold = [&](const T* from, const int32_t* table) INLINED {
+            const auto widths = [&](int axis) INLINED { return load_as<Count>(table + (1 + axis) * c.pitch); };
+            const Vec<Count> width = widths(0);
+            const auto fold_row = [&](const T* row) INLINED {
+                A state = A::identity();
+                for (int k = 0; are_few ? k < terms : any(width > Count(k)); k += READ) {
+                    Vec<T> columns[quad<T>];
+                    load_columns(columns, row + k * c.strides[0], table);
+                    unrolled(are_few ? std::min<int>(READ, terms - k) : READ, [&](int j) INLINED {
+                        const A term = A::of(select(width > Count(k + j), columns[j * STRIDE], neutral));
+                        state = k + j == 0 ? A::of(columns[0]) : state.join(moved(term, T(k + j)));
+                    });
+                }
+                return state;
+            };
+            A state = fold_row(from);
+            if constexpr (finds_place<A>) {
+                if (c.axes == 1) return state;
+                Vec<Count> layers = c.axes == 3 ? widths(2) : splat<Count>(1), rows = widths(1) - 1;  // that are left
+                Vec<T> place{};
+                for (const T* row = from + c.strides[1];; row = from += c.strides[2]) {
+                    for (; any(rows > 0); rows -= 1, row += c.strides[1]) {
+                        place += rows > 0 ? cast<T>(width) : Vec<T>{};
+                        const A next = moved(fold_row(row), place);
+                        state = state.join({select(rows > 0, next.value, neutral), next.place});
+                    }
+                    if (c.axes == 2 || !any((layers -= 1) > 0)) break;
+                    rows = layers > 0 ? widths(1) : Vec<Count>{};
+                }
             }
             return state;
         };
-        for (int64_t next = 0; next < p.outer; next += rows) {
-            const int64_t row = std::min(next, p.outer - rows);  // the last rows overlap those before them
-            for (int64_t i = 0, at = row * outputs; i < count; i += L, at += L) {
-                prefetch(upcoming, 2 * at * sizeof(T));
-                store_results(b, at, fold(row * length, p.first + i, p.last + i), p.outer * outputs - at);
+        for_each_run(c, [&](int64_t first, int64_t input) INLINED {
+            for (int64_t i = 0, at = first; i < c.run; i += lanes<T>, at += lanes<T>) {
+                p.prefetch_with<T>(at, 1);
+                store_results(b, at, fold(b.from + input, p.table + i), c.count - at);
             }
-        }
+        });
     });
 }
 
-// If `inner` is shorter than a vector, this reads up to two vectors beyond the tile.
-template <class A, bool FROM_STATES = false, class T> void fold_cells(const Buffers<T>& b, const Pass& p) {
-    constexpr int SHORT = std::min(lanes<T> / 2, SHORT_INNER);
-    if (p.inner > SHORT || p.outer * p.outputs == 1) fold_along_inner<A, FROM_STATES>(b, p);
-    else with_constant<SHORT>(p.inner, [&](auto inner) { fold_across_outputs<A, FROM_STATES, inner.value>(b, p); });
+// If `inner` is shorter than a vector, this reads up to the largest cell and a vector beyond the tile.
+template <class A, class T> void fold_cells(const Buffers<T>& b, const Pass& p) {
+    constexpr int FAR = std::min(quad<T>, SHORT_INNER + finds_place<A>);
+    if (p.cells.inner > 1 || p.cells.count == 1) fold_along_inner<A>(b, p);
+    else with_constant<FAR>(p.cells.strides[0], [&](auto stride) { fold_across_cells<A, stride.value>(b, p); });
 }
 
 template <class T> void pool_maxima(T* to, const T* from, const Pass& p) {
-    fold_cells<Extreme<T, true>>(Buffers<T>{to, from}, p);
+    fold_cells<Extreme<T, true>>(Buffers<T>{to, nullptr, from}, p);
 }
 
 template <class T> void pool_sums(T* to, const T* from, const Pass& p) {
-    if (p.widest > PLAIN_TERMS) fold_cells<Compensated<T>>(Buffers<T>{to, from}, p);
-    else fold_cells<Sum<T>>(Buffers<T>{to, from}, p);
+    if (p.widest > PLAIN_TERMS) fold_cells<Compensated<T>>(Buffers<T>{to, nullptr, from}, p);
+    else fold_cells<Sum<T>>(Buffers<T>{to, nullptr, from}, p);
 }
 
-template <class T> void pool_winners(T* to, int64_t to_pitch, const T* from, int64_t from_pitch, const Pass& p) {
-    if (from_pitch) fold_cells<CountedWinner<T>, true>(Buffers<T>{to, from, to_pitch, from_pitch}, p);
-    else fold_cells<CountedWinner<T>>(Buffers<T>{to, from, to_pitch}, p);
+template <class T> void pool_winners(T* to, T* places, const T* from, const Pass& p) {
+    fold_cells<Winner<T>>(Buffers<T>{to, places, from}, p);
 }
 
 }  // namespace fastnn

@@ -1,7 +1,8 @@
 // Taking gradients to the winners. Those are places in their own cells, held in floats, where none can wrap round.
 #pragma once
 
-#include "elements.hpp"
+#include "elementwise.hpp"
+#include "pool_rows.hpp"
 
 namespace fastnn {
 
@@ -10,19 +11,19 @@ struct Line {
     const int64_t* boundaries;  // from the first of those cells
     int64_t start, end, length, overlap, inner;
     int holders;
-    int64_t offsets[4], rows[4];  // where each of those lines starts, and which row of its cells this one is
+    int64_t offsets[2], rows[2];  // where each of those lines starts, and which row of its cells this one is
 };
 
 // Each element adds the gradients of the cells that it has won. Needs an `inner` of a vector or more.
 template <class T> void gather_line(T* to, const T* places, const T* grads, const Line line) {
     constexpr int L = lanes<T>;
     const int64_t inner = line.inner, *const boundaries = line.boundaries;
-    with_taps<2>(line.holders, [&](auto holders) INLINED {
+    with_constant<2>(line.holders, [&](auto holders) INLINED {
         for (int64_t position = line.start, cell = 0; position < line.end; position++, to += inner) {
             cell += boundaries[cell + 1] == position;
             const auto fill = [&](int sides) INLINED {
-                int64_t starts[8];
-                Vec<T> own[8];
+                int64_t starts[4];
+                Vec<T> own[4];
                 for (int k = 0; k < holders * sides; k++) {
                     const int64_t next = cell + 1 - sides + k % sides, first = boundaries[next];
                     const int64_t width = std::min(boundaries[next + 1] + line.overlap, line.length) - first;
@@ -36,7 +37,11 @@ template <class T> void gather_line(T* to, const T* places, const T* grads, cons
                     store(to + i, total);
                 };
                 int64_t i = 0;
-                for (; i + 2 * L <= inner; i += 2 * L) prefetch(to + i, 2048), put(i), put(i + L);
+                for (; i + 2 * L <= inner; i += 2 * L) {
+                    prefetch(to + i, 2048);
+                    prefetch(grads + starts[holders * sides - 1] + i, 2048);
+                    put(i), put(i + L);
+                }
                 for (; i < inner; i += L) put(std::min(i, inner - L));  // the last overlaps the one before
             };
             if (line.overlap && cell && boundaries[cell] == position) fill(2);
@@ -45,22 +50,16 @@ template <class T> void gather_line(T* to, const T* places, const T* grads, cons
     });
 }
 
-// The first `run` of some cells. Each later run of as many is the same, but lies `step` positions further on.
-struct CellTable {
-    int64_t run, pitch;  // of its rows: the cells' corners, and then their widths from the last index to the first
-    int64_t step, axes, strides[3];
-};
-
 // Where the winners lie among `size` positions from `start` on; -1 if elsewhere, or beyond their cells.
 // The places and the offsets have a vector of slack.
 template <class T>
-void locate_winners(int32_t* offsets, const T* places, int64_t count, const T* table, const CellTable t, int64_t start,
-                    int64_t size, const void* upcoming) {
+void locate_winners(int32_t* offsets, const T* places, const T* table, const Cells t, int64_t start, int64_t size,
+                    const void* upcoming) {
     with_constant<3>(t.axes, [&](auto axes) INLINED {
-        for (int64_t first = 0; first < count; first += t.run, start -= t.step) {
-            for (int64_t i = 0, end = std::min(t.run, count - first); i < end; i += lanes<T>) {
+        for_each_run(t, [&](int64_t first, int64_t input) INLINED {
+            for (int64_t i = 0; i < t.run; i += lanes<T>) {
                 const auto row = [&](int number) INLINED { return load(table + number * t.pitch + i); };
-                Vec<T> place = load(places + first + i), volume = row(1), at = row(0) - T(start);
+                Vec<T> place = load(places + first + i), volume = row(1), at = row(0) + T(input - start);
                 unrolled(axes - 1, [&](int axis) INLINED { volume *= row(2 + axis); });
                 const auto is_in_cell = (place >= 0) & (place < volume);
                 place = (Vec<T>)(is_in_cell & (Mask<T>)place);
@@ -74,7 +73,7 @@ void locate_winners(int32_t* offsets, const T* places, int64_t count, const T* t
                 store(offsets + first + i, cast<int32_t>(select(is_within, at, splat<T>(-1))));
                 prefetch(upcoming, (first + i) * sizeof(T));
             }
-        }
+        });
     });
 }
 
@@ -103,6 +102,55 @@ void scatter(T* totals, uint32_t size, const T* grads, const int32_t* offsets, c
     for (; !numbers && i + 4 <= count; i += 4) unrolled(4, [&](int k) INLINED { add(i + k); });
     for (; i < count; i++) add(numbers ? numbers[i] : i);
     clear(size);
+}
+
+// A bias and a leaky ReLU before the pooling. The values for each channel have a vector of slack.
+struct Activation {
+    int64_t channels, inner;
+    float slope;
+    ElementType type;  // of dx
+    const float* bias;
+    double* sums;
+};
+
+// Takes some of the gradient, from element `offset` on, back through the activation. It is summed as it will be stored.
+inline void rectify(float* dx, const float* x, int64_t offset, int64_t count, const Activation a) {
+    constexpr int HALF = lanes<double>;
+    with_type(a.type, [&](auto element) {
+        using E = decltype(element);
+        if constexpr (is_half<E> || same<E, float>) {
+            const auto apply = [&](auto at, Vec<float> bias) INLINED {
+                E stored[lanes<float>];
+                float rounded[lanes<float>];
+                prefetch(x + at.offset, 2048);
+                store_as(stored, rectified(at(x) + bias, at(dx), a.slope));
+                store(rounded, load_as<float>(stored));
+                at.put(dx, load(rounded));
+                return std::pair{load_as<double>(rounded), load_as<double>(rounded + HALF)};
+            };
+            const int64_t length = a.inner > 1 ? a.inner : a.channels;  // of a plane, or a pixel
+            int64_t channel = offset / a.inner % a.channels, n = std::min(length - offset % length, count);
+            for (; count; dx += n, x += n, count -= n, n = std::min(length, count)) {
+                Doubles totals[2] = {};
+                const Vec<float> bias = splat(a.bias[channel]);
+                if (a.inner > 1) {
+                    for_each_vector<float>(n, [&](auto at) INLINED {
+                        const auto [low, high] = apply(at, bias);
+                        totals[0] = std::exchange(totals[1], totals[0] + (low + high));
+                    });
+                    unrolled(HALF, [&](int lane) INLINED { a.sums[channel] += (totals[0] + totals[1])[lane]; });
+                    channel = channel + 1 < a.channels ? channel + 1 : 0;
+                } else {
+                    for_each_vector<float>(n, [&](auto at) INLINED {
+                        double* const sums = a.sums + channel + at.offset;
+                        const auto [low, high] = apply(at, load(a.bias + channel + at.offset));
+                        store(sums, load(sums) + low), store(sums + HALF, load(sums + HALF) + high);
+                    });
+                    channel = 0;
+                }
+            }
+        }
+    });
 }
 
 }  // namespace fastnn

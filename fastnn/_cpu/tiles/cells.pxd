@@ -18,10 +18,6 @@ cdef struct Grid:
     int index_order[RANK]  # all axes, with the pooled ones in the order that they have in the caller's array
 
 
-cdef inline int64_t cell_start(const Grid* grid, int axis, int64_t cell) noexcept nogil:
-    return grid.boundaries[axis][cell] if grid.boundaries[axis] else cell
-
-
 cdef inline int64_t cell_end(const Grid* grid, int axis, int64_t cell) noexcept nogil:
     return min(grid.boundaries[axis][cell + 1] + grid.overlap, grid.positions.extent[axis])
 
@@ -67,30 +63,28 @@ cdef inline void cells_of(const Grid* grid, Box* to, const Box* positions) noexc
 
 
 cdef inline void list_positions(
-    const Grid* grid, int32_t[::1] first, int32_t[::1] last, int axis, const Box* cells, const Box* positions
+    const Grid* grid, int32_t[::1] first, int32_t[::1] count, int axis, const Box* cells, const Box* positions
 ) noexcept nogil:
-    """For each of the cells, the first and last of the positions that it holds."""
+    """For each of the cells, the first of the positions that it holds, and how many."""
     cdef const int64_t* boundaries = grid.boundaries[axis] + cells.start[axis]
     cdef int32_t start = positions.start[axis], length = positions.extent[axis], overlap = grid.overlap
     cdef int64_t cell
     for cell in range(cells.extent[axis]):
         first[cell] = max(<int32_t>boundaries[cell] - start, 0)
-        last[cell] = min(<int32_t>boundaries[cell + 1] + overlap - start, length) - 1
+        count[cell] = min(<int32_t>boundaries[cell + 1] + overlap - start, length) - first[cell]
 
 
 cdef inline void list_cells(
-    const Grid* grid, int32_t[::1] first, int32_t[::1] last, int axis, const Box* positions, const Box* cells
+    const Grid* grid, int32_t[::1] first, int32_t[::1] count, int axis, const Box* positions, const Box* cells
 ) noexcept nogil:
-    """For each of the positions, the first and last of the cells that hold it."""
+    """For each of the positions, the first of the cells that hold it, and how many."""
     cdef const int64_t* boundaries = grid.boundaries[axis] + cells.start[axis]
     cdef int64_t i, position, cell = 0
     for i in range(positions.extent[axis]):
         position = positions.start[axis] + i
-        if boundaries[cell + 1] <= position:
-            cell += 1
-        first[i] = last[i] = cell
-        if position and boundaries[cell] == position:
-            first[i] -= grid.overlap
+        cell += boundaries[cell + 1] <= position
+        count[i] = 1 + grid.overlap if position > 0 and boundaries[cell] == position else 1
+        first[i] = cell + 1 - count[i]
 
 
 cdef inline int64_t grow_tile(Box* tile, const Grid* grid, bint is_of_cells, bint is_gradient) noexcept:

@@ -25,11 +25,11 @@ cdef class Kernel:
     def __init__(self, make_job):
         self.make_job = make_job
 
-    def run(self, first, second, third=None, fourth=None):
+    def run(self, a, b, c=None, d=None, e=None, f=None, g=None):
         """A method with these parameters is called without a tuple."""
         cdef tuple taken = self.idle, operands
-        cdef PyObject* arrays[4]
-        arrays[:] = [<PyObject*>first, <PyObject*>second, <PyObject*>third, <PyObject*>fourth]
+        cdef PyObject* arrays[7]
+        arrays[:] = [<PyObject*>a, <PyObject*>b, <PyObject*>c, <PyObject*>d, <PyObject*>e, <PyObject*>f, <PyObject*>g]
         self.idle = None
         if taken is None:
             taken = self.make_job()

@@ -5,22 +5,27 @@ cdef extern from "route_rows.hpp" namespace "fastnn" nogil:
         const int64_t* boundaries
         int64_t start, end, length, overlap, inner
         int holders
-        int64_t[4] offsets, rows
-    cdef struct CellTable:
-        int64_t run, pitch, step, axes
-        int64_t[3] strides
+        int64_t[2] offsets, rows
+    cdef struct Activation:
+        int64_t channels, inner
+        float slope
+        ElementType type
+        const float* bias
+        double* sums
+    void rectify(float* dx, const float* x, int64_t offset, int64_t count, Activation activation)
     void gather_line[T](T* to, const T* places, const T* grads, Line line)
-    void locate_winners[T](
-        int32_t* offsets, const T* places, int64_t count, const T* table, CellTable, int64_t start, int64_t size, void*)
+    void locate_winners[T](int32_t* offsets, const T* places, const T* table, Cells, int64_t start, int64_t size, void*)
     void scatter[T](T* totals, int size, const T* grads, const int32_t* offsets, const int32_t* numbers, int64_t count)
 
 # The positions that a tile of cells owns, the cells that hold any of those, and all the positions that those hold.
 cdef struct Routes:
     Box owned, cells, held
+    const Activation* activation  # or null
 
 
-cdef void max_gradient(Pooling job, const Box* tile, real* like, Scratch scratch) noexcept nogil:
+cdef void max_gradient(Pooling job, const Box* tile, Activation* before, real* like, Scratch scratch) noexcept nogil:
     cdef Routes routes
+    routes.activation = before
     positions_of(&job.grid, &routes.owned, tile, True)
     cells_of(&job.grid, &routes.cells, &routes.owned)
     positions_of(&job.grid, &routes.held, &routes.cells, False)
@@ -30,9 +35,8 @@ cdef void max_gradient(Pooling job, const Box* tile, real* like, Scratch scratch
     else:
         places = fetch_box(job.winners, &job.grid.cells, &routes.cells, places, job.place_type, 0)
 
-    cdef int last = tile.rank - 1
-    cdef bint fills_lanes = not job.grid.boundaries[last] and tile.extent[last] * sizeof(real) >= VECTOR_BYTES
-    if fills_lanes and job.grad_type == job.place_type and job.is_in_index_order and not job.has_large_cells:
+    cdef bint has_long_inner = stride_of(tile, job.along) * sizeof(real) >= 4 * VECTOR_BYTES
+    if has_long_inner and job.may_gather and job.grad_type == job.place_type:
         gather_tile(job, &routes, places, scratch)
     elif job.grad_type == FLOAT32:
         scatter_tile(job, &routes, places, <float*>NULL, scratch)
@@ -42,11 +46,20 @@ cdef void max_gradient(Pooling job, const Box* tile, real* like, Scratch scratch
         scatter_tile(job, &routes, places, <uint64_t*>NULL, scratch)
 
 
+cdef void write_run(Pooling job, const Routes* r, int64_t offset, summed[::1] dx, Scratch scratch) noexcept nogil:
+    cdef float[::1] x
+    if summed is float:
+        if r.activation:
+            x = fetch(job.x, offset, take(&scratch, &dx[0], dx.shape[0]), FLOAT32)
+            rectify(&dx[0], &x[0], offset, dx.shape[0], r.activation[0])
+    write(job.out, offset, dx, job.grad_type)
+
+
 cdef void gather_tile(Pooling job, const Routes* r, real[::1] places, Scratch scratch) noexcept nogil:
     """By vectors, a line of the last two axes at a time: each position asks the cells that hold it."""
     cdef real[::1] grads = take(&scratch, &places[0], volume(&r.cells)), totals
     grads = fetch_box(job.grad, &job.grid.cells, &r.cells, grads, job.grad_type, 0)
-    cdef int along = r.owned.rank - 2, axis, holder
+    cdef int along = job.along, down = job.pooled[job.axes - 1], axis, holder
     cdef real[::1] buffer = take(&scratch, &places[0], stride_of(&r.owned, along - 1))
     cdef Line line
     line.boundaries, line.overlap = job.grid.boundaries[along] + r.cells.start[along], job.grid.overlap
@@ -54,7 +67,7 @@ cdef void gather_tile(Pooling job, const Routes* r, real[::1] places, Scratch sc
     line.length, line.inner = job.grid.positions.extent[along], r.owned.extent[along + 1]
 
     cdef Box shape = r.owned, box, holders
-    cdef int64_t number, cell
+    cdef int64_t number, length, run, offset
     for axis in range(along):
         shape.extent[axis] = 1
     for number in range(count_tiles(&r.owned, &shape)):
@@ -63,51 +76,23 @@ cdef void gather_tile(Pooling job, const Routes* r, real[::1] places, Scratch sc
         line.holders = volume_between(&holders, 0, along)
         for holder in range(line.holders):
             line.offsets[holder] = locate(&holders, holder * stride_of(&holders, along - 1), &r.cells)
-            line.rows[holder] = 0
-            for axis in range(along):
-                cell = holders.start[axis] + holder // volume_between(&holders, axis + 1, along) % holders.extent[axis]
-                line.rows[holder] *= cell_width(&job.grid, axis, cell)
-                line.rows[holder] += box.start[axis] - cell_start(&job.grid, axis, cell)
+            line.rows[holder] = box.start[down] - job.grid.boundaries[down][holders.start[down] + holder]
+        if down == along:
+            line.rows[0] = 0
         totals = target_box(job.out, &job.grid.positions, &box, buffer, job.grad_type)
         gather_line(&totals[0], &places[0], &grads[0], line)
-        write_box(job.out, &job.grid.positions, &box, &totals[0], job.grad_type)
-
-
-cdef CellTable list_cell_table(Pooling job, const Routes* r, real[:, ::1] table) noexcept nogil:
-    """Of the first plane, or of a few small ones. Each axis repeats what is listed so far, and adds its own part."""
-    cdef CellTable t
-    cdef int64_t cell, i, extent = 1
-    cdef int axis, row
-    cdef real part
-    for row in range(1 + job.passes):
-        t.run, table[row, 0] = 1, 0
-        for axis in reversed(range(r.cells.rank)):
-            extent, t.step = r.cells.extent[axis], stride_of(&r.held, axis)
-            if axis == 0 and not job.grid.boundaries[0]:
-                extent = min(extent, ceil_div(256, t.run))
-            for cell in reversed(range(extent)):
-                part = 0
-                if row == 0:
-                    part = (cell_start(&job.grid, axis, r.cells.start[axis] + cell) - r.held.start[axis]) * t.step
-                elif axis == job.axis_of_pass[row - 1]:
-                    part = cell_width(&job.grid, axis, r.cells.start[axis] + cell)
-                if t.run == 1:
-                    table[row, cell] = table[row, 0] + part
-                    continue
-                for i in range(t.run):
-                    table[row, cell * t.run + i] = table[row, i] + part
-            t.run *= extent
-    t.pitch, t.step, t.axes = table.shape[1], t.step * extent, job.passes
-    for row in range(job.passes):
-        t.strides[row] = stride_of(&r.held, job.axis_of_pass[row])
-    return t
+        length = run_length(&box, &job.grid.positions)
+        for run in range(totals.shape[0] // length):
+            offset = locate(&box, run * length, &job.grid.positions)
+            write_run(job, r, offset, totals[run * length : (run + 1) * length], scratch)
 
 
 cdef void scatter_tile(Pooling job, const Routes* r, real[::1] places, summed* like, Scratch scratch) noexcept nogil:
     """One cell at a time, into totals for the held positions from `start` on. Large cells need several rounds."""
-    cdef int64_t cells = places.shape[0], pitch = padded_bytes(cells * sizeof(real)) // sizeof(real)
-    cdef real[:, ::1] table = as_rows(take(&scratch, &places[0], 4 * pitch), 1 + job.passes, pitch)
-    cdef CellTable layout = list_cell_table(job, r, table)
+    cdef int64_t cells = places.shape[0]
+    cdef Cells layout
+    layout.axes, layout.inner = job.axes, cells
+    cdef real* table = list_table(job, &layout, job.pooled, &r.cells, &r.held, &places[0], &scratch)
     cdef int32_t[::1] offsets = take(&scratch, <int32_t*>NULL, cells)
     cdef summed[::1] grads = take(&scratch, like, cells)
     grads = fetch_box(job.grad, &job.grid.cells, &r.cells, grads, job.grad_type, 0)
@@ -125,7 +110,7 @@ cdef void scatter_tile(Pooling job, const Routes* r, real[::1] places, summed* l
         at = locate(&r.owned, done, &r.held)
         if at + count > start + size:
             start = at
-            locate_winners(&offsets[0], &places[0], cells, &table[0, 0], layout, start, size, &grads[0])
+            locate_winners(&offsets[0], &places[0], table, layout, start, size, &grads[0])
             scatter(&totals[0], size, &grads[0], &offsets[0], numbers, cells)
-        job.out.write(locate(&r.owned, done, &job.grid.positions), count, &totals[at - start], job.grad_type)
+        write_run(job, r, locate(&r.owned, done, &job.grid.positions), totals[at - start : at - start + count], scratch)
         done += count
