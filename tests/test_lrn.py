@@ -133,6 +133,21 @@ def test_rows_of_every_length(cpu, size):
         check_gradient(fastnn, x[::-1], x, size=size, axis=1, alpha=1.0)
 
 
+@pytest.mark.parametrize("dtype", ["f4", "f2", "f8"])
+@pytest.mark.parametrize(
+    ("shape", "size", "origin"),
+    [((9, 43), n, origin) for n in (3, 4, 7, 10, 15) for origin in (0, -1, 1)]
+    + [((2, 40_001), 9, 0), ((2, 40_001), 6, 2), ((2, 13, 1024), 5, 0), ((2, 13, 1000), 5, 0)],
+)
+def test_each_way_to_join_is_right_and_gives_a_view_the_bits_of_its_copy(cpu, shape, size, origin, dtype):
+    view = random((*shape[:-1], 2 * shape[-1]), dtype)[..., ::2]
+    x, settings = view.copy(), {"size": size, "axis": 1, "origin": origin, "alpha": 1.0}
+    check_forward(fastnn, x, **settings)
+    check_gradient(fastnn, x[::-1], x, **settings)
+    assert_same_bits(fastnn.lrn(view, **settings), fastnn.lrn(x, **settings))
+    assert_same_bits(fastnn.lrn_grad(view, view, **settings), fastnn.lrn_grad(x, x, **settings))
+
+
 @pytest.mark.parametrize("alpha", [1.0, 1e-4])
 @pytest.mark.parametrize("size", [3, 5])
 def test_planes_of_every_shape(cpu, size, alpha):

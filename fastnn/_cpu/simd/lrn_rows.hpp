@@ -46,18 +46,23 @@ template <class T, class S = T> struct LrnLoops : RowLoopsOf<SumOfSquares<T>, S>
 
     template <class Power, class Use>
     NOT_INLINED void for_each_power(const Target& t, const View& source, const Window& w, Power power, Use use) const {
+        constexpr bool IS_ANY = same<Power, AnyPower<Real>>;
         const Lrn<Real> lrn = constants;
         const Real ordinary = lrn.bias < lrn.lowest ? -1 : lrn.highest;  // norms that sum to no more need no mending
         bool is_too_low = false;
         Base::template for_each_window<2>(t, source, w, [&](auto& squares, auto& rows, auto at) INLINED {
             constexpr int N = sizeof squares / sizeof squares[0];
             Vec<T> norms[N], powers[N];
-            unrolled(N, [&](int v) INLINED { norms[v] = lrn.norm(squares[v].sum), powers[v] = power(norms[v]); });
+            unrolled(N, [&](int v) INLINED {
+                norms[v] = lrn.norm(squares[v].sum), powers[v] = power(norms[v]);
+                // The build has GCC interleave the vectors' chains, which for short ones only spills registers.
+                if (same<T, float> && !IS_ANY) asm volatile("");
+            });
             if constexpr (!same<T, Extended>) {
                 Vec<T> total = norms[0];
                 unrolled(N - 1, [&](int v) INLINED { total += norms[v + 1]; });
                 if (__builtin_expect(any(~(total <= ordinary)), false))
-                    unrolled(N, [&](int v) INLINED { is_too_low |= mend(norms[v], powers[v], t.is_marking); });
+                    is_too_low |= mend<IS_ANY>(norms, powers, t.is_marking);
             }
             use(lrn, norms, powers, rows, at);
         });
@@ -65,15 +70,24 @@ template <class T, class S = T> struct LrnLoops : RowLoopsOf<SumOfSquares<T>, S>
     }
 
     // For the lanes that the quick powers do not serve; no other changes. Returns whether a norm is too low to trust.
-    INLINE bool mend(Vec<Real>& norm, Vec<Real>& power, bool is_marking) const {
-        const Mask<Real> is_low = norm < constants.lowest, is_high = norm * excess == Real(INFINITY);
-        const Mask<Real> is_nan = (norm != norm) & (splat(constants.beta) != 0);
-        const bool is_too_low = any(is_low & ((norm != 0) | (splat(constants.bias) != 0)));
-        power = is_high ? splat(of_infinity) : is_low ? Vec<Real>{} : power;
-        // When marking, an infinite or a zero norm may not be a true one.
-        power = nan_where(is_marking ? is_nan | is_low | is_high : is_nan, power);
-        norm = bound<true>(splat(constants.lowest), norm);  // which can be divided by
-        return is_too_low;
+    // When marking, an infinite or a zero norm may not be a true one.
+    template <bool LOSES_NAN, int N>
+    INLINE bool mend(Vec<Real> (&norms)[N], Vec<Real> (&powers)[N], bool is_marking) const {
+        const Vec<Real> of_high = splat<Real>(is_marking ? NAN : of_infinity);
+        const Mask<Real> spreads_nan = splat(constants.beta) != 0, has_bias = splat(constants.bias) != 0;
+        unrolled(N, [&](int v) INLINED {
+            if (LOSES_NAN) powers[v] = nan_where((norms[v] != norms[v]) & spreads_nan, powers[v]);
+            powers[v] = norms[v] * excess == Real(INFINITY) ? of_high : powers[v];
+        });
+        if (constants.bias >= constants.lowest) return false;
+        Mask<Real> too_low{};
+        unrolled(N, [&](int v) INLINED {
+            const Mask<Real> is_low = norms[v] < constants.lowest;
+            too_low |= is_low & ((norms[v] != 0) | has_bias);
+            powers[v] = is_low ? splat<Real>(is_marking ? NAN : 0) : powers[v];
+            norms[v] = bound<true>(splat(constants.lowest), norms[v]);  // which can be divided by
+        });
+        return any(too_low);
     }
 
     void compute_windows(const Target& t, const View& source, const Window& w) const override {

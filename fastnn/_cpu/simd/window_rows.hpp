@@ -58,7 +58,9 @@ struct RowLoops {
 // A is the accumulator, and S the type of the elements in the arrays' tiles. An operation overrides `compute_windows`.
 template <class A, class S = typename A::Lane> struct RowLoopsOf : RowLoops {
     using T = typename A::Lane;
-    static constexpr int L = lanes<T>, GROUP = L > 1 ? 4 : 1;  // vectors that are worked on together
+    static constexpr int L = lanes<T>, GROUP = L > 1 ? 4 : 1;                 // vectors that are worked on together
+    static constexpr int BLOCK = 16 / sizeof(T), BLOCKS = L / BLOCK;          // the lanes in 16 bytes
+    static constexpr int MOST_SHIFTED = L > 1 ? std::min(2 * L + 1, 15) : 0;  // taps, which three vectors hold
     struct Row {
         T *to, *own;
         S *x, *grad, *out;
@@ -125,6 +127,8 @@ template <class A, class S = typename A::Lane> struct RowLoopsOf : RowLoops {
         const auto [lines, positions, length] = longest_rows(t, source, w.taps == 1);
         const i64 step = source.position_step, field_step = source.field_step;
         const i64 pace = t.x.position_step == length ? STACK * L : 0;  // at which a stack's prefetches cover its rows
+        // Rows that are whole pages apart share their places in the first-level cache, which has too few for a stack's.
+        const bool may_stack = L > 1 && w.taps >= 3 && length * sizeof(T) % 4096 != 0;
         const bool is_joined = w.taps == 1 && !w.of_elements;
         for (i64 line = 0; line < lines; line++)
             for (i64 position = 0; position < positions; position++) {
@@ -156,7 +160,7 @@ template <class A, class S = typename A::Lane> struct RowLoopsOf : RowLoops {
                     use(states, rows, at);
                 };
                 const bool is_inside = w.first + position >= 0 && first + w.taps + STACK - 1 <= source.positions;
-                if (L > 1 && taps >= 3 && is_inside && position + STACK <= positions) {
+                if (may_stack && is_inside && position + STACK <= positions) {
                     unrolled(STACK, [&](int v) INLINED { rows[v] = row_of(t, line, position + v, 0); });
                     for (i64 i = 0; i < length; i += L)
                         compute(Constant<STACK>{}, std::true_type{}, Whole{std::min(i, length - L)});
@@ -164,12 +168,12 @@ template <class A, class S = typename A::Lane> struct RowLoopsOf : RowLoops {
                     continue;
                 }
                 const std::false_type in_row;
+                const Constant<1> one;
                 unrolled(GROUP, [&](int v) INLINED { rows[v] = row_of(t, line, position, v * L); });
                 i64 i = 0;
                 for (; i + GROUP * L <= length; i += GROUP * L) compute(Constant<GROUP>{}, in_row, Whole{i});
-                if (L > 1 && length < L) compute(Constant<1>{}, in_row, Part{0, int(length)});
-                else
-                    for (; i < length; i += L) compute(Constant<1>{}, in_row, Whole{std::min(i, length - L)});
+                for (; length >= L && i < length; i += L) compute(one, in_row, Whole{std::min(i, length - L)});
+                if (L > 1 && length < L) compute(one, in_row, Part{0, int(length)});
             }
     }
 
@@ -273,15 +277,15 @@ template <class A, class S = typename A::Lane> struct RowLoopsOf : RowLoops {
     }
 
     // The window round each position of a line. A vector is read once, and its two neighbours' lanes are shifted in.
-    static constexpr int MOST_SHIFTED = L > 1 ? std::min(2 * L + 1, 15) : 0;
     static NOT_INLINED void join_shifted(View& joined, const View& strip, const View& source, const Window& w) {
-        const bool is_strided = source.position_step != 1;
-        if (is_strided) copy(strip, source, w.of_elements, STORE);
+        // A part of a vector of halves is slow to read.
+        const bool is_copied = source.position_step != 1 || (is_half<S> && w.of_elements && source.positions % L);
+        if (is_copied) copy(strip, source, w.of_elements, STORE);
         joined.line_step = source.positions;
         if constexpr (L > 1)
             with_constant<MOST_SHIFTED, 3>(w.taps, [&](auto taps) INLINED {
-                if (w.of_elements && !is_strided) join_lines<taps>(joined, source, true);
-                else join_lines<taps>(joined, is_strided ? strip : source, false);
+                if (w.of_elements && !is_copied) join_lines<taps>(joined, source, true);
+                else join_lines<taps>(joined, is_copied ? strip : source, false);
             });
         joined.start += w.first + w.taps / 2;
     }
@@ -294,29 +298,36 @@ template <class A, class S = typename A::Lane> struct RowLoopsOf : RowLoops {
         for (i64 line = 0; line < source.lines; line++) {
             const auto terms = [&](auto at) INLINED { return term(at, source, line, 0, of_elements); };
             const A last = rest.count ? only(in_rest, terms(rest)) : none;
-            A before = none, own = whole ? terms(Whole{0}) : last;
-            Whole at{0};
-            const auto advance = [&](A after) INLINED {
-                write(at, joined.row<T>(line, 0), joined.field_step, join_around<TAPS>(before, own, after));
-                before = own, own = after, at.offset += L;
+            A from[2 * BLOCKS + 1];  // the vectors that start at each block, from a vector before to a vector after
+            const auto shift_in = [&](A next) INLINED {
+                unrolled(BLOCKS + 1, [&](int b) INLINED { from[b] = from[b + BLOCKS]; });
+                unrolled(BLOCKS, [&](int b) INLINED {
+                    from[BLOCKS + b + 1] = shifted<L>(from[BLOCKS], next, (b + 1) * BLOCK);
+                });
             };
+            unrolled(2 * BLOCKS + 1, [&](int b) INLINED { from[b] = none; });
+            shift_in(whole ? terms(Whole{0}) : last);
+            Whole at{0};
+            const auto advance = [&](A next) INLINED {
+                shift_in(next);
+                write(at, joined.row<T>(line, 0), joined.field_step, join_around<TAPS>(from));
+                at.offset += L;
+            };
+#pragma GCC unroll 2
             while (at.offset < whole - L) advance(terms(Whole{at.offset + L}));
-            for (A after = whole ? last : none; at.offset < source.positions; after = none) advance(after);
+            for (A next = whole ? last : none; at.offset < source.positions; next = none) advance(next);
         }
     }
 
-    // Shifts are cheap by whole blocks of 16 bytes, and within them. So taps that are whole blocks apart are joined
-    // first, and share a shift of the second kind.
-    template <int TAPS> static INLINE A join_around(A before, A own, A after) {
-        constexpr int BLOCK = 16 / sizeof(T), FIRST = L - TAPS / 2;
-        const A vectors[] = {before, own, after, after, after};
-        const auto from = [&](int i) INLINED { return shifted<L>(vectors[i / L], vectors[i / L + 1], i % L); };
+    // Shifts are cheap by whole blocks, and within them. So taps that are whole blocks apart are joined first, and
+    // share a shift of the second kind.
+    template <int TAPS> static INLINE A join_around(const A* from) {
         A halves[2];
         unrolled(std::min(BLOCK, TAPS), [&](int k) INLINED {
-            const int within = (FIRST + k) % BLOCK, start = FIRST + k - within;
-            A low = from(start), high = from(start + BLOCK);
-            for (int more = BLOCK; k + more < TAPS; more += BLOCK)
-                low = low.join(from(start + more)), high = high.join(from(start + more + BLOCK));
+            const int lane = L - TAPS / 2 + k, within = lane % BLOCK;
+            const A *lows = from + lane / BLOCK, *highs = lows + (within > 0);
+            A low = lows[0], high = highs[0];
+            for (int b = 1; k + b * BLOCK < TAPS; b++) low = low.join(lows[b]), high = high.join(highs[b]);
             const A some = shifted<BLOCK>(low, high, within);
             halves[k % 2] = k < 2 ? some : halves[k % 2].join(some);
         });
@@ -382,7 +393,7 @@ template <class A, class S = typename A::Lane> struct RowLoopsOf : RowLoops {
         copy_short(whole, row + at.offset, at.count * sizeof(S));
         return load_as<T>(whole);
     }
-    // All are computed before any is stored: a load could not pass a store, so each would wait for the one before.
+    // Stores a group's results. All are computed first: a load could not pass a store, so each would wait for the last.
     template <class Each, int N, class At, class Result>
     static INLINE void finish(Each (&)[N], const Row* rows, At at, Result result) {
         Vec<T> results[N];
