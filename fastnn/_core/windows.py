@@ -32,12 +32,15 @@ class Tiling(NamedTuple):
     passes: tuple[Pass, ...]
 
 
-def tilings(axes: Axes, rounds: int, row: int, least: int, table_room: int) -> Iterator[Tiling]:
+def tilings(axes: Axes, rounds: int, row: int, least: int, table_room: int, swapped: int = 0) -> Iterator[Tiling]:
     """From the quickest to the leanest, for a device to take the first that fits.
 
     The first few have `row` adjacent elements and `least` in all. `table_room` is in elements, for all tables together.
+    The passes go from the first axis to the last, but the last two change places if their halos are at most `swapped`.
     """
     passes = [(axis, before, after) for axis, (_, before, after) in enumerate(axes) if before or after]
+    if all(before + after <= swapped for _, before, after in passes[-2:]):
+        passes[-2:] = reversed(passes[-2:])
     passes = passes or [(len(axes) - 1, 0, 0)]
     passes += [(axis, after, before) for axis, before, after in passes] * (rounds - 1)
     lengths = [length for length, _, _ in axes]

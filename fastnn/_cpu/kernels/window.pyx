@@ -55,6 +55,7 @@ cdef extern from "lrn_rows.hpp" namespace "fastnn":
 
 LEAST_TILE = 16384  # elements, which make up for a tile's thousand cycles of bookkeeping
 ROW = {1: 4096, 2: 2048}  # side by side in a tile, by its rounds: a gradient must leave room for an epilogue
+SWAPPED_HALO = 14  # up to which a box ends with a pass across rows, whose loop takes the step along
 SCRATCH_BYTES = 5900 << 10  # for each thread, so that the promised bound allows two
 TABLE_BYTES = 3 << 20  # plus a 50th of the input
 
@@ -95,7 +96,7 @@ cdef WindowJob lrn_job(plan, Operand x, Operand grad, Operand out):
 
 cdef inline Span take(int64_t* used, int64_t length) noexcept:
     cdef Span buffer = Span(used[0], used[0] + length)
-    used[0] += round_up(length, 16)
+    used[0] += round_up(length, 16) + 16  # a row's last vector may overshoot
     return buffer
 
 
@@ -128,7 +129,7 @@ cdef class WindowJob(Job):
         size, state_bytes = prod([length for length, _, _ in axes]), self.own_loops.fields * size_of(precision)
         table_room = (TABLE_BYTES + size * x.itemsize // 50) // state_bytes
         rounds = 1 if grad is None else 2
-        candidates = tilings(axes, rounds, ROW[rounds], LEAST_TILE, table_room)
+        candidates = tilings(axes, rounds, ROW[rounds], LEAST_TILE, table_room, SWAPPED_HALO)
         if wider is not None and wider.ample:
             candidates = wider.ample
         is_first = True
@@ -144,7 +145,7 @@ cdef class WindowJob(Job):
         for axis, extent in enumerate(tiling.tile):
             self.whole.extent[axis], self.tile.extent[axis] = axes[axis][0], extent
         # No tile of a half type is buffered, so each must be a slice of a dense array.
-        are_slices = len(axes) <= 2 or (len(axes) == 3 and self.passes[0].axis > 0)
+        are_slices = len(axes) <= 2 or (len(axes) == 3 and not any(axes[0][1:]))
         are_alike = x.type == out.type and (grad is None or grad.type == x.type)
         self.may_read_halves = self.own_loops.of_halves != NULL and are_slices and are_alike
 

@@ -90,6 +90,7 @@ template <class A, class S = typename A::Lane> struct RowLoopsOf : RowLoops {
         const bool has_centres = centre >= 0 && centre + positions <= source.positions;
         const bool shifts = source.columns == 1 && w.taps >= 3 && w.taps <= MOST_SHIFTED && has_centres;
         const bool pads = !is_short && !shifts;
+        const bool stores_at_once = t.step == STORE && shifts && !is_short && positions == source.positions;
         const i64 held = pads ? positions + w.taps - 1 : source.positions, unit = pads ? L : 1;
         const i64 band = std::min(source.columns, std::max<i64>(STRIP / held / STRIP_COLUMNS, 1) * STRIP_COLUMNS);
         const i64 pitch = (held * band + unit - 1) / unit * unit, batch = std::max<i64>(STRIP / pitch, 1);
@@ -106,11 +107,12 @@ template <class A, class S = typename A::Lane> struct RowLoopsOf : RowLoops {
                 const i64 start = NARROW + (pads ? w.first * width % L : 0);  // a line's own terms start a vector
                 const View strip{strips.data, start, lines, held, width, step, pitch, width};
                 View joined{strips.data, strips.line_step, lines, positions, width, step, positions * width, width};
+                if (stores_at_once) joined = target.to;
                 if (is_short) join_short_lines(joined, strip, part, w);
                 else if (shifts) join_shifted(joined, strip, part, w);
                 else join_padded(joined, strip, part, w, strips.row<T>(2, 0));
                 if (t.step >= BETWEEN_ROUNDS) compute_windows(target, joined, {0, 1, false});
-                else copy(target.to, joined, false, t.step);
+                else if (!stores_at_once) copy(target.to, joined, false, t.step);
             }
     }
 
@@ -124,11 +126,13 @@ template <class A, class S = typename A::Lane> struct RowLoopsOf : RowLoops {
     // are at(rows[v].x). A row's last vector starts early, to end with the row. So many ARRAYS are prefetched.
     template <int ARRAYS, class Use>
     static INLINE void for_each_window(const Target& t, const View& source, const Window w, Use use) {
-        const auto [lines, positions, length] = longest_rows(t, source, w.taps == 1);
+        const auto [lines, positions, columns] = longest_rows(t, source, w.taps == 1);
         const i64 step = source.position_step, field_step = source.field_step;
-        const i64 pace = t.x.position_step == length ? STACK * L : 0;  // at which a stack's prefetches cover its rows
-        // Rows that are whole pages apart share their places in the first-level cache, which has too few for a stack's.
-        const bool may_stack = L > 1 && w.taps >= 3 && length * sizeof(T) % 4096 != 0;
+        const i64 pace = t.x.position_step == columns ? STACK * L : 0;  // at which a stack's prefetches cover its rows
+        // A stack does not pay for few taps across short rows, which are rather taken as one long row. And rows that
+        // are whole pages apart share their places in the first-level cache, which has too few for a stack.
+        const bool may_stack = L > 1 && w.taps >= (columns < 128 ? 6 : 3) && columns * sizeof(T) % 4096 != 0;
+        const bool may_merge = longest_rows(t, source, true)[1] == 1;
         const bool is_joined = w.taps == 1 && !w.of_elements;
         for (i64 line = 0; line < lines; line++)
             for (i64 position = 0; position < positions; position++) {
@@ -159,14 +163,17 @@ template <class A, class S = typename A::Lane> struct RowLoopsOf : RowLoops {
                     });
                     use(states, rows, at);
                 };
-                const bool is_inside = w.first + position >= 0 && first + w.taps + STACK - 1 <= source.positions;
-                if (may_stack && is_inside && position + STACK <= positions) {
+                // So many windows from this one on have all their taps.
+                const i64 uncut =
+                    taps < w.taps ? 0 : std::min(positions, source.positions - w.first - taps + 1) - position;
+                if (may_stack && uncut >= STACK) {
                     unrolled(STACK, [&](int v) INLINED { rows[v] = row_of(t, line, position + v, 0); });
-                    for (i64 i = 0; i < length; i += L)
-                        compute(Constant<STACK>{}, std::true_type{}, Whole{std::min(i, length - L)});
+                    for (i64 i = 0; i < columns; i += L)
+                        compute(Constant<STACK>{}, std::true_type{}, Whole{std::min(i, columns - L)});
                     position += STACK - 1;
                     continue;
                 }
+                const i64 merged = may_merge && uncut ? uncut : 1, length = merged * columns;
                 const std::false_type in_row;
                 const Constant<1> one;
                 unrolled(GROUP, [&](int v) INLINED { rows[v] = row_of(t, line, position, v * L); });
@@ -174,6 +181,7 @@ template <class A, class S = typename A::Lane> struct RowLoopsOf : RowLoops {
                 for (; i + GROUP * L <= length; i += GROUP * L) compute(Constant<GROUP>{}, in_row, Whole{i});
                 for (; length >= L && i < length; i += L) compute(one, in_row, Whole{std::min(i, length - L)});
                 if (L > 1 && length < L) compute(one, in_row, Part{0, int(length)});
+                position += merged - 1;
             }
     }
 
