@@ -1,7 +1,7 @@
 """The pool engine: an accumulator over cells, and the gradients' way back. A task is one tile.
 
-Pooling is separable, so a tile takes one pass for each pooled axis, in cache. The average's gradient is the same with
-cells and positions swapped. Winners are found in one pass over all axes, and the maximum's gradient goes to those.
+Pooling is separable, so a tile takes one pass for each pooled axis, in cache. Small cells of many channels or in small
+planes take one for all, and so do winners. The average's gradient is the same with cells and positions swapped.
 
 Scratch is a stack: what a function takes from its own copy is free again when it returns.
 """
@@ -9,7 +9,7 @@ Scratch is a stack: what a function takes from its own copy is free again when i
 cimport cython
 from cython.parallel cimport prange
 from libc.math cimport isfinite
-from libc.stdint cimport int32_t, int64_t, uint64_t
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
 from libc.string cimport memset
 
 from fastnn._cpu.runtime.threads cimport Job, Scratch, Team, ceil_div, padded_bytes
@@ -17,10 +17,8 @@ from fastnn._cpu.tiles.boxes cimport (
     Box, copy_box, count_tiles, even_extent, fetch_box, find_tile, list_in_order, locate, run_length, stride_of,
     target_box, volume, volume_between, write_box,
 )
-from fastnn._cpu.tiles.cells cimport (
-    TILE, Grid, cell_width, cells_of, grow_tile, list_cells, list_positions, positions_of,
-)
-from fastnn._cpu.tiles.operand cimport FLOAT32, FLOAT64, INT64, ElementType, Operand, size_of
+from fastnn._cpu.tiles.cells cimport Grid, cell_width, cells_of, grow_tile, list_cells, list_positions, positions_of
+from fastnn._cpu.tiles.operand cimport FLOAT32, FLOAT64, INT64, UINT8, ElementType, Operand, size_of
 from fastnn._cpu.tiles.views cimport as_rows, fetch, take, write
 
 
@@ -63,8 +61,11 @@ cdef enum Kind:
 KINDS = ["max_pool", "max_pool_winners", "avg_pool", "avg_pool_grad", "max_pool_grad", "winners_grad"]
 
 cdef enum:
+    TILE = 1 << 16  # positions that a tile may touch
+    IN_CACHE = 1 << 19  # positions, up to which a prefetch only costs time
     LISTED_CELLS = 128  # that a table has at least, where the tile has as many
-    GATHERED_CELL = 16  # elements; the gradient of a larger one is quicker to scatter
+    SMALL_CELL = 16  # elements, which a plain sum may have
+    SMALL_PLANE = 512  # elements, whose rows are too short for a pass of their own
     LARGE_CELL = 1 << 13  # elements; a larger one is pooled in pieces
     LARGE_CELL_LANES = 16  # carried elements that it is pooled for at a time
 
@@ -77,12 +78,12 @@ cdef class Pooling(Job):
     cdef Kind kind
     cdef Operand input, grad, out, winners  # the input is x, or else the winners or the gradient of the cells
     cdef ElementType type, grad_type, place_type  # that values, gradients and their winners are computed in
-    cdef int axes, along  # how many are pooled, and the last of those in memory
-    cdef int pooled[3]  # in the order that they are folded in
+    cdef int axes, down, along  # how many are pooled, and the first and last of those in memory
+    cdef int pooled[3]  # from the last to the first: in memory, or for winners in index order
     cdef Grid grid
     cdef Box whole, shape  # what is cut into tiles, and their extents
     cdef int64_t capacity, input_itemsize  # the first is the most positions in a buffer
-    cdef bint finds_winners, has_large_cells, may_gather, is_in_index_order
+    cdef bint finds_winners, has_small_cells, has_large_cells, is_in_index_order
     cdef Operand x, bias, sums  # of an activation that the gradient goes back through
     cdef Activation activation
 
@@ -93,16 +94,15 @@ cdef class Pooling(Job):
         if way_back := plan.activation_grad:
             self.x, self.bias, self.sums = operands[2], operands[3], operands[5]
             self.activation = Activation(way_back.channels, way_back.inner, way_back.parameter, self.x.type, NULL, NULL)
-        # The passes that are cheapest for each element go where the elements are many. Winners count in index order.
-        pooled = sorted(plan.index_order)
-        self.is_in_index_order, self.along = tuple(pooled) == plan.index_order, max(pooled)
+        in_memory = tuple(sorted(plan.index_order))
+        self.axes, self.down, self.along = len(in_memory), min(in_memory), max(in_memory)
+        self.is_in_index_order = in_memory == plan.index_order
         self.finds_winners = self.kind not in (MAXIMUM, AVERAGE, AVERAGE_GRAD)
-        if self.kind not in (MAXIMUM, AVERAGE):
-            pooled = reversed(plan.index_order if self.finds_winners else pooled)
-        for self.axes, axis in enumerate(pooled, 1):
-            self.pooled[self.axes - 1] = axis
+        for number, axis in enumerate(reversed(plan.index_order if self.finds_winners else in_memory)):
+            self.pooled[number] = axis
         self.read_grid(plan)
         self.choose_tiles()
+        self.size_scratch()
 
     cdef read_grid(self, plan):
         cdef Grid* grid = &self.grid
@@ -123,16 +123,17 @@ cdef class Pooling(Job):
 
     cdef void choose_tiles(self) noexcept:
         self.shape = self.whole = self.grid.positions if self.kind == AVERAGE_GRAD else self.grid.cells
-        cdef int64_t cell_volume = 1, lanes = 1, longest = 1
+        cdef int64_t cell_volume = 1, lanes = 1, room = TILE
         cdef int axis, last = self.whole.rank - 1
         for axis in range(self.whole.rank):
             cell_volume *= self.grid.widest[axis]
             self.shape.extent[axis] = 1
         if cell_volume > LARGE_CELL and self.type == FLOAT32 and self.kind != MAXIMUM:
             self.type = FLOAT64  # which holds any count and any place
-        self.place_type = FLOAT32 if cell_volume <= LARGE_CELL and self.grad_type == FLOAT32 else FLOAT64
-        self.may_gather = self.is_in_index_order and self.axes < 3 and cell_volume <= GATHERED_CELL
+        has_bytes = self.kind != WINNERS_GRAD or self.winners.type == UINT8
+        self.place_type = UINT8 if has_bytes and cell_volume <= 256 else FLOAT64
 
+        self.has_small_cells = cell_volume <= SMALL_CELL
         self.has_large_cells = cell_volume > LARGE_CELL and self.kind != AVERAGE_GRAD
         if self.has_large_cells:
             if not self.grid.boundaries[last]:
@@ -140,22 +141,29 @@ cdef class Pooling(Job):
             # A piece is at least a quarter of a tile, or else a whole cell. The pieces' results must fit too.
             self.capacity = max(<int64_t>TILE, (4 * cell_volume * lanes // TILE + 1) * lanes)
         else:
-            self.capacity = grow_tile(&self.shape, &self.grid, self.kind != AVERAGE_GRAD, self.kind >= AVERAGE_GRAD)
+            if self.kind in (MAXIMUM, AVERAGE) and self.down < self.along == last:
+                room //= 2  # so that the cache also holds the first pass's results
+            self.capacity = grow_tile(
+                &self.shape, &self.grid, room, self.kind != AVERAGE_GRAD, self.kind >= AVERAGE_GRAD)
 
-        # As large as the tile: its input and each pass's output; or with winners, its totals and x.
-        # As many as its cells: results, places, gradients, offsets, their order and a table.
-        cdef int64_t itemsize = max(size_of(self.type), size_of(self.place_type if self.finds_winners else self.type))
-        cdef int64_t cells = 1, large = 2 + self.axes, small = 0
+    cdef void size_scratch(self) noexcept:
+        cdef int64_t itemsize = max(size_of(self.type), size_of(self.grad_type)), cells = 1, longest = SMALL_PLANE
+        cdef int axis
+        if self.kind >= MAXIMUM_GRAD:
+            itemsize = max(itemsize, size_of(self.place_type))
         for axis in range(self.whole.rank):
-            cells *= min(self.shape.extent[axis] + (self.grid.boundaries[axis] != NULL), self.whole.extent[axis])
-            if self.grid.boundaries[axis]:
-                longest = max(longest, (self.shape.extent[axis] + 1) * self.grid.widest[axis])
-        if self.finds_winners:
-            large, small = 2 + 3 * self.has_large_cells, 9
-        self.scratch_bytes = large * padded_bytes(self.capacity * itemsize)
-        self.scratch_bytes += small * padded_bytes(cells * itemsize + VECTOR_BYTES)
-        self.scratch_bytes += 6 * padded_bytes(4 * (min(longest * SHORT_INNER, self.capacity) + 2 * LISTED_CELLS))
-        self.scratch_bytes += 3 * padded_bytes(self.activation.channels * sizeof(float) + 64)
+            cells *= min(self.shape.extent[axis] + self.grid.overlap, self.whole.extent[axis])
+        for axis in self.pooled[: self.axes]:
+            longest = max(longest, (self.shape.extent[axis] + 1) * self.grid.widest[axis] * SHORT_INNER)
+        cdef int64_t for_tile = padded_bytes(self.capacity * itemsize)
+        cdef int64_t for_cells = padded_bytes(min(cells, self.capacity) * itemsize + VECTOR_BYTES)
+        cdef int64_t for_line = padded_bytes(4 * (min(longest, self.capacity) + 2 * LISTED_CELLS))
+        if self.finds_winners:  # totals, x and the pieces' results; places, gradients, offsets, their order and a table
+            self.scratch_bytes = (5 if self.has_large_cells else 2) * for_tile + 9 * for_cells
+        else:  # the input, counts and each pass's results
+            self.scratch_bytes = (2 + self.axes) * for_tile
+        # A pass's table, and what it overshoots; the bias, and a row of sums.
+        self.scratch_bytes += 6 * for_line + 3 * padded_bytes(self.activation.channels * sizeof(float) + VECTOR_BYTES)
 
     cdef bint compute(self) noexcept nogil:
         cdef int64_t cost = 8 * volume(&self.grid.positions), input_bytes = self.input.size * self.input_itemsize
@@ -192,8 +200,8 @@ cdef class Pooling(Job):
             find_tile(&tile, &self.whole, &self.shape, number)
             if self.kind < MAXIMUM_GRAD:
                 self.pool(&tile, NULL, scratch)
-            elif self.place_type == FLOAT32:
-                max_gradient(self, &tile, activation, <float*>NULL, scratch)
+            elif self.place_type == UINT8:
+                max_gradient(self, &tile, activation, <uint8_t*>NULL, scratch)
             else:
                 max_gradient(self, &tile, activation, <double*>NULL, scratch)
 
@@ -210,6 +218,16 @@ cdef class Pooling(Job):
 
 
 max_pool = max_pool_winners = max_pool_grad = winners_grad = avg_pool = avg_pool_grad = Pooling
+
+
+cdef inline bint has_long_inner(Pooling job, const Box* box) noexcept nogil:
+    """Whether each small cell stands for four vectors of floats or more, which share the cost of its geometry."""
+    return job.has_small_cells and stride_of(box, job.along) >= VECTOR_BYTES
+
+
+cdef inline int axes_per_pass(Pooling job, const Box* positions) noexcept nogil:
+    cdef bint has_small_planes = job.has_small_cells and stride_of(positions, job.down - 1) <= SMALL_PLANE
+    return job.axes if job.finds_winners or has_small_planes or has_long_inner(job, positions) else 1
 
 
 cdef void pool_tile(Pooling job, const Box* tile, void* found, ordered* like, Scratch scratch) noexcept nogil:
@@ -261,7 +279,7 @@ cdef listed* list_table(
         extent, rest = to.extent[axis] if axis >= low else repeats, scratch[0]
         spans = as_rows(take(&rest, <int32_t*>NULL, 2 * extent), 2, extent)  # where each starts, and how wide it is
         if axis < low or not job.grid.boundaries[axis] or (axis > low and c.axes == 1):
-            for cell in range(extent):
+            for cell in range(extent):  # it is not folded
                 spans[0, cell], spans[1, cell] = cell, 1
         elif job.kind == AVERAGE_GRAD:
             list_cells(&job.grid, spans[0], spans[1], axis, to, source)
@@ -292,36 +310,36 @@ cdef void fold_axes(
 ) noexcept nogil:
     """Turns the values of a box of positions into the results of a box of cells, or the other way round.
 
-    A pass that is slow, or that reads too many rows at once for the CPU to follow, asks for the next positions.
+    Meanwhile the passes ask for memory half a tile ahead, unless there is one that streams by itself.
     """
     cdef bint is_spread = job.kind == AVERAGE_GRAD
     cdef const Box* positions = to_box if is_spread else box
-    cdef int64_t size = volume(positions), end = locate(positions, 0, &job.grid.positions) + size
+    cdef int64_t size = volume(positions), ahead = locate(positions, 0, &job.grid.positions) + size // 2, share = 0
     cdef Pass p
-    p.cells.axes = job.axes if job.finds_winners else 1
-    p.upcoming = <char*>(job.out.address(end) if is_spread else job.input.address(end))
-    cdef int64_t wanted = size * (job.out.itemsize if is_spread else job.input_itemsize)
-    if run_length(positions, &job.grid.positions) < size:
-        wanted = 0
+    p.cells.axes = axes_per_pass(job, positions)
+    p.upcoming = <char*>(job.out.address(ahead) if is_spread else job.input.address(ahead))
+    if size == run_length(positions, &job.grid.positions) and volume(&job.grid.positions) > IN_CACHE:
+        share = size * (job.out.itemsize if is_spread else job.input_itemsize) * p.cells.axes // job.axes
 
     cdef Box before, after
     cdef ordered[::1] results
     cdef Scratch rest
-    cdef int step = 0, axis
+    cdef int step = 0, first, axis
     copy_box(&after, box)
     while step < job.axes:
         copy_box(&before, &after)
-        for axis in job.pooled[step : step + p.cells.axes]:
+        # The outer axes are cheapest for each element, and so go where the elements are many.
+        first = step if is_spread else job.axes - p.cells.axes - step
+        for axis in job.pooled[first : first + p.cells.axes]:
             after.start[axis], after.extent[axis] = to_box.start[axis], to_box.extent[axis]
         results = to if step + p.cells.axes == job.axes else take(&scratch, &to[0], volume(&after))
         p.cells.inner, rest = SHORT_INNER, scratch
-        p.table = list_table(job, &p.cells, &job.pooled[step], &after, &before, <int32_t*>NULL, &rest)
-        axis, p.pace = job.pooled[step], 0
+        p.table = list_table(job, &p.cells, &job.pooled[first], &after, &before, <int32_t*>NULL, &rest)
+        axis = job.pooled[first]
         p.widest = min(1 + job.grid.overlap if is_spread else job.grid.widest[axis], box.extent[axis])
-        if p.cells.inner == 1 or p.widest > 8:
-            p.pace, wanted = wanted * (VECTOR_BYTES // sizeof(ordered)) // volume(&after), 0
+        p.pace = 0 if has_long_inner(job, box) else share * (VECTOR_BYTES // sizeof(ordered)) // volume(&after)
         fold(job, results, places, values, p)
-        values, step = results, step + p.cells.axes
+        values, p.upcoming, step = results, p.upcoming + share, step + p.cells.axes
 
 
 cdef void pool_box(
@@ -330,11 +348,10 @@ cdef void pool_box(
     """Pools what the cells hold of a box of x, times `scale`."""
     cdef ordered[::1] buffer = take(&scratch, &scale, volume(box))
     cdef int64_t i, beyond = 0
-    cdef int axis
-    for axis in job.pooled[: job.axes if job.finds_winners else 1]:
-        beyond += job.grid.widest[axis] * stride_of(box, axis) * sizeof(ordered) + VECTOR_BYTES
-    if stride_of(box, job.along if job.finds_winners else job.pooled[0]) >= VECTOR_BYTES // 4:
-        beyond = 0
+    cdef int folded = axes_per_pass(job, box), axis
+    if stride_of(box, job.down if folded == 1 else job.along) < VECTOR_BYTES // sizeof(float):
+        for axis in job.pooled[job.axes - folded : job.axes]:
+            beyond += job.grid.widest[axis] * stride_of(box, axis) * sizeof(ordered) + VECTOR_BYTES
     cdef ordered[::1] values = fetch_box(job.input, &job.grid.positions, box, buffer, job.type, beyond)
     if scale != 1:
         for i in range(values.shape[0]):

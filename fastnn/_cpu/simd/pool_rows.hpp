@@ -1,4 +1,4 @@
-// One pass of pooling over a packed tile: an accumulator along one axis, or the search for winners along all.
+// One pass of pooling over a packed tile: an accumulator along one axis, or along all.
 #pragma once
 
 #include "sums.hpp"
@@ -7,12 +7,12 @@
 namespace fastnn {
 
 constexpr int UNROLLED_TERMS = 4;
-constexpr int PLAIN_TERMS = 5;  // the most that are added without compensation
+constexpr int PLAIN_TERMS = 5;  // the most that are added without compensation, in a pass of one axis
 constexpr int SHORT_INNER = 3;  // elements, up to which lanes run across cells
 
 // A table lists the first `run` of a tile's `count` cells, each of which stands for `inner` adjacent ones. Each later
 // run is the same, but lies `step` inputs further on. The table's rows have the cells' corners, and then their widths
-// along each of the axes, from the last index to the first. A row ends in a vector of cells of one element.
+// along each of the axes, from the last to the first. A row ends in a vector of cells of one element.
 struct Cells {
     int64_t count, run, step, inner, pitch;
     int64_t axes, strides[3];
@@ -20,12 +20,12 @@ struct Cells {
 
 // Makes so many copies of a table's row, and adds a part to each.
 template <class T> void repeat_row(T* row, int64_t length, const int32_t* parts, int64_t copies, T factor) {
-    if (length == 1)
-        std::transform(parts, parts + copies, row, [=, first = *row](T part) { return first + part * factor; });
-    else
-        while (copies--)
-            std::transform(row, row + length, row + copies * length,
-                           [part = parts[copies] * factor](T one) { return one + part; });
+    const T first = row[0];
+    for (int64_t copy = 0; copy < copies && length == 1; copy++) row[copy] = first + T(parts[copy]) * factor;
+    for (int64_t copy = copies - 1; copy >= 0 && length > 1; copy--) {
+        const T part = T(parts[copy]) * factor;
+        for (int64_t i = 0; i < length; i++) row[copy * length + i] = row[i] + part;
+    }
 }
 
 // Calls body(number of the first cell, its input) for each run. The last overlaps the one before it.
@@ -62,17 +62,16 @@ template <class A, class T> INLINE void store_results(Buffers<T> b, int64_t at, 
 }
 
 // Lanes run along `inner`. If that is shorter than a vector, the other lanes are idle.
-template <class A, class T> void fold_along_inner(const Buffers<T> b, const Pass p) {
+template <class A, bool HAS_ROWS, class T> void fold_along_inner(const Buffers<T> b, const Pass p) {
     constexpr int L = lanes<T>;
     const Cells c = p.cells;
-    const int64_t end = c.count * c.inner, last_vector = std::max<int64_t>(c.inner - L, 0);
+    const int64_t end = c.count * c.inner, last_vector = std::max<int64_t>(c.inner - L, 0), last_four = c.inner - 4 * L;
     for_each_run(c, [&](int64_t first, int64_t input) INLINED {
         for (int64_t cell = 0, at = first * c.inner; cell < c.run; cell++, at += c.inner) {
-            const auto width = [&](int axis)
-                                   INLINED { return axis < c.axes ? p.table[(1 + axis) * c.pitch + cell] : 1; };
-            const int height = finds_place<A> ? width(1) : 1, depth = finds_place<A> ? width(2) : 1;
-            const T* const corner = b.from + input + p.table[cell];
-            with_taps<UNROLLED_TERMS>(p.table[c.pitch + cell], [&](auto terms) INLINED {
+            const int32_t* const listed = p.table + cell;
+            const int height = c.axes > 1 ? listed[2 * c.pitch] : 1, depth = c.axes > 2 ? listed[3 * c.pitch] : 1;
+            const T* const corner = b.from + input + listed[0];
+            with_taps<UNROLLED_TERMS>(listed[c.pitch], [&](auto terms) INLINED {
                 const auto fold = [&](auto vectors, int64_t i) INLINED {
                     A states[vectors];
                     const auto join_row = [&](const T* from, int64_t place, bool is_first) INLINED {
@@ -84,7 +83,7 @@ template <class A, class T> void fold_along_inner(const Buffers<T> b, const Pass
                         }
                     };
                     join_row(corner + i, 0, true);
-                    for (int layer = 0, row = 1, place = terms; layer < depth; layer++, row = 0)
+                    for (int layer = 0, row = 1, place = terms; HAS_ROWS && layer < depth; layer++, row = 0)
                         for (; row < height; row++, place += terms)
                             join_row(corner + i + layer * c.strides[2] + row * c.strides[1], place, false);
                     p.prefetch_with<T>(at + i, vectors);
@@ -93,9 +92,9 @@ template <class A, class T> void fold_along_inner(const Buffers<T> b, const Pass
                         store_results(b, at + i + v * L, states[v], vectors > 1 ? L : end - at - i);
                     });
                 };
-                int64_t i = 0;
-                for (; i + 4 * L <= c.inner; i += 4 * L) fold(Constant<4>{}, i);
-                for (; i < c.inner; i += L) fold(Constant<1>{}, std::min(i, last_vector));  // the last overlaps
+                int64_t i = 0;  // the last vectors overlap those before them
+                for (; last_four >= 0 && i + L < c.inner; i += 4 * L) fold(Constant<4>{}, std::min(i, last_four));
+                for (; i < c.inner; i += L) fold(Constant<1>{}, std::min(i, last_vector));
             });
         }
     });
@@ -137,8 +136,12 @@ template <class T> INLINE void load_columns(Vec<T> (&columns)[quad<T>], const T*
     });
 }
 
+template <class A, class M> INLINE A only_where(M mask, A state) {
+    return from_fields<A>([&](int f) INLINED { return select(mask, field_of(state, f), field_of(A::identity(), f)); });
+}
+
 // For a very short `inner`, where the lanes take neighbouring cells. With a STRIDE below 4, a read gives several terms.
-template <class A, int STRIDE, class T> void fold_across_cells(const Buffers<T> b, const Pass p) {
+template <class A, bool HAS_ROWS, int STRIDE, class T> void fold_across_cells(const Buffers<T> b, const Pass p) {
     using Count = Either<sizeof(T) == 4, float, double>;  // GCC would make integer constants anew for each vector
     constexpr int READ = (quad<T> - 1) / STRIDE + 1;
     const Cells c = p.cells;
@@ -161,21 +164,17 @@ template <class A, int STRIDE, class T> void fold_across_cells(const Buffers<T> 
                 return state;
             };
             A state = fold_row(from);
-            if constexpr (finds_place<A>) {
-                if (c.axes == 1) return state;
-                Vec<Count> layers = c.axes == 3 ? widths(2) : splat<Count>(1), rows = widths(1) - 1;  // that are left
-                Vec<T> place{};
-                for (const T* row = from + c.strides[1];; row = from += c.strides[2]) {
-                    for (; any(rows > 0); rows -= 1, row += c.strides[1]) {
-                        place += rows > 0 ? cast<T>(width) : Vec<T>{};
-                        const A next = moved(fold_row(row), place);
-                        state = state.join({select(rows > 0, next.value, neutral), next.place});
-                    }
-                    if (c.axes == 2 || !any((layers -= 1) > 0)) break;
-                    rows = layers > 0 ? widths(1) : Vec<Count>{};
+            if (!HAS_ROWS || c.axes == 1) return state;
+            Vec<Count> layers = c.axes == 3 ? widths(2) : splat<Count>(1), rows = widths(1) - 1;  // that are left
+            Vec<T> place{};
+            for (const T* row = from + c.strides[1];; row = from += c.strides[2]) {
+                for (; any(rows > 0); rows -= 1, row += c.strides[1]) {
+                    place += rows > 0 ? cast<T>(width) : Vec<T>{};
+                    state = state.join(moved(only_where(rows > 0, fold_row(row)), place));
                 }
+                if (c.axes == 2 || !any((layers -= 1) > 0)) return state;
+                rows = layers > 0 ? widths(1) : Vec<Count>{};
             }
-            return state;
         };
         for_each_run(c, [&](int64_t first, int64_t input) INLINED {
             for (int64_t i = 0, at = first; i < c.run; i += lanes<T>, at += lanes<T>) {
@@ -187,10 +186,12 @@ template <class A, int STRIDE, class T> void fold_across_cells(const Buffers<T> 
 }
 
 // If `inner` is shorter than a vector, this reads up to the largest cell and a vector beyond the tile.
-template <class A, class T> void fold_cells(const Buffers<T>& b, const Pass& p) {
-    constexpr int FAR = std::min(quad<T>, SHORT_INNER + finds_place<A>);
-    if (p.cells.inner > 1 || p.cells.count == 1) fold_along_inner<A>(b, p);
-    else with_constant<FAR>(p.cells.strides[0], [&](auto stride) { fold_across_cells<A, stride.value>(b, p); });
+template <class A, bool HAS_ROWS = true, class T> void fold_cells(const Buffers<T>& b, const Pass& p) {
+    if constexpr (HAS_ROWS && !finds_place<A>)
+        if (p.cells.axes == 1) return fold_cells<A, false>(b, p);
+    if (p.cells.inner > 1 || p.cells.count == 1) return fold_along_inner<A, HAS_ROWS>(b, p);
+    constexpr int FAR = std::min(quad<T>, SHORT_INNER + finds_place<A>);  // only winners start with an outer axis
+    with_constant<FAR>(p.cells.strides[0], [&](auto stride) { fold_across_cells<A, HAS_ROWS, stride.value>(b, p); });
 }
 
 template <class T> void pool_maxima(T* to, const T* from, const Pass& p) {
@@ -198,7 +199,8 @@ template <class T> void pool_maxima(T* to, const T* from, const Pass& p) {
 }
 
 template <class T> void pool_sums(T* to, const T* from, const Pass& p) {
-    if (p.widest > PLAIN_TERMS) fold_cells<Compensated<T>>(Buffers<T>{to, nullptr, from}, p);
+    if (p.widest > PLAIN_TERMS && p.cells.axes == 1)
+        fold_cells<Compensated<T>, false>(Buffers<T>{to, nullptr, from}, p);
     else fold_cells<Sum<T>>(Buffers<T>{to, nullptr, from}, p);
 }
 

@@ -1,4 +1,4 @@
-// Taking gradients to the winners. Those are places in their own cells, held in floats, where none can wrap round.
+// Taking gradients to the winners. Those are places in their own cells.
 #pragma once
 
 #include "elementwise.hpp"
@@ -15,7 +15,7 @@ struct Line {
 };
 
 // Each element adds the gradients of the cells that it has won. Needs an `inner` of a vector or more.
-template <class T> void gather_line(T* to, const T* places, const T* grads, const Line line) {
+template <class T> void gather_line(T* to, const uint8_t* places, const T* grads, const Line line) {
     constexpr int L = lanes<T>;
     const int64_t inner = line.inner, *const boundaries = line.boundaries;
     with_constant<2>(line.holders, [&](auto holders) INLINED {
@@ -23,23 +23,26 @@ template <class T> void gather_line(T* to, const T* places, const T* grads, cons
             cell += boundaries[cell + 1] == position;
             const auto fill = [&](int sides) INLINED {
                 int64_t starts[4];
-                Vec<T> own[4];
+                Mask<T> own[4];
                 for (int k = 0; k < holders * sides; k++) {
                     const int64_t next = cell + 1 - sides + k % sides, first = boundaries[next];
                     const int64_t width = std::min(boundaries[next + 1] + line.overlap, line.length) - first;
                     starts[k] = line.offsets[k / sides] + next * inner;
-                    own[k] = splat<T>(line.rows[k / sides] * width + position - first);
+                    own[k] = splat<Int<T>>(line.rows[k / sides] * width + position - first);
                 }
                 const auto put = [&](int64_t i) INLINED {
                     Vec<T> total{};
-                    for (int k = 0; k < holders * sides; k++)
-                        total += load(places + starts[k] + i) == own[k] ? load(grads + starts[k] + i) : Vec<T>{};
+                    for (int k = 0; k < holders * sides; k++) {
+                        const Mask<T> has_won = load_as<Int<T>>(places + starts[k] + i) == own[k];
+                        total += (Vec<T>)(has_won & (Mask<T>)load(grads + starts[k] + i));
+                    }
                     store(to + i, total);
                 };
                 int64_t i = 0;
                 for (; i + 2 * L <= inner; i += 2 * L) {
                     prefetch(to + i, 2048);
                     prefetch(grads + starts[holders * sides - 1] + i, 2048);
+                    prefetch(places + starts[holders * sides - 1] + i, 1024);
                     put(i), put(i + L);
                 }
                 for (; i < inner; i += L) put(std::min(i, inner - L));  // the last overlaps the one before
@@ -51,15 +54,15 @@ template <class T> void gather_line(T* to, const T* places, const T* grads, cons
 }
 
 // Where the winners lie among `size` positions from `start` on; -1 if elsewhere, or beyond their cells.
-// The places and the offsets have a vector of slack.
-template <class T>
-void locate_winners(int32_t* offsets, const T* places, const T* table, const Cells t, int64_t start, int64_t size,
+// The places and the offsets have a vector of slack. Meanwhile, this asks for the gradients, which are `upcoming`.
+template <class Place, class T>
+void locate_winners(int32_t* offsets, const Place* places, const T* table, const Cells t, int64_t start, int64_t size,
                     const void* upcoming) {
     with_constant<3>(t.axes, [&](auto axes) INLINED {
         for_each_run(t, [&](int64_t first, int64_t input) INLINED {
             for (int64_t i = 0; i < t.run; i += lanes<T>) {
                 const auto row = [&](int number) INLINED { return load(table + number * t.pitch + i); };
-                Vec<T> place = load(places + first + i), volume = row(1), at = row(0) + T(input - start);
+                Vec<T> place = load_as<T>(places + first + i), volume = row(1), at = row(0) + T(input - start);
                 unrolled(axes - 1, [&](int axis) INLINED { volume *= row(2 + axis); });
                 const auto is_in_cell = (place >= 0) & (place < volume);
                 place = (Vec<T>)(is_in_cell & (Mask<T>)place);
@@ -71,7 +74,7 @@ void locate_winners(int32_t* offsets, const T* places, const T* table, const Cel
                 at = mul_add(place, splat<T>(t.strides[axes - 1]), at);
                 const auto is_within = is_in_cell & (at >= 0) & (at < T(size));
                 store(offsets + first + i, cast<int32_t>(select(is_within, at, splat<T>(-1))));
-                prefetch(upcoming, (first + i) * sizeof(T));
+                prefetch(upcoming, (first + i) * sizeof(float)), prefetch(places + first + i, 1024);
             }
         });
     });

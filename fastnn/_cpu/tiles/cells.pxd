@@ -6,7 +6,6 @@ from fastnn._cpu.tiles.boxes cimport Box, copy_box, even_extent, volume
 
 cdef enum:
     RANK = 7  # three pooled axes, with carried ones round them
-    TILE = 1 << 16  # positions that a tile may touch
     RUN = 128  # adjacent elements that are worth a visit to memory
     HALO_CELLS = 4  # cells along an axis that are worth a halo of one more
 
@@ -67,11 +66,11 @@ cdef inline void list_positions(
 ) noexcept nogil:
     """For each of the cells, the first of the positions that it holds, and how many."""
     cdef const int64_t* boundaries = grid.boundaries[axis] + cells.start[axis]
-    cdef int32_t start = positions.start[axis], length = positions.extent[axis], overlap = grid.overlap
+    cdef int32_t start = positions.start[axis], length = positions.extent[axis], overlap = grid.overlap, low
     cdef int64_t cell
     for cell in range(cells.extent[axis]):
-        first[cell] = max(<int32_t>boundaries[cell] - start, 0)
-        count[cell] = min(<int32_t>boundaries[cell + 1] + overlap - start, length) - first[cell]
+        low = max(<int32_t>boundaries[cell] - start, 0)
+        first[cell], count[cell] = low, min(<int32_t>boundaries[cell + 1] + overlap - start, length) - low
 
 
 cdef inline void list_cells(
@@ -87,11 +86,11 @@ cdef inline void list_cells(
         first[i] = cell + 1 - count[i]
 
 
-cdef inline int64_t grow_tile(Box* tile, const Grid* grid, bint is_of_cells, bint is_gradient) noexcept:
-    """Grows a tile while it fits: first to what each axis needs, and then from the innermost axis outwards.
+cdef inline int64_t grow_tile(Box* tile, const Grid* grid, int64_t most, bint is_of_cells, bint is_gradient) noexcept:
+    """Grows a tile up to `most` positions: first to what each axis needs, and then from the innermost axis outwards.
 
     Say that (8, 100, 100, 64) is pooled on axes 1 and 2, in cells of 2. A tile needs (1, 1, 1, 64) cells, which touch
-    256 positions. It grows to (1, 1, 50, 64), with 12,800; and to (1, 5, 50, 64), since 6 would touch too many.
+    256 positions. It grows to (1, 1, 50, 64), with 12,800; and to (1, 5, 50, 64), since 6 would touch over 65,536.
     Returns the most positions that it touches: along each axis, its extent times a step, plus a halo.
     """
     cdef Box whole = grid.cells if is_of_cells else grid.positions, needed = whole, touched = whole
@@ -109,7 +108,7 @@ cdef inline int64_t grow_tile(Box* tile, const Grid* grid, bint is_of_cells, bin
 
     for turn in range(2):
         for axis in reversed(range(whole.rank)):
-            room = TILE * touched.extent[axis] // volume(&touched)
+            room = most * touched.extent[axis] // volume(&touched)
             extent = needed.extent[axis] if turn == 0 else whole.extent[axis]
             if room < grid.positions.extent[axis]:
                 extent = min(extent, (room - halo[axis]) // step[axis])

@@ -13,9 +13,14 @@ cdef extern from "route_rows.hpp" namespace "fastnn" nogil:
         const float* bias
         double* sums
     void rectify(float* dx, const float* x, int64_t offset, int64_t count, Activation activation)
-    void gather_line[T](T* to, const T* places, const T* grads, Line line)
-    void locate_winners[T](int32_t* offsets, const T* places, const T* table, Cells, int64_t start, int64_t size, void*)
+    void gather_line[T](T* to, const uint8_t* places, const T* grads, Line line)
+    void locate_winners[P, T](int32_t* to, const P* places, const T* table, Cells, int64_t start, int64_t size, void*)
     void scatter[T](T* totals, int size, const T* grads, const int32_t* offsets, const int32_t* numbers, int64_t count)
+
+# Any integer that is converted to the second stays within its cell, or beyond it.
+ctypedef fused place:
+    uint8_t
+    double
 
 # The positions that a tile of cells owns, the cells that hold any of those, and all the positions that those hold.
 cdef struct Routes:
@@ -23,27 +28,34 @@ cdef struct Routes:
     const Activation* activation  # or null
 
 
-cdef void max_gradient(Pooling job, const Box* tile, Activation* before, real* like, Scratch scratch) noexcept nogil:
+cdef void max_gradient(Pooling job, const Box* tile, Activation* step, place* like, Scratch scratch) noexcept nogil:
     cdef Routes routes
-    routes.activation = before
+    routes.activation = step
     positions_of(&job.grid, &routes.owned, tile, True)
     cells_of(&job.grid, &routes.cells, &routes.owned)
     positions_of(&job.grid, &routes.held, &routes.cells, False)
-    cdef real[::1] places = take(&scratch, like, volume(&routes.cells))
+    cdef place[::1] places = take(&scratch, like, volume(&routes.cells))
     if job.kind == MAXIMUM_GRAD:
         job.pool(&routes.cells, &places[0], scratch)
     else:
-        places = fetch_box(job.winners, &job.grid.cells, &routes.cells, places, job.place_type, 0)
+        places = fetch_box(job.winners, &job.grid.cells, &routes.cells, places, job.place_type, VECTOR_BYTES)
 
-    cdef bint has_long_inner = stride_of(tile, job.along) * sizeof(real) >= 4 * VECTOR_BYTES
-    if has_long_inner and job.may_gather and job.grad_type == job.place_type:
-        gather_tile(job, &routes, places, scratch)
-    elif job.grad_type == FLOAT32:
-        scatter_tile(job, &routes, places, <float*>NULL, scratch)
+    if job.grad_type == FLOAT32:
+        route(job, &routes, places, <float*>NULL, scratch)
     elif job.grad_type == FLOAT64:
-        scatter_tile(job, &routes, places, <double*>NULL, scratch)
+        route(job, &routes, places, <double*>NULL, scratch)
     else:
-        scatter_tile(job, &routes, places, <uint64_t*>NULL, scratch)
+        route(job, &routes, places, <uint64_t*>NULL, scratch)
+
+
+cdef void route(Pooling job, const Routes* r, place[::1] places, summed* like, Scratch scratch) noexcept nogil:
+    cdef summed[::1] grads = take(&scratch, like, places.shape[0])
+    grads = fetch_box(job.grad, &job.grid.cells, &r.cells, grads, job.grad_type, 0)
+    if place is uint8_t and summed is not uint64_t:
+        if has_long_inner(job, &r.cells) and job.is_in_index_order and job.axes < 3:
+            gather_tile(job, r, places, grads, scratch)
+            return
+    scatter_tile(job, r, places, grads, scratch)
 
 
 cdef void write_run(Pooling job, const Routes* r, int64_t offset, summed[::1] dx, Scratch scratch) noexcept nogil:
@@ -55,12 +67,12 @@ cdef void write_run(Pooling job, const Routes* r, int64_t offset, summed[::1] dx
     write(job.out, offset, dx, job.grad_type)
 
 
-cdef void gather_tile(Pooling job, const Routes* r, real[::1] places, Scratch scratch) noexcept nogil:
+cdef void gather_tile(
+    Pooling job, const Routes* r, uint8_t[::1] places, real[::1] grads, Scratch scratch
+) noexcept nogil:
     """By vectors, a line of the last two axes at a time: each position asks the cells that hold it."""
-    cdef real[::1] grads = take(&scratch, &places[0], volume(&r.cells)), totals
-    grads = fetch_box(job.grad, &job.grid.cells, &r.cells, grads, job.grad_type, 0)
-    cdef int along = job.along, down = job.pooled[job.axes - 1], axis, holder
-    cdef real[::1] buffer = take(&scratch, &places[0], stride_of(&r.owned, along - 1))
+    cdef int along = job.along, down = job.down, axis, holder
+    cdef real[::1] buffer = take(&scratch, &grads[0], stride_of(&r.owned, along - 1)), totals
     cdef Line line
     line.boundaries, line.overlap = job.grid.boundaries[along] + r.cells.start[along], job.grid.overlap
     line.start, line.end = r.owned.start[along], r.owned.start[along] + r.owned.extent[along]
@@ -87,21 +99,24 @@ cdef void gather_tile(Pooling job, const Routes* r, real[::1] places, Scratch sc
             write_run(job, r, offset, totals[run * length : (run + 1) * length], scratch)
 
 
-cdef void scatter_tile(Pooling job, const Routes* r, real[::1] places, summed* like, Scratch scratch) noexcept nogil:
+cdef void scatter_tile(
+    Pooling job, const Routes* r, place[::1] places, summed[::1] grads, Scratch scratch
+) noexcept nogil:
     """One cell at a time, into totals for the held positions from `start` on. Large cells need several rounds."""
     cdef int64_t cells = places.shape[0]
     cdef Cells layout
     layout.axes, layout.inner = job.axes, cells
-    cdef real* table = list_table(job, &layout, job.pooled, &r.cells, &r.held, &places[0], &scratch)
+    if place is uint8_t:
+        table = list_table(job, &layout, job.pooled, &r.cells, &r.held, <float*>NULL, &scratch)
+    else:
+        table = list_table(job, &layout, job.pooled, &r.cells, &r.held, <double*>NULL, &scratch)
     cdef int32_t[::1] offsets = take(&scratch, <int32_t*>NULL, cells)
-    cdef summed[::1] grads = take(&scratch, like, cells)
-    grads = fetch_box(job.grad, &job.grid.cells, &r.cells, grads, job.grad_type, 0)
     cdef int32_t* numbers = NULL
     if job.grid.overlap and not job.is_in_index_order:  # in which gradients that meet add up, in every layout
         numbers = &list_in_order(take(&scratch, numbers, cells), &r.cells, job.grid.index_order)[0]
 
     cdef int64_t owned = volume(&r.owned), size = min(volume(&r.held), job.capacity)
-    cdef summed[::1] totals = take(&scratch, like, size)
+    cdef summed[::1] totals = take(&scratch, &grads[0], size)
     if run_length(&r.owned, &r.held) == owned <= size:
         size, totals = owned, target_box(job.out, &job.grid.positions, &r.owned, totals[:owned], job.grad_type)
     cdef int64_t length = run_length(&r.owned, &job.grid.positions), done = 0, start = -size, count, at
