@@ -102,12 +102,12 @@ struct Walk {
     }
 };
 
-// Four slots of the box, in 16 bits each.
+// Four places, in 16 bits each.
 struct alignas(8) Winners {
     unsigned pairs[2];
     INLINE bool is(int lane, unsigned twice) const { return !((pairs[lane / 2] ^ twice) & 0xffffu << lane % 2 * 16); }
     static INLINE unsigned pair(unsigned low, unsigned high) { return low + (high << 16); }
-    static INLINE Winners of(Lanes<int> slots) { return {pair(slots[0], slots[1]), pair(slots[2], slots[3])}; }
+    static INLINE Winners of(Lanes<int> places) { return {pair(places[0], places[1]), pair(places[2], places[3])}; }
 };
 
 // A cell's place in the box.
@@ -115,7 +115,7 @@ struct Cell {
     const Lanes<float>* box;
     int corner, height, width, row_step, column_step;
 
-    // Calls body(lane, value, slot, place, is_new) in index order, after the corner. A smaller cell repeats its last
+    // Calls body(lane, value, place, is_new) in index order, after the corner. A smaller cell repeats its last
     // row or column.
     template <class Body> INLINE void for_each_other(Body body) const {
         unrolled(TAPS * TAPS - 1, [&](int n) {
@@ -124,41 +124,29 @@ struct Cell {
                              (column ? lesser(column, width - 1) * column_step : 0);
             const bool is_new = (!row || row < height) && (!column || column < width);
             const Lanes<float> values = box[slot];
-            unrolled(LANES, [&](int i) { body(i, values[i], slot, row * width + column, is_new); });
+            unrolled(LANES, [&](int i) { body(i, values[i], row * width + column, is_new); });
         });
     }
 
     INLINE Lanes<float> maximum() const {
         using Largest = Extreme<float, true>;
         Lanes<float> best = box[corner];
-        for_each_other([&](int i, float value, int, int, bool) { best[i] = Largest{value}.join({best[i]}).value; });
+        for_each_other([&](int i, float value, int, bool) { best[i] = Largest{value}.join({best[i]}).value; });
         return best;
     }
 
-    // The place of the first maximum or NaN, or in the gradient its slot. With one zero and one NaN, as the gradient's
-    // box has, only a new winner changes the bits.
+    // The place of the first maximum or NaN. With one zero and one NaN, as the gradient's box has,
+    // only a new winner changes the bits.
     INLINE Lanes<int> winners() const {
         Lanes<float> best = box[corner];
         Lanes<int> found;
-        unrolled(LANES, [&](int i) { found[i] = GRADIENT ? corner : 0, best[i] += GRADIENT ? -0.f : 0.f; });
-        for_each_other([&](int i, float value, int slot, int place, bool) {
+        unrolled(LANES, [&](int i) { found[i] = 0, best[i] += GRADIENT ? -0.f : 0.f; });
+        for_each_other([&](int i, float value, int place, bool) {
             const float larger = larger_or_nan(best[i], GRADIENT ? value : value + 0.f);
-            if (__float_as_uint(larger) != __float_as_uint(best[i])) found[i] = GRADIENT ? slot : place;
+            if (__float_as_uint(larger) != __float_as_uint(best[i])) found[i] = place;
             best[i] = larger;
         });
         return found;
-    }
-
-    // A place beyond the cell gets a slot that no position has.
-    INLINE Lanes<int> slots_of(Lanes<int> places) const {
-        unrolled(LANES, [&](int i) {
-            int slot = corner + places[i] * column_step;
-            unrolled(TAPS - 1, [&](int row) {
-                if (places[i] >= (row + 1) * width) slot += row_step - width * column_step;
-            });
-            places[i] = places[i] < height * width ? slot : 0xfffe;
-        });
-        return places;
     }
 
     // A scaled sum serves where the plain one overflows: `WideSum` would need float64.
@@ -166,7 +154,7 @@ struct Cell {
         constexpr float DOWN = 1.f / 16;
         Lanes<float> sums = box[corner], scaled;
         unrolled(LANES, [&](int i) { scaled[i] = sums[i] * DOWN; });
-        for_each_other([&](int i, float value, int, int, bool is_new) {
+        for_each_other([&](int i, float value, int, bool is_new) {
             if (is_new) sums[i] += value, scaled[i] = mul_add(value, DOWN, scaled[i]);
         });
         unrolled(LANES, [&](int i) {
@@ -225,10 +213,13 @@ INLINE void gather(const Array<ELEMENT>& dx, const Tile& tile, const Lanes<float
     if (!walk.is_busy) return;
     const int column = columns.last_holding(walk.column) - columns.cells.start;
     const bool has_left = columns.first_holding(walk.column) != columns.last_holding(walk.column);
+    const int left_width = columns.width(columns.first_holding(walk.column));
+    const int own_width = columns.width(columns.last_holding(walk.column));
+    const int own_column = walk.column - columns.start(columns.last_holding(walk.column));
 #pragma unroll 1
     for (; walk.row < rows.owned.end; walk.row += int(p.owned.step.value)) {
         const bool has_upper = rows.first_holding(walk.row) != rows.last_holding(walk.row);
-        const int own = walk.slot(p.box, walk.row - rows.box.start, walk.column - columns.box.start);
+        const int upper_row = walk.row - rows.start(rows.first_holding(walk.row)), own_row = has_upper ? 0 : upper_row;
         const int last = walk.slot(p.cells, rows.last_holding(walk.row) - rows.cells.start, column);
         Pack<float, LANES> totals{};
         unrolled(4, [&](int n) {
@@ -237,7 +228,9 @@ INLINE void gather(const Array<ELEMENT>& dx, const Tile& tile, const Lanes<float
             const int cell = last - (is_upper && has_upper) * p.cells.pitch - (is_left && has_left) * walk.column_step;
             const Lanes<float> term = terms[cell];
             const Winners chosen = AVERAGE ? Winners{} : winners[cell];
-            const unsigned wanted = exists ? Winners::pair(own, own) : ~0u;
+            const int row = is_upper ? upper_row : own_row;
+            const int place = is_left ? (row + 1) * left_width - 1 : row * own_width + own_column;
+            const unsigned wanted = exists ? Winners::pair(place, place) : ~0u;
             unrolled(LANES, [&](int i) {
                 if (AVERAGE ? exists : chosen.is(i, wanted)) totals[i] += term[i];
             });
@@ -269,7 +262,7 @@ KERNEL small_pool(const void* x_data, const void* grad_data, void* out_data, voi
         const int slot = walk.slot(p.cells, walk.row - tile.rows.cells.start, walk.column - tile.columns.cells.start);
         Lanes<float> term = walk.load(grad, walk.row);
         if (AVERAGE) unrolled(LANES, [&](int i) { term[i] = cell.share(term[i]); });
-        else winners[slot] = Winners::of(WINNERS ? cell.slots_of(walk.load<int>(places, walk.row)) : cell.winners());
+        else winners[slot] = Winners::of(WINNERS ? walk.load<int>(places, walk.row) : cell.winners());
         terms[slot] = term;
     });
     if (GRADIENT) __syncthreads(), gather(out, tile, terms, winners);
