@@ -24,7 +24,7 @@ from fastnn.compat.torch import _fusion, accelerate  # noqa: E402
 @pytest.fixture(autouse=True)
 def at_any_size():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_fusion, "_is_quick_in_pytorch", lambda _: False)
+        patch.setattr(_fusion, "_is_quicker_apart", lambda *_: False)
         yield patch
 
 
@@ -228,9 +228,12 @@ def test_the_input_of_a_relu_may_change_before_the_backward_pass():
 
 def test_pytorch_keeps_the_pooling_that_it_is_quick_at(at_any_size):
     at_any_size.undo()
-    (_, fused), large = both(nn.ReLU(), nn.MaxPool2d(2)), images(4, 16, 32, 32)
-    inputs = [large, large[:1], large.contiguous(memory_format=torch.channels_last), images(64, 512, 3, 3)]
-    assert ["fastnn::epilogue" in operators_of(fused, x) for x in inputs] == [True, False, False, False]
+    _, fused = both(nn.ReLU(), nn.MaxPool2d(2))
+    inputs = [torch.ones(8, 16, 32, 32), torch.ones(4, 16, 32, 32)]
+    inputs += [torch.ones(shape).permute(0, 3, 1, 2) for shape in [(8, 64, 64, 64), (4, 64, 64, 64), (512, 3, 3, 512)]]
+    assert ["fastnn::epilogue" in operators_of(fused, x) for x in inputs] == [True, False, True, False, False]
+    _, fused = both(nn.LocalResponseNorm(3), nn.MaxPool2d(2))
+    assert [operators_of(fused, torch.ones(n, 16, 32, 32))[0] for n in (1, 2)] == ["fastnn::lrn", "fastnn::epilogue"]
 
 
 def test_other_inputs_do_what_they_did():

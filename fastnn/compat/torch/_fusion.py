@@ -10,11 +10,13 @@ from torch.nn.modules import module
 from fastnn.compat.torch import _lrn
 from fastnn.compat.torch._bridge import is_autocast, is_observed, needs_gradient
 from fastnn.compat.torch._epilogue import epilogue, pooled_lengths
-from fastnn.compat.torch._routing import is_redirected
+from fastnn.compat.torch._routing import is_redirected, is_saved_by_hooks
 
 ACTIVATIONS = (nn.ReLU, nn.LeakyReLU)
-_FEWEST_ELEMENTS = 1 << 16  # below which PyTorch's pooling is done before our operator has started
-_SMALLEST_PLANE = 16
+# Below so many elements, separate layers are done before our operators have made up for their later start.
+_SMALL_WITH_LRN = 1 << 15
+_SMALL = 1 << 17
+_SMALL_CHANNELS_LAST = 1 << 21  # where PyTorch's pooling is vectorised
 _NEW_RESULTS = (nn.Conv2d, nn.ConvTranspose2d, nn.BatchNorm2d, nn.GroupNorm, nn.Linear)
 
 
@@ -43,9 +45,13 @@ def obstacle(pool: Any) -> str | None:
     return None
 
 
-def _is_quick_in_pytorch(x: Tensor) -> bool:
-    """Its pooling, which is vectorised across the channels if those are last."""
-    return bool(x.numel() < _FEWEST_ELEMENTS or x.shape[-2] * x.shape[-1] < _SMALLEST_PLANE or x.stride(-1) != 1)
+def _is_quicker_apart(x: Tensor, has_lrn: bool) -> bool:
+    size: int = x.numel()
+    if has_lrn:
+        return size < _SMALL_WITH_LRN
+    if x.stride(-1) == 1:
+        return size < _SMALL
+    return size < _SMALL_CHANNELS_LAST or x.shape[-2] * x.shape[-1] < 16
 
 
 def fused(x: Any, activation: Any, norm: Any, pool: Any) -> Tensor | None:
@@ -54,7 +60,9 @@ def fused(x: Any, activation: Any, norm: Any, pool: Any) -> Tensor | None:
         return None
     if is_redirected(x) or not (isinstance(x, Tensor) and x.is_floating_point() and x.numel() > 0):
         return None
-    if x.dim() not in (3, 4) or (_is_quick_in_pytorch(x) if norm is None else x.dim() == 3):
+    if x.dim() not in ((3, 4) if norm is None else (4,)):
+        return None
+    if _is_quicker_apart(x, norm is not None) or is_saved_by_hooks(x):
         return None
     slope = 1.0 if activation is None else getattr(activation, "negative_slope", 0.0)
     if not (isinstance(slope, (int, float)) and 0 <= slope <= sys.float_info.max) or 0 in x.stride():

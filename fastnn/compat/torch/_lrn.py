@@ -11,13 +11,13 @@ import fastnn
 from fastnn._core.arguments import integer, real, shown
 from fastnn.compat._errors import also
 from fastnn.compat.torch._bridge import backward_of, check_floating, is_autocast, like_input, operator, run, widened
-from fastnn.compat.torch._routing import is_backward_redirected, is_redirected, lrn_wins_on_cuda
+from fastnn.compat.torch._routing import is_backward_redirected, is_redirected, is_saved_by_hooks, lrn_wins_on_cuda
 
 _LARGEST = sys.float_info.max
 
 
 def local_response_norm(x: Any, size: Any, alpha: Any, beta: Any, k: Any) -> Tensor:
-    if is_redirected(x, serves_cuda=True):
+    if is_redirected(x, serves_cuda=True) or is_saved_by_hooks(x):
         return functional.local_response_norm(x, size, alpha, beta, k)
     try:
         size, *numbers = checked(x, size, alpha, beta, k)

@@ -14,9 +14,10 @@ from fastnn._devices import BACKENDS
 from fastnn._ops import plane_pool
 from fastnn.compat._errors import also
 from fastnn.compat.torch._bridge import check_floating, is_autocast, operator, run, widened
-from fastnn.compat.torch._routing import is_backward_redirected, is_redirected
+from fastnn.compat.torch._routing import is_backward_redirected, is_redirected, is_saved_by_hooks
 
-_SMALL = 1 << 16  # elements, which PyTorch pools in the time that it takes to place our windows
+_SMALL = 1 << 17  # elements, which PyTorch pools in the time that it takes to reach our kernels
+_PER_PLANE = 40  # and to place one plane's windows
 # Along a longer axis, rounding may put PyTorch's windows outside a plane.
 _LONGEST = {torch.bfloat16: 1 << 7, torch.float16: 1 << 10, torch.float32: 1 << 23, torch.float64: 1 << 31}
 
@@ -34,6 +35,8 @@ def pool(axes: int, x: Any, kernel_size: Any, size: Any, ratio: Any, return_indi
             return like_x(results) if isinstance(results, Tensor) else tuple(map(like_x, results))
         except Exception:  # the checks below take more, and say better what is wrong
             pass
+    if is_saved_by_hooks(x):
+        return own(x, kernel_size, size, ratio, return_indices, _random_samples=samples)
     try:
         window, counts = _checked(axes, x, kernel_size, size, ratio)
         return_indices, batch = truth("return_indices", return_indices), x if x.dim() == axes + 2 else x[None]
@@ -52,9 +55,9 @@ def pool(axes: int, x: Any, kernel_size: Any, size: Any, ratio: Any, return_indi
 
 def _suits_pytorch(x: Any, axes: int, window: Any, samples: Any) -> bool:
     """Small, and safe: its kernel reads beyond a plane for other windows, samples or dtypes."""
-    if not (isinstance(x, Tensor) and x.dim() > axes and x.numel() < _SMALL):
+    if not (isinstance(x, Tensor) and x.dim() > axes and max(x.shape[-axes:]) <= _LONGEST.get(x.dtype, 0)):
         return False
-    if max(x.shape[-axes:]) > _LONGEST.get(x.dtype, 0):
+    if max(x.numel() - _PER_PLANE * math.prod(x.shape[:-axes]), 0) >= _SMALL:
         return False
     for one in window if type(window) in (tuple, list) else (window,):
         if type(one) is not int or not 0 < one < _SMALL:

@@ -24,11 +24,19 @@ def is_redirected(x: Any, *, serves_cuda: bool = False) -> bool:
         return bool(torch.overrides.has_torch_function_unary(x))
     if torch.jit.is_tracing() or torch.compiler.is_exporting() or _is_special(x) or _is_transformed(x):
         return True
-    if not (x.is_cpu or (serves_cuda and x.is_cuda)) or (x.is_floating_point() and x.dtype not in _DTYPES):
+    return not (x.is_cpu or (serves_cuda and x.is_cuda)) or (x.is_floating_point() and x.dtype not in _DTYPES)
+
+
+def is_saved_by_hooks(x: Any) -> bool:
+    """Hooks may change what is saved, and a checkpoint's expect the same tensors from a second run, whatever has
+    happened in between. Only PyTorch's own code saves what they were written for."""
+    if not needs_gradient(x) or torch.compiler.is_compiling():
+        return False
+    try:  # PyTorch has no public query, but refuses to disable hooks that are in use on this thread
+        with disable_saved_tensors_hooks("they are in use"):
+            return False
+    except RuntimeError:
         return True
-    # Hooks may change what is saved, and a checkpoint's expect the same tensors from a second run, whatever has
-    # happened in between. Only PyTorch's own code saves what they were written for.
-    return needs_gradient(x) and not torch.compiler.is_compiling() and _has_saved_tensors_hooks()
 
 
 def is_backward_redirected(x: Tensor, grad: Tensor) -> bool:
@@ -58,12 +66,3 @@ def _is_special(x: Tensor) -> bool:
 def _is_transformed(x: Tensor) -> bool:
     """Inside `torch.func`, or in forward mode: there the primal is a view, whichever tensor has the tangent."""
     return torch._C._are_functorch_transforms_active() or forward_ad.unpack_dual(x).primal is not x
-
-
-def _has_saved_tensors_hooks() -> bool:
-    """PyTorch has no public query, but refuses to disable hooks that are in use on this thread."""
-    try:
-        with disable_saved_tensors_hooks("they are in use"):
-            return False
-    except RuntimeError:
-        return True
