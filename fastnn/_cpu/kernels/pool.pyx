@@ -17,7 +17,9 @@ from fastnn._cpu.tiles.boxes cimport (
     Box, copy_box, count_tiles, even_extent, fetch_box, find_tile, list_in_order, locate, run_length, stride_of,
     target_box, volume, volume_between, write_box,
 )
-from fastnn._cpu.tiles.cells cimport Grid, cell_width, cells_of, grow_tile, list_cells, list_positions, positions_of
+from fastnn._cpu.tiles.cells cimport (
+    Grid, cell_width, cells_of, grow_tile, list_cells, list_positions, most_cells, positions_of,
+)
 from fastnn._cpu.tiles.operand cimport FLOAT32, FLOAT64, INT64, UINT8, ElementType, Operand, size_of
 from fastnn._cpu.tiles.views cimport as_rows, fetch, take, write
 
@@ -83,7 +85,7 @@ cdef class Pooling(Job):
     cdef Grid grid
     cdef Box whole, shape  # what is cut into tiles, and their extents
     cdef int64_t capacity, input_itemsize  # the first is the most positions in a buffer
-    cdef bint finds_winners, has_small_cells, has_large_cells, is_in_index_order
+    cdef bint finds_winners, has_tiles_of_cells, has_small_cells, has_large_cells, is_in_index_order
     cdef Operand x, bias, sums  # of an activation that the gradient goes back through
     cdef Activation activation
 
@@ -122,19 +124,24 @@ cdef class Pooling(Job):
                     grid.widest[axis] = max(grid.widest[axis], cell_width(grid, axis, cell))
 
     cdef void choose_tiles(self) noexcept:
-        self.shape = self.whole = self.grid.positions if self.kind == AVERAGE_GRAD else self.grid.cells
         cdef int64_t cell_volume = 1, lanes = 1, room = TILE
-        cdef int axis, last = self.whole.rank - 1
-        for axis in range(self.whole.rank):
+        cdef int axis, last = self.grid.cells.rank - 1
+        for axis in range(last + 1):
             cell_volume *= self.grid.widest[axis]
+        self.has_small_cells = cell_volume <= SMALL_CELL
+        # With few winners, the gradient is mostly zeros, which are best written in order. But dbias has to add up as it
+        # does after a search.
+        cdef bint is_sparse = self.kind == WINNERS_GRAD and cell_volume > 2 * SMALL_CELL and self.sums is None
+        self.has_tiles_of_cells = not (is_sparse or self.kind == AVERAGE_GRAD)
+        self.shape = self.whole = self.grid.cells if self.has_tiles_of_cells else self.grid.positions
+        for axis in range(last + 1):
             self.shape.extent[axis] = 1
         if cell_volume > LARGE_CELL and self.type == FLOAT32 and self.kind != MAXIMUM:
             self.type = FLOAT64  # which holds any count and any place
         has_bytes = self.kind != WINNERS_GRAD or self.winners.type == UINT8
         self.place_type = UINT8 if has_bytes and cell_volume <= 256 else FLOAT64
 
-        self.has_small_cells = cell_volume <= SMALL_CELL
-        self.has_large_cells = cell_volume > LARGE_CELL and self.kind != AVERAGE_GRAD
+        self.has_large_cells = cell_volume > LARGE_CELL and self.has_tiles_of_cells
         if self.has_large_cells:
             if not self.grid.boundaries[last]:
                 self.shape.extent[last] = lanes = even_extent(self.whole.extent[last], LARGE_CELL_LANES)
@@ -143,8 +150,8 @@ cdef class Pooling(Job):
         else:
             if self.kind in (MAXIMUM, AVERAGE) and self.down < self.along == last:
                 room //= 2  # so that the cache also holds the first pass's results
-            self.capacity = grow_tile(
-                &self.shape, &self.grid, room, self.kind != AVERAGE_GRAD, self.kind >= AVERAGE_GRAD)
+            has_halo = self.kind >= AVERAGE_GRAD and not is_sparse
+            self.capacity = grow_tile(&self.shape, &self.grid, room, self.has_tiles_of_cells, has_halo)
 
     cdef void size_scratch(self) noexcept:
         cdef int64_t itemsize = max(size_of(self.type), size_of(self.grad_type)), cells = 1, longest = SMALL_PLANE
@@ -152,8 +159,8 @@ cdef class Pooling(Job):
         if self.kind >= MAXIMUM_GRAD:
             itemsize = max(itemsize, size_of(self.place_type))
         for axis in range(self.whole.rank):
-            cells *= min(self.shape.extent[axis] + self.grid.overlap, self.whole.extent[axis])
-        for axis in self.pooled[: self.axes]:
+            cells *= most_cells(&self.grid, axis, self.shape.extent[axis], self.has_tiles_of_cells)
+        for axis in self.pooled[: 0 if self.finds_winners else self.axes]:
             longest = max(longest, (self.shape.extent[axis] + 1) * self.grid.widest[axis] * SHORT_INNER)
         cdef int64_t for_tile = padded_bytes(self.capacity * itemsize)
         cdef int64_t for_cells = padded_bytes(min(cells, self.capacity) * itemsize + VECTOR_BYTES)

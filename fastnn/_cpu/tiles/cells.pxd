@@ -37,6 +37,14 @@ cdef inline int64_t cell_at(const Grid* grid, int axis, int64_t position) noexce
     return low
 
 
+cdef inline int64_t most_cells(const Grid* grid, int axis, int64_t extent, bint is_of_cells) noexcept:
+    """That hold any of a tile's positions, along one axis."""
+    if is_of_cells or not grid.boundaries[axis]:
+        return min(extent + grid.overlap, grid.cells.extent[axis])
+    starts = range(0, grid.positions.extent[axis], extent)
+    return max([cell_at(grid, axis, one + extent - 1) + 1 - cell_at(grid, axis, one - grid.overlap) for one in starts])
+
+
 cdef inline void positions_of(const Grid* grid, Box* to, const Box* cells, bint only_owned) noexcept nogil:
     """The positions that cells hold. They own all but those that the next cells hold too."""
     cdef int axis

@@ -22,7 +22,7 @@ ctypedef fused place:
     uint8_t
     double
 
-# The positions that a tile of cells owns, the cells that hold any of those, and all the positions that those hold.
+# The positions that a tile owns, the cells that hold any of those, and all the positions that those hold.
 cdef struct Routes:
     Box owned, cells, held
     const Activation* activation  # or null
@@ -31,7 +31,9 @@ cdef struct Routes:
 cdef void max_gradient(Pooling job, const Box* tile, Activation* step, place* like, Scratch scratch) noexcept nogil:
     cdef Routes routes
     routes.activation = step
-    positions_of(&job.grid, &routes.owned, tile, True)
+    copy_box(&routes.owned, tile)
+    if job.has_tiles_of_cells:
+        positions_of(&job.grid, &routes.owned, tile, True)
     cells_of(&job.grid, &routes.cells, &routes.owned)
     positions_of(&job.grid, &routes.held, &routes.cells, False)
     cdef place[::1] places = take(&scratch, like, volume(&routes.cells))
