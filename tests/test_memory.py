@@ -155,7 +155,7 @@ def test_little_scratch_is_kept_whatever_the_callers():
         fastnn.lrn(x, 3, axis=(0, 1))
         before = tracemalloc.get_traced_memory()[0]
         threads.release_scratch()
-        assert 0 < before - tracemalloc.get_traced_memory()[0] <= (8 << 20) + 4096
+        assert 0 < before - tracemalloc.get_traced_memory()[0] <= (16 << 20) + 4096
 
 
 CAPPED = """

@@ -21,7 +21,7 @@ class Backend(ABC):
     name: str
     array_type: type[Any]
     tile_bytes: int  # of an array that one kernel hands to the next
-    fuses_gradients = False  # or it runs a pool plan that has an `activation_grad`
+    fuses_blocks = False  # or it runs a pool plan that has `steps`
     is_guest = False  # or it serves views of another library's CUDA arrays
 
     @abstractmethod

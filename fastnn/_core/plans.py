@@ -60,12 +60,14 @@ class PoolPlan(Plan):
     work: Element
     grad_work: Element  # what the cells' gradients add up in
     uploads: dict[Any, Any]  # lives as long as the regions, for a back end to keep its copies of them in
-    # That the maximum's gradient goes back through. Then x and the bias follow grad, and rows of sums follow dx.
-    activation_grad: MapPlan | None = None
+    # An epilogue's activation and LRN, if the engine does them itself. The arrays are then x, the bias and the results;
+    # or the first, grad, x, the bias, dx and rows of sums for dbias.
+    steps: MapPlan | None = None
+    lrn: LrnPlan | None = None
 
     @property
     def results(self) -> int:
-        return 2 if self.kernel == "max_pool_winners" or self.activation_grad else 1
+        return 2 if self.kernel == "max_pool_winners" or (self.steps and self.kernel != "max_pool") else 1
 
     @property
     def winners(self) -> int | None:

@@ -36,7 +36,7 @@ class CpuBackend(Backend):
     array_type = np.ndarray
     name = "NumPy"
     tile_bytes = 5 << 18
-    fuses_gradients = True
+    fuses_blocks = True
     describe = staticmethod(attrgetter("shape", "strides", "dtype", "flags.aligned"))  # type: ignore[assignment]
     empty = staticmethod(np.empty)  # type: ignore[assignment]
 

@@ -11,11 +11,11 @@ import numpy as np
 from fastnn._core import dtypes
 from fastnn._core.arguments import Shape, flag, integers, real
 from fastnn._core.backend import Array, Backend, Kernel
-from fastnn._core.dtypes import REALS_AND_BOOL, DType, Element, Kind, element_of
+from fastnn._core.dtypes import REALS_AND_BOOL, DType, Kind, element_of
 from fastnn._core.layout import Order, stand_in
-from fastnn._core.plans import Buffer, MapPlan, Plan, Stage
-from fastnn._ops import stages
-from fastnn._ops.bias import BiasAddGrad, one_axis, per_channel, run_length
+from fastnn._core.plans import Buffer, MapPlan, Plan, PoolPlan, Stage
+from fastnn._ops import block, stages
+from fastnn._ops.bias import one_axis, per_channel, run_length
 from fastnn._ops.call import Options, Result
 from fastnn._ops.local import LocalCall, Segment, Tile, by_cells, with_halo
 from fastnn._ops.lrn import Lrn, LrnGrad
@@ -23,7 +23,6 @@ from fastnn._ops.pool import MaxPool, MaxPoolGrad, MaxPoolWinners, WinnersGrad
 from fastnn._regions import Cells
 
 LRN_KEYS = ("size", "alpha", "beta", "bias", "norm_by_size", "origin")
-_MOST_CHANNELS, _TERMS_PER_SUM = 1 << 14, 256  # in the gradient's one kernel
 
 
 class Epilogue(LocalCall):
@@ -100,7 +99,18 @@ class Epilogue(LocalCall):
         late = None if self.lrn or self.second else self.activation(self.pooled_shape, order)
         return replace(plan, activation=activation, late_activation=late)
 
+    def block_plan(self, pool: MaxPool, order: Order) -> PoolPlan:
+        steps, lrn = replace(self.activation(self.wide.shape, order), formula="BiasRelu", per_channel=1), None
+        if self.lrn:  # with the gradient's constants, which serve both
+            lrn = replace(self.lrn.plan(order), kernel="lrn_grad", axes=((steps.channels, *self.lrn.reach[self.axis]),))
+        return replace(pool.plan(order), steps=steps, lrn=lrn)
+
     def prepare(self, backend: Backend, order: Order) -> Kernel:
+        may_fuse = backend.fuses_blocks and (self.lrn or self.is_gradient)
+        if may_fuse and self.pool and block.serves(plan := self.block_plan(self.pool, order)):
+            types = dict(zip((*self.names, "result", "found"), self.types, strict=False))
+            no_bias = np.full(self.wide.shape[self.axis], -0.0, self.dtype)
+            return (block.gradient if self.is_gradient else block.forward)(backend, plan, types, no_bias)
         if not (self.is_gradient or (self.lrn and self.pool)):
             return super().prepare(backend, order)
         halos = [0] * len(order)
@@ -134,34 +144,6 @@ class BiasedEpilogue(Epilogue):
 
 class EpilogueGrad(Epilogue):
     names: ClassVar[tuple[str, ...]] = ("x", "grad")
-
-    def prepare(self, backend: Backend, order: Order) -> Kernel:
-        """Without LRN, pooling's gradient can go back through the activation, and add up rows of dbias."""
-        activation = replace(self.activation(self.shape, order), formula="BiasRelu", per_channel=1)
-        (element, grad, *_), channels = self.types, activation.channels
-        is_plain = not self.lrn and element == grad and element.fits_float32
-        run = channels if activation.inner == 1 else activation.inner
-        if not (backend.fuses_gradients and self.pool and is_plain and run >= 16 and channels <= _MOST_CHANNELS):
-            return super().prepare(backend, order)
-        types, zeros = dict(zip(self.names, self.types, strict=False)), np.zeros(channels, self.dtype)
-        plan, bias = replace(self.pool.plan(order), activation_grad=activation), types.get("bias", element)
-        if "winners" in types:
-            plan = replace(plan, kernel="winners_grad", types=(types["winners"], grad, element, bias))
-        else:  # the search has a bias of its own
-            plan = replace(plan, kernel="max_pool_grad", types=(element, grad, element, bias, bias))
-            plan = replace(plan, activation=activation)
-        kernel = backend.prepare(replace(plan, types=(*plan.types, element, Element.FLOAT64)))
-        rows = math.ceil(math.prod(self.shape) / max(channels, 64) / _TERMS_PER_SUM)
-        add_up = BiasAddGrad(stand_in((rows, channels), np.dtype("f8")), 1, self.dtype).prepare(backend, (0, 1))
-
-        def compute(*arrays: Array) -> None:
-            given = dict(zip((*self.names, "dx", "dbias"), arrays, strict=False))
-            x, biases, sums = given["x"], [given.get("bias", zeros)] * (len(plan.types) - 3), np.empty((rows, channels))
-            kernel(given.get("winners", x), given["grad"], x, *biases, given["dx"], sums)
-            if self.second:
-                add_up(sums, given["dbias"])
-
-        return compute
 
     def stages(self, order: Order, kept: list[range]) -> list[Stage]:
         """It computes the forward steps again, and then goes back through them."""

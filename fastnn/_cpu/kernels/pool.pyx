@@ -10,7 +10,7 @@ cimport cython
 from cython.parallel cimport prange
 from libc.math cimport isfinite
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
-from libc.string cimport memset
+from libc.string cimport memcpy, memset
 
 from fastnn._cpu.runtime.threads cimport Job, Scratch, Team, ceil_div, padded_bytes
 from fastnn._cpu.tiles.boxes cimport (
@@ -20,8 +20,9 @@ from fastnn._cpu.tiles.boxes cimport (
 from fastnn._cpu.tiles.cells cimport (
     Grid, cell_width, cells_of, grow_tile, list_cells, list_positions, most_cells, positions_of,
 )
-from fastnn._cpu.tiles.operand cimport FLOAT32, FLOAT64, INT64, UINT8, ElementType, Operand, size_of
-from fastnn._cpu.tiles.views cimport as_rows, fetch, take, write
+from fastnn._cpu.tiles.operand cimport FLOAT32, FLOAT64, INT64, UINT8, ElementType, Operand, Rows, size_of
+from fastnn._cpu.tiles.views cimport as_rows, fetch, run_at, take, write
+from fastnn._cpu.tiles.window_tiles cimport read_runs
 
 
 cdef extern from "pool_rows.hpp" namespace "fastnn" nogil:
@@ -73,6 +74,7 @@ cdef enum:
 
 
 include "../tiles/routes.pxi"
+include "../tiles/block.pxi"
 
 
 @cython.final
@@ -86,16 +88,21 @@ cdef class Pooling(Job):
     cdef Box whole, shape  # what is cut into tiles, and their extents
     cdef int64_t capacity, input_itemsize  # the first is the most positions in a buffer
     cdef bint finds_winners, has_tiles_of_cells, has_small_cells, has_large_cells, is_in_index_order
-    cdef Operand x, bias, sums  # of an activation that the gradient goes back through
+    cdef Operand x, bias, sums  # of an epilogue's steps
     cdef Activation activation
+    cdef Normalising lrn
 
     def __cinit__(self, plan, *operands):
         self.kind, self.type, self.grad_type = KINDS.index(plan.kernel), plan.work, plan.grad_work
         self.input, self.out, self.input_itemsize = operands[0], operands[-plan.results], plan.types[0].size
         self.grad, self.winners = operands[1], operands[plan.winners or 0]
-        if way_back := plan.activation_grad:
-            self.x, self.bias, self.sums = operands[2], operands[3], operands[5]
-            self.activation = Activation(way_back.channels, way_back.inner, way_back.parameter, self.x.type, NULL, NULL)
+        if steps := plan.steps:
+            self.x, self.bias = operands[:2]
+            if self.kind >= MAXIMUM_GRAD:
+                self.x, self.bias, self.sums = operands[2], operands[3], operands[5]
+            self.activation = Activation(steps.channels, steps.inner, steps.parameter, self.x.type, NULL, NULL)
+        if plan.lrn:
+            self.lrn = Normalising(plan.lrn, steps, self.x, self.bias)
         in_memory = tuple(sorted(plan.index_order))
         self.axes, self.down, self.along = len(in_memory), min(in_memory), max(in_memory)
         self.is_in_index_order = in_memory == plan.index_order
@@ -147,6 +154,8 @@ cdef class Pooling(Job):
                 self.shape.extent[last] = lanes = even_extent(self.whole.extent[last], LARGE_CELL_LANES)
             # A piece is at least a quarter of a tile, or else a whole cell. The pieces' results must fit too.
             self.capacity = max(<int64_t>TILE, (4 * cell_volume * lanes // TILE + 1) * lanes)
+        elif self.lrn is not None:
+            self.capacity = self.lrn.grow_tile(&self.shape, &self.grid, self.down)
         else:
             if self.kind in (MAXIMUM, AVERAGE) and self.down < self.along == last:
                 room //= 2  # so that the cache also holds the first pass's results
@@ -159,7 +168,8 @@ cdef class Pooling(Job):
         if self.kind >= MAXIMUM_GRAD:
             itemsize = max(itemsize, size_of(self.place_type))
         for axis in range(self.whole.rank):
-            cells *= most_cells(&self.grid, axis, self.shape.extent[axis], self.has_tiles_of_cells)
+            halo = self.lrn.halo if axis == 0 and self.lrn is not None else 0
+            cells *= most_cells(&self.grid, axis, self.shape.extent[axis] + halo, self.has_tiles_of_cells)
         for axis in self.pooled[: 0 if self.finds_winners else self.axes]:
             longest = max(longest, (self.shape.extent[axis] + 1) * self.grid.widest[axis] * SHORT_INNER)
         cdef int64_t for_tile = padded_bytes(self.capacity * itemsize)
@@ -171,9 +181,13 @@ cdef class Pooling(Job):
             self.scratch_bytes = (2 + self.axes) * for_tile
         # A pass's table, and what it overshoots; the bias, and a row of sums.
         self.scratch_bytes += 6 * for_line + 3 * padded_bytes(self.activation.channels * sizeof(float) + VECTOR_BYTES)
+        if self.lrn is not None:  # its rings and bias, and the routed gradients
+            self.scratch_bytes += padded_bytes(4 * (self.lrn.block.scratch_floats() + self.activation.channels + 64))
+            self.scratch_bytes += for_tile if self.kind >= MAXIMUM_GRAD else 0
 
     cdef bint compute(self) noexcept nogil:
-        cdef int64_t cost = 8 * volume(&self.grid.positions), input_bytes = self.input.size * self.input_itemsize
+        cdef int64_t cost = (8 if self.lrn is None else 24) * volume(&self.grid.positions)
+        cdef int64_t input_bytes = self.input.size * self.input_itemsize
         cdef int64_t tasks = count_tiles(&self.whole, &self.shape)
         if self.sums is not None:
             tasks, input_bytes = self.sums.size // self.activation.channels, self.x.size * self.x.itemsize
@@ -207,10 +221,10 @@ cdef class Pooling(Job):
             find_tile(&tile, &self.whole, &self.shape, number)
             if self.kind < MAXIMUM_GRAD:
                 self.pool(&tile, NULL, scratch)
-            elif self.place_type == UINT8:
-                max_gradient(self, &tile, activation, <uint8_t*>NULL, scratch)
+            elif self.lrn is None:
+                max_gradient(self, &tile, activation, NULL, scratch)
             else:
-                max_gradient(self, &tile, activation, <double*>NULL, scratch)
+                block_gradient(self, &tile, activation, scratch)
 
     cdef void pool(self, const Box* tile, void* places, Scratch scratch) noexcept nogil:
         """Writes a tile of the results; or for the maximum's gradient, only the winners to `places`."""
@@ -325,7 +339,8 @@ cdef void fold_axes(
     cdef Pass p
     p.cells.axes = axes_per_pass(job, positions)
     p.upcoming = <char*>(job.out.address(ahead) if is_spread else job.input.address(ahead))
-    if size == run_length(positions, &job.grid.positions) and volume(&job.grid.positions) > IN_CACHE:
+    cdef bint is_from_memory = job.lrn is None and volume(&job.grid.positions) > IN_CACHE
+    if is_from_memory and size == run_length(positions, &job.grid.positions):
         share = size * (job.out.itemsize if is_spread else job.input_itemsize) * p.cells.axes // job.axes
 
     cdef Box before, after
@@ -359,7 +374,11 @@ cdef void pool_box(
     if stride_of(box, job.down if folded == 1 else job.along) < VECTOR_BYTES // sizeof(float):
         for axis in job.pooled[job.axes - folded : job.axes]:
             beyond += job.grid.widest[axis] * stride_of(box, axis) * sizeof(ordered) + VECTOR_BYTES
-    cdef ordered[::1] values = fetch_box(job.input, &job.grid.positions, box, buffer, job.type, beyond)
+    cdef ordered[::1] values = buffer
+    if job.lrn is None:
+        values = fetch_box(job.input, &job.grid.positions, box, buffer, job.type, beyond)
+    elif ordered is float:
+        job.lrn.normalise(buffer, &job.grid.positions, box, scratch)
     if scale != 1:
         for i in range(values.shape[0]):
             buffer[i] = values[i] * scale

@@ -9,7 +9,7 @@
 #ifdef __SANITIZE_ADDRESS__
 constexpr size_t MOST_KEPT_BYTES = 0;  // a larger block would hide an overrun
 #else
-constexpr size_t MOST_KEPT_BYTES = 8 << 20;
+constexpr size_t MOST_KEPT_BYTES = 16 << 20;
 #endif
 constexpr size_t SLOTS = 32;
 static std::atomic<size_t*> kept_blocks[SLOTS];  // each starts with its size

@@ -116,44 +116,47 @@ struct Activation {
     double* sums;
 };
 
-// Takes some of the gradient, from element `offset` on, back through the activation. It is summed as it will be stored.
-inline void rectify(float* dx, const float* x, int64_t offset, int64_t count, const Activation a) {
+// Takes some of the gradient, from element `offset` on, back through the activation. It is summed as an E will hold it.
+template <class E, bool IS_LEAKY>
+NOT_INLINED void rectify(float* dx, const float* x, int64_t offset, int64_t count, const Activation a) {
     constexpr int HALF = lanes<double>;
-    with_type(a.type, [&](auto element) {
-        using E = decltype(element);
-        if constexpr (is_half<E> || same<E, float>) {
-            const auto apply = [&](auto at, Vec<float> bias) INLINED {
-                E stored[lanes<float>];
-                float rounded[lanes<float>];
-                prefetch(x + at.offset, 2048);
-                store_as(stored, rectified(at(x) + bias, at(dx), a.slope));
-                store(rounded, load_as<float>(stored));
-                at.put(dx, load(rounded));
-                return std::pair{load_as<double>(rounded), load_as<double>(rounded + HALF)};
-            };
-            const int64_t length = a.inner > 1 ? a.inner : a.channels;  // of a plane, or a pixel
-            int64_t channel = offset / a.inner % a.channels, n = std::min(length - offset % length, count);
-            for (; count; dx += n, x += n, count -= n, n = std::min(length, count)) {
-                Doubles totals[2] = {};
-                const Vec<float> bias = splat(a.bias[channel]);
-                if (a.inner > 1) {
-                    for_each_vector<float>(n, [&](auto at) INLINED {
-                        const auto [low, high] = apply(at, bias);
-                        totals[0] = std::exchange(totals[1], totals[0] + (low + high));
-                    });
-                    unrolled(HALF, [&](int lane) INLINED { a.sums[channel] += (totals[0] + totals[1])[lane]; });
-                    channel = channel + 1 < a.channels ? channel + 1 : 0;
-                } else {
-                    for_each_vector<float>(n, [&](auto at) INLINED {
-                        double* const sums = a.sums + channel + at.offset;
-                        const auto [low, high] = apply(at, load(a.bias + channel + at.offset));
-                        store(sums, load(sums) + low), store(sums + HALF, load(sums + HALF) + high);
-                    });
-                    channel = 0;
-                }
-            }
+    const auto apply = [&](auto at, Vec<float> bias) INLINED {
+        E stored[lanes<float>];
+        float rounded[lanes<float>];
+        prefetch(x + at.offset, 2048);
+        store_as(stored, rectified(at(x) + bias, at(dx), IS_LEAKY ? a.slope : 0));
+        store(rounded, load_as<float>(stored));
+        at.put(dx, load(rounded));
+        return std::pair{load_as<double>(rounded), load_as<double>(rounded + HALF)};
+    };
+    const int64_t length = a.inner > 1 ? a.inner : a.channels;  // of a plane, or a pixel
+    int64_t channel = offset / a.inner % a.channels, n = std::min(length - offset % length, count);
+    for (; count; dx += n, x += n, count -= n, n = std::min(length, count)) {
+        if (a.inner > 1) {
+            Doubles totals[2] = {};
+            for_each_vector<float>(n, [&, bias = splat(a.bias[channel])](auto at) INLINED {
+                const auto [low, high] = apply(at, bias);
+                totals[0] = std::exchange(totals[1], totals[0] + (low + high));
+            });
+            unrolled(HALF, [&](int lane) INLINED { a.sums[channel] += (totals[0] + totals[1])[lane]; });
+            channel = channel + 1 < a.channels ? channel + 1 : 0;
+        } else {
+            for_each_vector<float>(n, [&](auto at) INLINED {
+                double* const sums = a.sums + channel + at.offset;
+                const auto [low, high] = apply(at, load(a.bias + channel + at.offset));
+                store(sums, load(sums) + low), store(sums + HALF, load(sums + HALF) + high);
+            });
+            channel = 0;
         }
-    });
+    }
+}
+
+inline void rectify(float* dx, const float* x, int64_t offset, int64_t count, const Activation& a) {
+    const auto loop = a.type == FLOAT16    ? rectify<Half, true>
+                      : a.type == BFLOAT16 ? rectify<BFloat, true>
+                      : a.slope != 0       ? rectify<float, true>
+                                           : rectify<float, false>;
+    loop(dx, x, offset, count, a);
 }
 
 }  // namespace fastnn

@@ -26,16 +26,26 @@ ctypedef fused place:
 cdef struct Routes:
     Box owned, cells, held
     const Activation* activation  # or null
+    float* collected  # the tile's gradients, if they have yet to go through LRN
+    const Box* around  # what offsets count in: all of dx, or else that tile
 
 
-cdef void max_gradient(Pooling job, const Box* tile, Activation* step, place* like, Scratch scratch) noexcept nogil:
+cdef void max_gradient(Pooling job, const Box* tile, Activation* step, float* to, Scratch scratch) noexcept nogil:
+    """It goes to dx, unless there is a buffer for the tile."""
     cdef Routes routes
-    routes.activation = step
+    routes.activation, routes.collected, routes.around = step, to, &routes.owned if to else &job.grid.positions
     copy_box(&routes.owned, tile)
     if job.has_tiles_of_cells:
         positions_of(&job.grid, &routes.owned, tile, True)
     cells_of(&job.grid, &routes.cells, &routes.owned)
     positions_of(&job.grid, &routes.held, &routes.cells, False)
+    if job.place_type == UINT8:
+        route_by(job, &routes, <uint8_t*>NULL, scratch)
+    else:
+        route_by(job, &routes, <double*>NULL, scratch)
+
+
+cdef void route_by(Pooling job, const Routes* routes, place* like, Scratch scratch) noexcept nogil:
     cdef place[::1] places = take(&scratch, like, volume(&routes.cells))
     if job.kind == MAXIMUM_GRAD:
         job.pool(&routes.cells, &places[0], scratch)
@@ -43,16 +53,19 @@ cdef void max_gradient(Pooling job, const Box* tile, Activation* step, place* li
         places = fetch_box(job.winners, &job.grid.cells, &routes.cells, places, job.place_type, VECTOR_BYTES)
 
     if job.grad_type == FLOAT32:
-        route(job, &routes, places, <float*>NULL, scratch)
+        route(job, routes, places, <float*>NULL, scratch)
     elif job.grad_type == FLOAT64:
-        route(job, &routes, places, <double*>NULL, scratch)
+        route(job, routes, places, <double*>NULL, scratch)
     else:
-        route(job, &routes, places, <uint64_t*>NULL, scratch)
+        route(job, routes, places, <uint64_t*>NULL, scratch)
 
 
 cdef void route(Pooling job, const Routes* r, place[::1] places, summed* like, Scratch scratch) noexcept nogil:
     cdef summed[::1] grads = take(&scratch, like, places.shape[0])
-    grads = fetch_box(job.grad, &job.grid.cells, &r.cells, grads, job.grad_type, 0)
+    if not r.activation or job.grad.type == job.x.type:
+        grads = fetch_box(job.grad, &job.grid.cells, &r.cells, grads, job.grad_type, 0)
+    elif summed is float:
+        read_runs(job.grad, &job.grid.cells, &r.cells, grads, job.x.type, FLOAT32)
     if place is uint8_t and summed is not uint64_t:
         if has_long_inner(job, &r.cells) and job.is_in_index_order and job.axes < 3:
             gather_tile(job, r, places, grads, scratch)
@@ -60,9 +73,19 @@ cdef void route(Pooling job, const Routes* r, place[::1] places, summed* like, S
     scatter_tile(job, r, places, grads, scratch)
 
 
+cdef summed[::1] target_of(Pooling job, const Routes* r, const Box* box, summed[::1] buffer) noexcept nogil:
+    if r.collected:
+        return run_at(<summed*>r.collected + locate(box, 0, r.around), buffer.shape[0])
+    return target_box(job.out, r.around, box, buffer, job.grad_type)
+
+
 cdef void write_run(Pooling job, const Routes* r, int64_t offset, summed[::1] dx, Scratch scratch) noexcept nogil:
     cdef float[::1] x
     if summed is float:
+        if r.collected:
+            if r.collected + offset != &dx[0]:
+                memcpy(r.collected + offset, &dx[0], dx.shape[0] * sizeof(float))
+            return
         if r.activation:
             x = fetch(job.x, offset, take(&scratch, &dx[0], dx.shape[0]), FLOAT32)
             rectify(&dx[0], &x[0], offset, dx.shape[0], r.activation[0])
@@ -93,11 +116,11 @@ cdef void gather_tile(
             line.rows[holder] = box.start[down] - job.grid.boundaries[down][holders.start[down] + holder]
         if down == along:
             line.rows[0] = 0
-        totals = target_box(job.out, &job.grid.positions, &box, buffer, job.grad_type)
+        totals = target_of(job, r, &box, buffer)
         gather_line(&totals[0], &places[0], &grads[0], line)
         length = run_length(&box, &job.grid.positions)
         for run in range(totals.shape[0] // length):
-            offset = locate(&box, run * length, &job.grid.positions)
+            offset = locate(&box, run * length, r.around)
             write_run(job, r, offset, totals[run * length : (run + 1) * length], scratch)
 
 
@@ -120,7 +143,7 @@ cdef void scatter_tile(
     cdef int64_t owned = volume(&r.owned), size = min(volume(&r.held), job.capacity)
     cdef summed[::1] totals = take(&scratch, &grads[0], size)
     if run_length(&r.owned, &r.held) == owned <= size:
-        size, totals = owned, target_box(job.out, &job.grid.positions, &r.owned, totals[:owned], job.grad_type)
+        size, totals = owned, target_of(job, r, &r.owned, totals[:owned])
     cdef int64_t length = run_length(&r.owned, &job.grid.positions), done = 0, start = -size, count, at
     while done < owned:
         count = min(length - done % length, size)
@@ -129,5 +152,5 @@ cdef void scatter_tile(
             start = at
             locate_winners(&offsets[0], &places[0], table, layout, start, size, &grads[0])
             scatter(&totals[0], size, &grads[0], &offsets[0], numbers, cells)
-        write_run(job, r, locate(&r.owned, done, &job.grid.positions), totals[at - start : at - start + count], scratch)
+        write_run(job, r, locate(&r.owned, done, r.around), totals[at - start : at - start + count], scratch)
         done += count
