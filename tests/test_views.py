@@ -52,6 +52,19 @@ def test_a_view_gives_the_bits_of_its_copy(cpu, shape, dtype, kind):
         assert_same_bits(bind(name, view)(), bind(name, copy)())
 
 
+@pytest.mark.parametrize("dtype", ["f4", "f8", "u1"])
+@pytest.mark.parametrize("shape", [(2, 3, 1500), (5, 70, 263), (1, 601, 1033), (2, 9001, 37), (1, 2, 70_001)])
+def test_a_long_run_is_folded_in_pieces_that_miss_nothing(cpu, shape, dtype):
+    rng = np.random.default_rng(0)
+    view = rng.integers(1, 100, shape).astype(dtype)[..., 3:-1]
+    view[rng.random(view.shape) < 3 / view[0].size] = 100
+    runs = view.reshape(len(view), -1)
+    for x in view, view.copy():
+        np.testing.assert_array_equal(fastnn.reduce_sum(x, (1, 2), dtype="f8"), runs.sum(1, dtype="f8"))
+        np.testing.assert_array_equal(fastnn.reduce_argmax(x, (1, 2)), runs.argmax(1))
+    assert_same_bits(fastnn.reduce_var(view, (1, 2)), fastnn.reduce_var(view.copy(), (1, 2)))
+
+
 @given(st.data(), ar.shapes(size=60_000), st.sampled_from(ar.FLOATS + ar.COMPLEX + ar.INTEGERS[:2]))
 def test_any_slices_as_input_and_result(cpu, data, shape, dtype):
     def sliced(values):

@@ -146,6 +146,7 @@ class ReducePlan(Plan):
     gpu_lanes: int
     value_type: Element  # the type of the values that the formula takes
     axes: tuple[ReduceAxis, ...]  # kept and reduced in turn
+    last_length: int  # of x's innermost axis, at whose ends a view may have gaps
     first_place: int
     count: int  # of the values of each result
     options: ResultOptions

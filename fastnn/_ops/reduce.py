@@ -129,6 +129,7 @@ class Reduce(Call):
             finds_place=self.reduction.finds_place,
             gpu_lanes=self.reduction.gpu_lanes,
             axes=_merged(axes, self.reduction.finds_place),
+            last_length=axes[-1][0] if axes else 1,
             first_place=sum(corner[axis] * steps[axis] for axis in self.axes),
             count=self.count,
             options=ResultOptions(self.ddof, lowest, highest),

@@ -10,7 +10,7 @@ from cython.parallel cimport prange
 from libc.stdint cimport int64_t, uint8_t
 
 from fastnn._cpu.runtime.threads cimport Job, Scratch, Team, ceil_div, padded_bytes, round_up
-from fastnn._cpu.tiles.operand cimport MAX_RANK, UINT64, ElementType, Operand, Rows, size_of
+from fastnn._cpu.tiles.operand cimport UINT64, ElementType, Operand, Rows, Strides, size_of
 from fastnn._cpu.tiles.reducers cimport BAND, Finisher, Places, Reducer, Request, Bands, Table, find_reducer
 from fastnn._cpu.tiles.views cimport table_at, take_table
 
@@ -84,17 +84,18 @@ cdef class ReduceJob(Job):
         """The totals; buffers for x and the mask; and a spare table, for what is written or a long row's totals."""
         cdef Tiling tiling = self.tiling
         cdef int64_t lanes = self.reducer.lanes, total_bytes = self.reducer.fields * self.reducer.lane_bytes
-        cdef int64_t long_row = tiling.interleaved * tiling.tile_width, run
+        cdef int64_t long_row = tiling.interleaved * tiling.tile_width
         self.pitch = tiling.tile_slabs * tiling.tile_width + lanes
         self.buffered = max(min(<int64_t>BAND, tiling.rows) * long_row, min(self.batch_of(1), size))
-        if tiling.width == 1:  # and so a vector of runs, which are shorter than a long row if there is one
-            run = tiling.rows if long_row == 1 else long_row
-            self.buffered = max(self.buffered, min(lanes, tiling.tile_slabs) * run)
+        if tiling.piece > 1:
+            self.buffered, long_row = max(self.buffered, lanes * tiling.piece), MOST_PIECES
+        elif tiling.width == 1:  # and so a vector of runs
+            self.buffered = max(self.buffered, min(lanes, tiling.tile_slabs) * tiling.rows)
 
         cdef int64_t spare_bytes = self.pitch * size_of(self.reducer.results[0].type)
         if self.returns_states or self.request.joins_states:
             spare_bytes = max(spare_bytes, self.pitch * 8 * self.words)
-        if tiling.interleaved > 1:
+        if long_row > tiling.tile_width:
             spare_bytes = max(spare_bytes, (long_row + lanes) * total_bytes)
         self.scratch_bytes = padded_bytes(self.pitch * total_bytes) + padded_bytes(spare_bytes)
         self.scratch_bytes += padded_bytes(self.buffered * self.x.itemsize)
@@ -194,10 +195,11 @@ cdef class ReduceJob(Job):
     ) noexcept nogil:
         """Block by block; a search looks up in between."""
         cdef int64_t block_rows = self.tiling.rows, width = self.tiling.width, slices = self.tiling.slices
-        cdef int64_t start = 0, end = self.tiling.blocks * block_rows, slice
+        cdef int64_t start = 0, end = self.tiling.blocks * block_rows, piece = self.tiling.piece, slice
         if slices > 1:
             slice = task // self.tiling.tiles
-            start, end = end * slice // slices, end * (slice + 1) // slices
+            start = end // piece * slice // slices * piece
+            end = end if slice == slices - 1 else end // piece * (slice + 1) // slices * piece
         cdef int64_t outputs = tile.slabs * tile.width, row = start, offset, rows, slab, block, within
         cdef int64_t most_rows = end if self.reducer.is_decided == NULL else max(CHECK_INTERVAL // outputs, 32)
         cdef Places places = Places(0, self.tiling.place_step)
@@ -208,10 +210,14 @@ cdef class ReduceJob(Job):
             offset = tile.offset + offset_along(&self.tiling.reduced, block) + within * width
             places.first = self.first_place + offset_along(&self.tiling.places, block) + within * places.step
             is_small_slab = rows == block_rows and tile.width == width and self.batch_of(rows * width) > 0
-            if 1 < self.tiling.interleaved <= rows:
+            if piece > 1:
+                for slab in range(tile.slabs):
+                    self.fold_pieces(
+                        table_from(totals, slab), fold, offset + slab * block_rows, rows, places, row == start, spare)
+            elif 1 < self.tiling.interleaved <= rows:
                 self.fold_interleaved(totals, fold, offset, tile.slabs, rows, places, row == start, spare)
             elif width == 1 or is_small_slab:
-                self.fold_small_slabs(totals, fold, offset, tile.slabs, rows, places, row == start)
+                self.fold_small_slabs(totals, fold, offset, tile.slabs, rows, block_rows * width, places, row == start)
             else:
                 for slab in range(tile.slabs):
                     self.fold_bands(
@@ -235,11 +241,11 @@ cdef class ReduceJob(Job):
         return BATCH_BYTES // (slab * self.x.itemsize)
 
     cdef void fold_small_slabs(
-        self, uint8_t[:, :, ::1] totals, Fold* fold, int64_t offset, int64_t count, int64_t rows, Places places,
-        bint is_first
+        self, uint8_t[:, :, ::1] totals, Fold* fold, int64_t offset, int64_t count, int64_t rows, int64_t pitch,
+        Places places, bint is_first
     ) noexcept nogil:
         """Many at a time. A run counts as a small slab, however long."""
-        cdef int64_t width = self.tiling.width, pitch = self.tiling.rows * width, done = 0, wanted, band, top
+        cdef int64_t width = self.tiling.width, done = 0, wanted, band, top
         cdef int64_t group = self.reducer.lanes if width == 1 else 1  # which must not be split
         cdef int64_t batch = max(self.batch_of(rows * width) // group, 1) * group
         cdef int64_t slabs_ahead = ceil_div(AHEAD, group * rows * width * self.x.itemsize) * group
@@ -306,7 +312,7 @@ cdef class ReduceJob(Job):
     ) noexcept nogil:
         """Folds short rows as fewer long ones, which fill their vectors; then folds the one that is left in halves."""
         cdef int64_t width = self.tiling.width, together = self.tiling.interleaved, length = together * width
-        cdef int64_t whole = rows // together, rest = rows % together * width, slab, half
+        cdef int64_t whole = rows // together, rest = rows % together * width, slab
         cdef uint8_t[:, :, ::1] long_totals = take_table(
             &spare, self.reducer.fields, length + self.reducer.lanes, self.reducer.lane_bytes)
         cdef Table long_row = table_from(long_totals, 0)
@@ -315,9 +321,29 @@ cdef class ReduceJob(Job):
             if rest:
                 self.fold_bands(
                     long_row, fold, offset + whole * length, 1, length, rest, among(places, whole * together, 1), False)
-            half = length // 2
-            while half >= width:
-                self.reducer.join(long_row, table_from(long_totals, half), half, half // width * places.step, False)
-                half //= 2
-            self.reducer.join(table_from(totals, slab * width), long_row, width, 0, is_first)
+            self.join_rows(table_from(totals, slab * width), long_totals, together, places.step, is_first)
             offset += self.tiling.rows * width
+
+    cdef void fold_pieces(
+        self, Table total, Fold* fold, int64_t offset, int64_t length, Places places, bint is_first, Scratch spare
+    ) noexcept nogil:
+        """Folds one long run as many shorter ones."""
+        cdef uint8_t[:, :, ::1] pieces = take_table(
+            &spare, self.reducer.fields, MOST_PIECES + self.reducer.lanes, self.reducer.lane_bytes)
+        cdef int64_t done = 0, piece, count
+        while done < length:
+            piece = min(self.tiling.piece, length - done)
+            count = min((length - done) // piece, <int64_t>MOST_PIECES)
+            self.fold_small_slabs(pieces, fold, offset + done, count, piece, piece, among(places, done, 1), True)
+            self.join_rows(total, pieces, count, piece * places.step, is_first and done == 0)
+            done += count * piece
+
+    cdef void join_rows(self, Table to, uint8_t[:, :, ::1] rows, int count, int64_t step, bint is_first) noexcept nogil:
+        """Joins rows of totals in halves. The values of each come `step` places after those of the one before."""
+        cdef int64_t width = self.tiling.width, half
+        cdef Table low = table_from(rows, 0)
+        while count > 1:
+            half = ceil_div(count, 2)
+            self.reducer.join(low, table_from(rows, half * width), (count - half) * width, half * step, False)
+            count = half
+        self.reducer.join(to, low, width, 0, is_first)

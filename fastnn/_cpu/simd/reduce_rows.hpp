@@ -68,10 +68,11 @@ template <int BYTES, class V> INLINE V swap_neighbours(V v) {
     }
 }
 
-// A chain's worth of a vector of runs. Its last vector may overlap the others, and counts where `is_new`.
-template <class T> struct Segment {
-    int64_t first_run, start, last;  // `last` counts from `start`
-    Mask<T> is_new;
+// A chain's worth of each of a batch of runs. Only the `head` of its first vector counts, and whole vectors follow
+// that.
+struct Segment {
+    int64_t first_run, start;
+    int runs, head;
 };
 
 // For elements of type E. Where `is_doubtful(chain)`, the same values are folded again into a chain of type Careful.
@@ -82,11 +83,13 @@ template <class E, class Chain, class Total, bool HAS_GAPS, bool IS_SHORT, class
     // Independent chains hide their latency. Integers with gaps are too rare to be worth the code.
     static constexpr bool IS_BULKY = FIELDS<Chain> > 5 || (HAS_GAPS && is_whole<E>);
     static constexpr int WAYS = IS_BULKY ? 1 : FIELDS<Chain> > 2 ? 2 : 4;
-    static constexpr int SIDE = std::min(L, WAYS);  // runs that are read at a time
-    static constexpr int LONGEST = [] {             // chain along a run, in vectors
+    static constexpr int SIDE = std::min(L, WAYS);                                    // runs that are read at a time
+    static constexpr int MOST_RUNS = std::max<int>(8192 / sizeof(Chain) / L, 1) * L;  // of a batch
+    static constexpr int LONGEST = [] {                                               // chain along a run, in vectors
         if (same<Chain, Total> || finds_place<Chain>) return 1 << 20;
-        if (IS_SHORT || (WAYS == 1 && is_floating<T>)) return 16;  // the second adds term by term, and not in fours
-        return sizeof(T) == 2 ? 256 / L : 128;                     // 16 bits hold the sum of 256 bytes
+        if (IS_SHORT || (WAYS == 1 && is_floating<T>)) return 16;   // the second adds term by term, and not in fours
+        if (same<Chain, Sum<double>> && sizeof(E) < 8) return 224;  // 56 fours, which err by under 32 eps
+        return sizeof(T) == 2 ? 256 / L : 128;                      // 16 bits hold the sum of 256 bytes
     }();
 
     struct Row {
@@ -181,66 +184,90 @@ template <class E, class Chain, class Total, bool HAS_GAPS, bool IS_SHORT, class
         }
     }
 
-    // The vectors other than the last have `whole` elements.
-    template <class Count>
-    static INLINE void fold_segment(Table totals, const Bands& s, const Segment<T>& segment, Count whole) {
+    // To what a stream reads next, which in a view is not what follows a short run. Runs of many segments are read in
+    // turns, so theirs is the next batch.
+    static INLINE int64_t spread_ahead(const Bands& s) {
+        const int64_t bytes = s.length * sizeof(E), near = 2048 / SIDE;
+        return s.length > LONGEST * L ? s.ahead : bytes > near ? near : near / bytes * s.pitch;
+    }
+
+    // `whole` elements follow the head. A CPU prefetches one stream in a page, and neighbours that are read together
+    // come at half the speed: so a batch is read as streams that lie far apart, unless its runs are tiny.
+    template <bool ARE_TINY = false>
+    static INLINE void fold_segment(Table totals, const Bands& s, const Segment& segment, int64_t whole) {
         const auto term_at = [&](Row row, int64_t i) INLINED { return moved(term(row + i, s), T(i)); };
-        Chain runs[L];
+        const Mask<T> is_head = first_lanes<T>(segment.head);
+        const int64_t ahead = ARE_TINY ? s.ahead : spread_ahead(s), end = segment.head + whole;
+        const int steps = (segment.runs + SIDE - 1) / SIDE;
+        Chain runs[ARE_TINY ? L : MOST_RUNS];
 #pragma GCC unroll 1
-        for (int side = 0; side < L; side += SIDE) {
-            Row rows[SIDE];  // beyond the last run, that run again
+        for (int step = 0; step < steps; step++) {
+            Row rows[SIDE];  // some are read twice, if there are too few
             Chain chains[SIDE];
             const auto each_run = [&](auto body) INLINED { unrolled(SIDE, body); };
+            const auto run_of = [&](int r) INLINED {
+                return ARE_TINY ? step * SIDE + r : std::min(r * steps, segment.runs - steps) + step;
+            };
             each_run([&](int r) INLINED {
-                rows[r] = row_of(s, std::min(segment.first_run + side + r, s.count - 1), 0) + segment.start;
-                chains[r] = blend(segment.is_new, term_at(rows[r], segment.last), Chain::identity());
-                if (whole || r * L * sizeof(E) % 64 == 0) prefetch(rows[r].values + segment.last, s.ahead);
+                const int64_t run = segment.first_run + run_of(r);
+                rows[r] = row_of(s, ARE_TINY ? std::min(run, s.count - 1) : run, 0) + segment.start;
+                chains[r] = blend(is_head, term(rows[r], s), Chain::identity());
+                if (!ARE_TINY || r * L * sizeof(E) % 64 == 0) prefetch(rows[r].values, ahead);
             });
-            int64_t i = segment.first_run + side < s.count ? 0 : int64_t(whole);
-            if constexpr (WAYS > 1)
-                for (; i + 4 * L <= whole; i += 4 * L)
+            int64_t i = segment.head;
+            if constexpr (WAYS > 1 && !ARE_TINY)
+                for (; i + 4 * L <= end; i += 4 * L)
                     each_run([&](int r) INLINED {
                         const Row row = rows[r] + i;
-                        for (size_t line = 0; line < 4 * L * sizeof(E); line += 64)
-                            prefetch(row.values, s.ahead + line);
+                        for (size_t line = 0; line < 4 * L * sizeof(E); line += 64) prefetch(row.values, ahead + line);
                         const Chain low = join_terms(term_at(row, 0), term_at(row, L));
                         const Chain high = join_terms(term_at(row, 2 * L), term_at(row, 3 * L));
                         chains[r] = settled(join_terms(chains[r], moved(join_terms(low, high), T(i))));
                     });
 #pragma GCC unroll 1
-            for (const int64_t end = whole; i < end; i += L)
+            for (; i < end; i += L)
                 each_run([&](int r) INLINED {
-                    prefetch(rows[r].values + i, s.ahead);  // a line that is left out stalls the whole stream
+                    prefetch(rows[r].values + i, ahead);  // a line that is left out stalls the whole stream
                     chains[r] = join_terms(chains[r], term_at(rows[r], i));
-                    if (WAYS == 1) chains[r] = settled(chains[r]);
+                    if (WAYS == 1 || (ARE_TINY && i / L % 4 == 3)) chains[r] = settled(chains[r]);
                 });
-            each_run([&](int r) INLINED { runs[side + r] = moved(settled(chains[r]), lane_numbers<T>()); });
+            each_run([&](int r) INLINED { runs[run_of(r)] = moved(settled(chains[r]), lane_numbers<T>()); });
         }
-        const Chain chain = join_lanes<L>(runs);
-        if constexpr (!same<Chain, Careful>)
-            if (is_doubtful(chain)) return Again::refold_segment(totals, s, segment, whole);
+        for (int run = segment.runs; run % L; run++) runs[run] = Chain::identity();
         const Places places{s.places.first + segment.start * s.places.step, s.places.step};
-        join_chain(totals, segment.first_run, chain, places, s.is_first && !segment.start);
+        for (int run = 0; run < segment.runs; run += L) {
+            const Chain chain = join_lanes<L>(runs + run);
+            if constexpr (!same<Chain, Careful>)
+                if (is_doubtful(chain)) {
+                    Again::refold_segment(totals, s, segment, run, whole);
+                    continue;
+                }
+            join_chain(totals, segment.first_run + run, chain, places, s.is_first && !segment.start);
+        }
     }
-    static NOT_INLINED void refold_segment(Table totals, const Bands& s, Segment<T> segment, int64_t whole) {
+    static NOT_INLINED void refold_segment(Table totals, const Bands& s, Segment segment, int run, int64_t whole) {
+        segment.first_run += run, segment.runs = std::min(L, segment.runs - run);
         fold_segment(totals, s, segment, whole);
     }
 
     // The contiguous axis is reduced, so each slab is one run. It folds to a vector, and L of those to one vector of
     // outputs. A run that is shorter than a vector is read to the vector's end.
     static void fold_runs(Table totals, const Bands& __restrict s) {
-        const int overlap = -s.length & (L - 1);  // of a run's last vector with the one before
-        const Mask<T> is_new = s.length < L ? first_lanes<T>(s.length) : ~first_lanes<T>(overlap);
-        if (WAYS > 1 && s.length <= L) {
-            for (int64_t run = 0; run < s.count; run += L) fold_segment(totals, s, {run, 0, 0, is_new}, Constant<0>{});
+        const int head = (s.length - 1) % L + 1, batch = s.length > LONGEST * L ? L : MOST_RUNS;
+        if (WAYS > 1 && s.length * sizeof(E) < 192 && s.length <= 12 * L) {
+            for (int64_t run = 0; run < s.count; run += L)
+                if (s.length <= L) fold_segment<true>(totals, s, {run, 0, L, head}, 0);
+                else fold_segment<true>(totals, s, {run, 0, L, head}, s.length - head);
             return;
         }
-        for (int64_t run = 0; run < s.count; run += L)
-            for (int64_t start = 0; start < s.length; start += LONGEST * L) {
-                const int64_t length = std::min<int64_t>(LONGEST * L, s.length - start);
-                const Segment<T> segment{run, start, s.length < L ? 0 : length - L, length % L ? is_new : ~Mask<T>{}};
-                fold_segment(totals, s, segment, (length - 1) / L * L);
+        for (int64_t run = 0; run < s.count; run += batch) {
+            Segment segment{run, 0, int(std::min<int64_t>(batch, s.count - run)), head};
+            while (segment.start < s.length) {
+                const int64_t whole = std::min<int64_t>((LONGEST - 1) * L, s.length - segment.start - segment.head);
+                fold_segment(totals, s, segment, whole);
+                segment.start += segment.head + whole, segment.head = L;
             }
+        }
     }
 };
 

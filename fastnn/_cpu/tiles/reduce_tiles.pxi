@@ -14,30 +14,20 @@ cdef enum:
     ENOUGH_TASKS = 64
     ROWS_PER_SLICE = 256  # at least, so that joining slices is a small part of the work
     SHORT_ROW_BYTES = 512  # rows shorter than this are interleaved, and folded as fewer long ones
-    LONG_RUN = 1 << 14  # and so are runs of this many elements
-    LONE_RUN_VECTORS = 128  # or of this many vectors, if there are too few runs to fill a vector of outputs
+    LONG_RUN = 1 << 14  # elements; such a run is cut into pieces, which are folded as runs of their own
+    PIECE_VECTORS = 128  # of a usual piece; a run of this length is cut too, if there are few
+    MOST_PIECES = 256  # at a time
 
 cdef struct Tile:
     int64_t offset, output  # of its first element and its first result
     int64_t slabs, width
 
-cdef struct Axes:
-    int rank
-    int64_t length[MAX_RANK]  # innermost first
-    int64_t stride[MAX_RANK]
 
-
-cdef set_axes(Axes* to, axes):
-    for length, stride in axes:
-        to.length[to.rank], to.stride[to.rank] = length, stride
-        to.rank += 1
-
-
-cdef inline int64_t offset_along(const Axes* axes, int64_t index) noexcept nogil:
+cdef inline int64_t offset_along(const Strides* axes, int64_t index) noexcept nogil:
     cdef int64_t offset = 0
     cdef int axis
     for axis in range(axes.rank):
-        offset += index % axes.length[axis] * axes.stride[axis]
+        offset += index % axes.length[axis] * axes.step[axis]
         index //= axes.length[axis]
     return offset
 
@@ -45,10 +35,11 @@ cdef inline int64_t offset_along(const Axes* axes, int64_t index) noexcept nogil
 @cython.final
 cdef class Tiling:
     cdef int64_t slabs, rows, width, place_step  # of the block; the last is from row to row
-    cdef Axes kept, reduced, places  # the axes outside it; the last are the reduced ones again
+    cdef Strides kept, reduced, places  # the axes outside it; the last are the reduced ones again
     cdef int64_t blocks  # that a tile folds
     cdef int64_t tile_slabs, tile_width, tiles_down, tiles_across, tiles, slices
     cdef int64_t interleaved  # rows that are folded side by side, as one long row
+    cdef int64_t piece  # of a long run, or 1
 
     def __cinit__(self, plan, int64_t itemsize, int64_t lanes, int64_t total_bytes):
         axes, size = [], 1  # innermost first, from a kept one
@@ -59,13 +50,27 @@ cdef class Tiling:
             size *= length
         axes += [(1, 0, 0)] * (3 - len(axes))
         (self.width, _, _), (self.rows, _, self.place_step), (self.slabs, _, _) = axes[:3]
-        outer_reduced, outer_kept = axes[3::2], axes[4::2]
-        set_axes(&self.kept, [(length, stride) for length, stride, _ in outer_kept])
-        set_axes(&self.reduced, [(length, stride) for length, stride, _ in outer_reduced])
-        set_axes(&self.places, [(length, place_step) for length, _, place_step in outer_reduced])
-        self.blocks = math.prod([length for length, _, _ in outer_reduced])
+        self.kept.clear(0)
+        self.reduced.clear(0)
+        self.places.clear(0)
+        for length, stride, _ in axes[4::2]:
+            self.kept.add_outer(length, stride)
+        for length, stride, place_step in axes[3::2]:
+            self.reduced.add_outer(length, stride)
+            self.places.add_outer(length, place_step)
+        self.blocks = math.prod([length for length, _, _ in axes[3::2]])
+        self.piece = self.choose_piece(plan.last_length, lanes)
         self.choose_tiles(size, itemsize, lanes, TOTALS_BYTES // total_bytes)
         self.choose_interleaving(itemsize, lanes)
+
+    cdef int64_t choose_piece(self, int64_t last_length, int64_t lanes) noexcept:
+        """If they are long enough, pieces are the rows of x, which a view has no gaps in."""
+        cdef int64_t usual = PIECE_VECTORS * lanes, longest = self.rows // max(lanes, 4)
+        if self.width > 1 or self.rows < (usual if self.slabs < 4 else LONG_RUN):
+            return 1
+        if usual // 4 <= last_length <= min(longest // 4, <int64_t>LONG_RUN):
+            return last_length
+        return min(usual, longest // lanes * lanes)
 
     cdef void choose_tiles(self, int64_t size, int64_t itemsize, int64_t lanes, int64_t most_outputs) noexcept:
         cdef int64_t widest = 4 * most_outputs if self.rows >= 4 * BAND else most_outputs
@@ -75,7 +80,7 @@ cdef class Tiling:
         cdef int64_t slab = self.rows * self.width, slab_bytes = slab * itemsize
         cdef int64_t task_bytes = max(<int64_t>TASK_BYTES, size * itemsize // (2 * ENOUGH_TASKS))
         self.tile_slabs = max(task_bytes // (slab_bytes * self.blocks), STREAM_BYTES // slab_bytes, 1)
-        if self.width == 1 and self.rows < LONG_RUN:
+        if self.width == self.piece == 1:
             self.tile_slabs = round_up(self.tile_slabs, lanes)
         self.tile_slabs = max(min(self.tile_slabs, most_outputs // self.tile_width, self.slabs), 1)
         self.tiles_down = ceil_div(self.slabs, self.tile_slabs)
@@ -84,14 +89,14 @@ cdef class Tiling:
 
         cdef int64_t all_rows = self.blocks * self.rows
         cdef int64_t least_rows = ROWS_PER_SLICE // 4 if self.width > most_outputs else ROWS_PER_SLICE
+        least_rows = max(least_rows, 16 * self.piece)
         cdef int64_t tile_bytes = all_rows * self.tile_slabs * self.tile_width * itemsize
         self.slices = max(min(ENOUGH_TASKS // self.tiles, all_rows // least_rows, tile_bytes // TASK_BYTES), 1)
 
     cdef void choose_interleaving(self, int64_t itemsize, int64_t lanes) noexcept:
         """Doubles a row until it is long and a multiple of the lanes, as long as a few bands of such rows are left."""
         cdef int64_t row = self.width, longest = min(self.rows // (4 * BAND) * self.width, <int64_t>SHORT_ROW_BYTES)
-        cdef int64_t long_run = LONE_RUN_VECTORS * lanes if self.slabs < 4 else LONG_RUN
-        if self.tiles_across == 1 and (self.width > 1 or self.rows >= long_run):
+        if self.tiles_across == 1 and self.width > 1:
             while (row * itemsize < SHORT_ROW_BYTES or row % lanes) and row <= longest:
                 row *= 2
         self.interleaved = row // self.width
