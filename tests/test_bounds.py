@@ -72,6 +72,23 @@ def test_the_loops_for_common_windows_stay_inside(cpu, axis, size, at_end):
     check_fenced(functools.partial(fastnn.lrn_grad, size=size, axis=axis), [x, x], at_end)
 
 
+@pytest.mark.parametrize("at_end", [False, True])
+@pytest.mark.parametrize("overlapping", [False, True])
+@pytest.mark.parametrize(("shape", "axis"), [((3, 17, 9, 13), 1), ((2, 5, 6, 34), 1), ((2, 9, 7, 19), 3)])
+def test_the_loops_for_the_usual_block_stay_inside(cpu, shape, axis, overlapping, at_end):
+    regions = fastnn.regular_regions(shape, 2, axis=(2, 3) if axis == 1 else (1, 2), overlapping=overlapping)
+    x, bias, steps = random(shape), random(shape[axis]), {"axis": axis, "lrn": {}, "regions": regions}
+    check_fenced(functools.partial(fastnn.fractional_max_pool, regions=regions), [x], at_end)
+    check_fenced(functools.partial(fastnn.epilogue, **steps), [x, bias], at_end)
+
+    def gradient(grad, winners, x, bias, out=None):
+        return fastnn.epilogue_grad(grad, x, bias, **steps, winners=winners, out=out if out is None else (out, +bias))[
+            0
+        ]
+
+    check_fenced(gradient, [*fastnn.epilogue(x, bias, **steps, return_winners=True), x, bias], at_end)
+
+
 @pytest.mark.parametrize(
     ("shape", "axis", "size"),
     [((4096**2 + 1,), 0, 15), ((6, 1024**2 + 3), 0, 5), ((2, 1024**2 + 1), (0, 1), (3, 9)), ((1366561, 7), (0, 1), 3)],

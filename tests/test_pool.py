@@ -188,3 +188,15 @@ def test_an_average_survives_huge_and_infinite_values(nn, dtype, width):
     means = np.array([float(limits.max) / 1.5, float(limits.tiny), np.inf, np.nan, 1]).astype(dtype)
     y = nn.fractional_avg_pool(means.repeat(width), Regions([range(0, 5 * width + 1, width)], axis=0))
     assert_within(y, exact(means), 8 * ar.eps(dtype) * np.nan_to_num(exact(means), posinf=0))
+
+
+@pytest.mark.parametrize("overlapping", [False, True])
+@pytest.mark.parametrize("shape", [(5, 7, 12), (5, 8, 13), (3, 9, 16), (3, 6, 17), (2, 301, 34), (1, 5, 40_001)])
+@pytest.mark.parametrize("row_stride", [2, 3])
+def test_planes_in_pairs_of_columns(cpu, shape, row_stride, overlapping):
+    x = with_ties(random(shape))
+    regions = fastnn.regular_regions(shape, (row_stride, 2), axis=(1, 2), overlapping=overlapping)
+    expected = reference.fractional_max_pool(x, regions, return_winners=True)
+    assert_same(fastnn.fractional_max_pool(x, regions), expected[0])
+    for result, right in zip(fastnn.fractional_max_pool(x, regions, return_winners=True), expected, strict=True):
+        assert_same(result, right)

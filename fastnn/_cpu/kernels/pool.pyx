@@ -39,6 +39,7 @@ cdef extern from "pool_rows.hpp" namespace "fastnn" nogil:
     void pool_maxima[T](T* to, const T* values, Pass p)
     void pool_sums[T](T* to, const T* values, Pass p)
     void pool_winners[T](T* to, T* places, const T* values, Pass p)
+    void pool_pairs(float* to, float* places, const float* values, Pass p, int64_t columns, bint overlap)
     void repeat_row[T](T* row, int64_t length, const int32_t* parts, int64_t repeats, T factor)
     bint has_left_range(int flags)
 
@@ -87,7 +88,7 @@ cdef class Pooling(Job):
     cdef Grid grid
     cdef Box whole, shape  # what is cut into tiles, and their extents
     cdef int64_t capacity, input_itemsize  # the first is the most positions in a buffer
-    cdef bint finds_winners, has_tiles_of_cells, has_small_cells, has_large_cells, is_in_index_order
+    cdef bint finds_winners, has_tiles_of_cells, has_small_cells, has_large_cells, has_pairs, is_in_index_order
     cdef Operand x, bias, sums  # of an epilogue's steps
     cdef Activation activation
     cdef Normalising lrn
@@ -112,6 +113,11 @@ cdef class Pooling(Job):
         self.read_grid(plan)
         self.choose_tiles()
         self.size_scratch()
+        is_of_planes = plan.index_order == (len(plan.axes) - 2, len(plan.axes) - 1) and self.has_small_cells
+        if is_of_planes and self.type == FLOAT32 and self.kind not in (AVERAGE, AVERAGE_GRAD):
+            length, bounds = plan.axes[self.along]
+            starts = range(0, length - plan.overlapping, 2)
+            self.has_pairs = len(bounds) - 1 == len(starts) >= 6 and (bounds[: len(starts)] == starts).all()
 
     cdef read_grid(self, plan):
         cdef Grid* grid = &self.grid
@@ -248,7 +254,7 @@ cdef inline bint has_long_inner(Pooling job, const Box* box) noexcept nogil:
 
 cdef inline int axes_per_pass(Pooling job, const Box* positions) noexcept nogil:
     cdef bint has_small_planes = job.has_small_cells and stride_of(positions, job.down - 1) <= SMALL_PLANE
-    return job.axes if job.finds_winners or has_small_planes or has_long_inner(job, positions) else 1
+    return job.axes if job.finds_winners or job.has_pairs or has_small_planes or has_long_inner(job, positions) else 1
 
 
 cdef void pool_tile(Pooling job, const Box* tile, void* found, ordered* like, Scratch scratch) noexcept nogil:
@@ -348,6 +354,14 @@ cdef void fold_axes(
     cdef Scratch rest
     cdef int step = 0, first, axis
     copy_box(&after, box)
+    if ordered is float:
+        if job.has_pairs:
+            after.start[job.down], after.extent[job.down] = to_box.start[job.down], to_box.extent[job.down]
+            p.cells.axes, p.cells.inner, p.pace = 1, 0, share * (VECTOR_BYTES // sizeof(float)) // volume(to_box)
+            p.table = list_table(job, &p.cells, &job.down, &after, box, <int32_t*>NULL, &scratch)
+            found = &places[0] if job.finds_winners else <float*>NULL
+            pool_pairs(&to[0], found, &values[0], p, to_box.extent[job.along], job.grid.overlap)
+            return
     while step < job.axes:
         copy_box(&before, &after)
         # The outer axes are cheapest for each element, and so go where the elements are many.

@@ -103,21 +103,24 @@ template <class A, bool HAS_ROWS, class T> void fold_along_inner(const Buffers<T
 // Shuffles are quick only within 16 bytes.
 template <class T> constexpr int quad = 16 / sizeof(T);
 
-// Within each 16 bytes, interleaves the low or the high halves of a and b.
-template <bool HIGH, class V, size_t... I> INLINE V zip(V a, V b, std::index_sequence<I...>) {
-    using T = LaneOf<V>;
-    constexpr auto lane = [](int i) { return i % 2 * lanes<T> + i - i % quad<T> + (i % quad<T> + HIGH * quad<T>) / 2; };
+// Lane i is lane(i) of a and b together.
+template <class V, class Lane, size_t... I> INLINE V shuffle(V a, V b, Lane lane, std::index_sequence<I...>) {
 #ifdef __clang__
     return __builtin_shufflevector(a, b, lane(I)...);
 #else
-    return __builtin_shuffle(a, b, Mask<T>{lane(I)...});
+    return __builtin_shuffle(a, b, Mask<LaneOf<V>>{lane(I)...});
 #endif
+}
+
+// Within each 16 bytes, interleaves the low or the high halves of a and b.
+template <bool HIGH, class V, class T = LaneOf<V>> INLINE V zip(V a, V b) {
+    constexpr auto lane = [](int i) { return i % 2 * lanes<T> + i - i % quad<T> + (i % quad<T> + HIGH * quad<T>) / 2; };
+    return shuffle(a, b, lane, std::make_index_sequence<lanes<T>>{});
 }
 
 // Reads `quad` adjacent elements for each lane, from its offset on. Column i has the i-th of each.
 template <class T> INLINE void load_columns(Vec<T> (&columns)[quad<T>], const T* from, const int32_t* offsets) {
     constexpr int Q = quad<T>;
-    constexpr auto all = std::make_index_sequence<lanes<T>>{};
     unrolled(Q, [&](int i) INLINED {
 #ifdef FASTNN_AVX2
         const auto low = (__m128)load<T, Q>(from + offsets[i]), high = (__m128)load<T, Q>(from + offsets[Q + i]);
@@ -129,8 +132,8 @@ template <class T> INLINE void load_columns(Vec<T> (&columns)[quad<T>], const T*
     unrolled(Q / 2, [&](int) INLINED {
         Vec<T> zipped[Q];
         unrolled(Q / 2, [&](int i) INLINED {
-            zipped[2 * i] = zip<false>(columns[i], columns[i + Q / 2], all);
-            zipped[2 * i + 1] = zip<true>(columns[i], columns[i + Q / 2], all);
+            zipped[2 * i] = zip<false>(columns[i], columns[i + Q / 2]);
+            zipped[2 * i + 1] = zip<true>(columns[i], columns[i + Q / 2]);
         });
         unrolled(Q, [&](int i) INLINED { columns[i] = zipped[i]; });
     });
@@ -182,6 +185,58 @@ template <class A, bool HAS_ROWS, int STRIDE, class T> void fold_across_cells(co
                 store_results(b, at, fold(b.from + input, p.table + i), c.count - at);
             }
         });
+    });
+}
+
+// The networks' usual pooling of planes: the table folds rows, and along those a cell starts at every second float.
+// It reads up to two vectors beyond the tile. Until they are stored, the lanes are in the order of `pair_in`.
+template <class A, int WIDTH> void fold_pairs(const Buffers<float> b, const Pass p, const int64_t columns) {
+    constexpr int L = lanes<float>;
+    constexpr auto all = std::make_index_sequence<L>{};
+    constexpr auto pair_in = [](int lane) { return lane % 4 / 2 * L / 2 + lane / 4 * 2 + lane % 2; };
+    constexpr auto lane_of = [](int pair) { return pair / (L / 2) * 2 + pair % (L / 2) / 2 * 4 + pair % 2; };
+    const Cells c = p.cells;
+    // Where the row ends within the vector, each lane has so many elements `left`.
+    const auto fold = [&](const float* corner, auto height, bool ends, Vec<float> left) INLINED {
+        const auto fold_row = [&](int row) INLINED {
+            const auto term = [&](auto k) INLINED {
+                constexpr auto lane = [=](int lane) { return 2 * pair_in(lane) + decltype(k)::value % 2; };
+                const float* const from = corner + row * c.inner + k / 2 * 2;
+                const Vec<float> read = shuffle(load(from), load(from + L), lane, all);
+                return moved(A::of(k && ends ? select(left > float(k), read, lowest<float>()) : read), float(k));
+            };
+            const A two = term(Constant<0>{}).join(term(Constant<1>{}));
+            return WIDTH == 2 ? two : two.join(term(Constant<2>{}));
+        };
+        const Vec<float> width = ends ? bound<false>(left, splat<float>(WIDTH)) : splat<float>(WIDTH);
+        A state = fold_row(0);
+        for (int row = 1; row < height; row++) state = state.join(moved(fold_row(row), width * float(row)));
+        return from_fields<A>([&](int f)
+                                  INLINED { return shuffle(field_of(state, f), field_of(state, f), lane_of, all); });
+    };
+    const int64_t last = (columns - 1) / L * L;
+    const Vec<float> left = float(c.inner - 2 * last) - 2 * build<float>(pair_in);
+    for_each_run(c, [&](int64_t first, int64_t input) INLINED {
+        for (int64_t cell = 0, at = first * columns; cell < c.run; cell++, at += columns) {
+            const float* const corner = b.from + input + p.table[cell];
+            const auto fold_cells = [&](auto height) INLINED {
+                for (int64_t i = 0; i < last; i += L) {
+                    p.prefetch_with<float>(at + i, 1), prefetch(b.to + at + i, 1024);
+                    store_results(b, at + i, fold(corner + 2 * i, height, false, left));
+                }
+                p.prefetch_with<float>(at + last, 1), prefetch(b.to + at + last, 1024);
+                store_results(b, at + last, fold(corner + 2 * last, height, true, left), c.count * columns - at - last);
+            };
+            if (const int height = p.table[c.pitch + cell]; height != WIDTH) fold_cells(height);
+            else fold_cells(Constant<WIDTH>{});
+        }
+    });
+}
+
+inline void pool_pairs(float* to, float* places, const float* from, const Pass& p, int64_t columns, bool overlap) {
+    with_constant<3, 2>(2 + overlap, [&](auto width) {
+        if (places) fold_pairs<Winner<float>, width.value>({to, places, from}, p, columns);
+        else fold_pairs<Extreme<float, true>, width.value>({to, places, from}, p, columns);
     });
 }
 
