@@ -280,6 +280,13 @@ def test_winners_in_chunks(lrn):
         np.testing.assert_allclose(test_dask.computed(result), right, rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.parametrize(("shape", "axis"), [((90_001, 2, 2), 1), ((7, 5, 3, 2, 2), 2)])
+def test_the_bias_gradient_of_many_tiny_samples(nn, shape, axis):
+    x, grad = np.random.default_rng(0).integers(-9, 9, (2, *shape)).astype("f4")
+    _, dbias = nn.epilogue_grad(grad, x, np.full(shape[axis], 0.5, "f4"), axis=axis)
+    assert_same(dbias, np.where(x >= 0, grad, 0).sum(tuple(set(range(len(shape))) - {axis})))
+
+
 def test_the_gradient_is_the_derivative(nn):
     x, bias = random((2, 6, 7, 5), "f8"), random(6, "f8", 1)
     steps = {"axis": 1, "negative_slope": 0.2, "lrn": {"alpha": 1.0}}

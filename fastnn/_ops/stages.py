@@ -12,7 +12,7 @@ import numpy as np
 
 from fastnn._core.arguments import Shape
 from fastnn._core.backend import Array, Backend, Kernel
-from fastnn._core.dtypes import Element, element_of
+from fastnn._core.dtypes import DType, Element, element_of
 from fastnn._core.layout import Order, inverse, stand_in
 from fastnn._core.plans import Buffer, Stage, StagedPlan, TileGroup
 from fastnn._ops.bias import BiasAddGrad, run_length
@@ -73,8 +73,7 @@ def prepare(backend: Backend, call: LocalCall, order: Order, chunks: list[list[i
     for first, boxes in alike.values():
         stages = stages_of(first)
         if has_sums:
-            total = BiasAddGrad(stand_in(tuple(len(one.kept) for one in first), call.dtype), call.axis, sums)
-            stages.append(Stage(total.plan(order), (len(types) - 2, len(types) - 1)))
+            stages += _sums(tuple(len(one.kept) for one in first), call, order, len(types) - 2, sums)
         groups.append(TileGroup([_completed(stage, types, order) for stage in stages], np.array(boxes, np.int64)))
     tiles = backend.prepare(StagedPlan("stages", types, groups))
     if len(rows) <= 1:
@@ -88,6 +87,18 @@ def prepare(backend: Backend, call: LocalCall, order: Order, chunks: list[list[i
         add_up(table, arrays[-1])
 
     return run
+
+
+def _sums(shape: Shape, call: LocalCall, order: Order, dx: int, dtype: DType) -> list[Stage]:
+    """Of a tile of array `dx`, into the next array. If a sample is tiny, the samples are first added to each other."""
+    total = BiasAddGrad(stand_in(shape, call.dtype), call.axis, dtype)
+    if total.work_order(order) == order:
+        return [Stage(total.plan(order), (dx, dx + 1))]
+    inner = order[order.index(call.axis) :]
+    sample = Buffer(0, _FLOAT64, tuple(length if axis in inner else 1 for axis, length in enumerate(shape)))
+    first = BiasAddGrad(stand_in(shape, call.dtype), inner, _FLOAT64)
+    total = BiasAddGrad(stand_in(sample.shape, _FLOAT64), call.axis, dtype)
+    return [Stage(first.plan(order), (dx, sample)), Stage(total.plan(order), (sample, dx + 1))]
 
 
 def _completed(stage: Stage, types: tuple[Element, ...], order: Order) -> Stage:
