@@ -345,3 +345,13 @@ def test_a_mask_is_not_expanded(name):
     fastnn.set_num_threads(1)
     x, where = np.ones((64, 512, 512), "f2"), random((64, 1, 512), bool)
     assert peak_bytes(lambda: getattr(fastnn, name)(x, (0, 1), where=where, skipna=True)) < x.size / 10
+
+
+@pytest.mark.parametrize("length", [3, 17, 23, 24, 70])
+def test_a_row_of_huge_values_changes_no_other_variance(cpu, length):
+    x = np.random.default_rng(0).standard_normal((301, length))
+    wild = x.copy()
+    wild[::5] *= 2.0**500
+    expected = fastnn.reduce_std(x, 1)
+    expected[::5] *= 2.0**500
+    np.testing.assert_array_equal(fastnn.reduce_std(wild, 1), expected)

@@ -84,6 +84,7 @@ template <class E, class Chain, class Total, bool HAS_GAPS, bool IS_SHORT, class
     static constexpr bool IS_BULKY = FIELDS<Chain> > 5 || (HAS_GAPS && is_whole<E>);
     static constexpr int WAYS = IS_BULKY ? 1 : FIELDS<Chain> > 2 ? 2 : 4;
     static constexpr int SIDE = std::min(L, WAYS);                                    // runs that are read at a time
+    static constexpr int PREFETCHED = 2048 / SIDE;                                    // bytes ahead in each
     static constexpr int MOST_RUNS = std::max<int>(8192 / sizeof(Chain) / L, 1) * L;  // of a batch
     static constexpr int LONGEST = [] {                                               // chain along a run, in vectors
         if (same<Chain, Total> || finds_place<Chain>) return 1 << 20;
@@ -184,20 +185,15 @@ template <class E, class Chain, class Total, bool HAS_GAPS, bool IS_SHORT, class
         }
     }
 
-    // To what a stream reads next, which in a view is not what follows a short run. Runs of many segments are read in
-    // turns, so theirs is the next batch.
-    static INLINE int64_t spread_ahead(const Bands& s) {
-        const int64_t bytes = s.length * sizeof(E), near = 2048 / SIDE;
-        return s.length > LONGEST * L ? s.ahead : bytes > near ? near : near / bytes * s.pitch;
-    }
-
     // `whole` elements follow the head. A CPU prefetches one stream in a page, and neighbours that are read together
     // come at half the speed: so a batch is read as streams that lie far apart, unless its runs are tiny.
-    template <bool ARE_TINY = false>
+    template <bool ARE_TINY>
     static INLINE void fold_segment(Table totals, const Bands& s, const Segment& segment, int64_t whole) {
         const auto term_at = [&](Row row, int64_t i) INLINED { return moved(term(row + i, s), T(i)); };
         const Mask<T> is_head = first_lanes<T>(segment.head);
-        const int64_t ahead = ARE_TINY ? s.ahead : spread_ahead(s), end = segment.head + whole;
+        const int64_t end = segment.head + whole, bytes = s.length * sizeof(E);
+        const int64_t near = bytes > PREFETCHED ? PREFETCHED : PREFETCHED / bytes * s.pitch;  // over a view's gaps
+        const int64_t ahead = ARE_TINY ? s.ahead : near;
         const int steps = (segment.runs + SIDE - 1) / SIDE;
         Chain runs[ARE_TINY ? L : MOST_RUNS];
 #pragma GCC unroll 1
@@ -239,15 +235,22 @@ template <class E, class Chain, class Total, bool HAS_GAPS, bool IS_SHORT, class
             const Chain chain = join_lanes<L>(runs + run);
             if constexpr (!same<Chain, Careful>)
                 if (is_doubtful(chain)) {
-                    Again::refold_segment(totals, s, segment, run, whole);
+                    Again::template refold_segment<ARE_TINY>(totals, s, segment, run, whole);
                     continue;
                 }
             join_chain(totals, segment.first_run + run, chain, places, s.is_first && !segment.start);
         }
     }
+    template <bool ARE_TINY>
     static NOT_INLINED void refold_segment(Table totals, const Bands& s, Segment segment, int run, int64_t whole) {
         segment.first_run += run, segment.runs = std::min(L, segment.runs - run);
-        fold_segment(totals, s, segment, whole);
+        fold_segment<ARE_TINY>(totals, s, segment, whole);
+    }
+
+    static INLINE void prefetch_next_batch(const Bands& s, int64_t run) {
+#pragma GCC unroll 1
+        for (int i = 0; i < L * PREFETCHED; i += 64)
+            prefetch(s.rows[0], (run + L + i / PREFETCHED) * s.pitch + i % PREFETCHED);
     }
 
     // The contiguous axis is reduced, so each slab is one run. It folds to a vector, and L of those to one vector of
@@ -256,7 +259,7 @@ template <class E, class Chain, class Total, bool HAS_GAPS, bool IS_SHORT, class
         const int head = (s.length - 1) % L + 1, batch = s.length > LONGEST * L ? L : MOST_RUNS;
         if (WAYS > 1 && s.length * sizeof(E) < 192 && s.length <= 12 * L) {
             for (int64_t run = 0; run < s.count; run += L)
-                if (s.length <= L) fold_segment<true>(totals, s, {run, 0, L, head}, 0);
+                if (!HAS_GAPS && s.length <= L) fold_segment<true>(totals, s, {run, 0, L, head}, 0);
                 else fold_segment<true>(totals, s, {run, 0, L, head}, s.length - head);
             return;
         }
@@ -264,7 +267,8 @@ template <class E, class Chain, class Total, bool HAS_GAPS, bool IS_SHORT, class
             Segment segment{run, 0, int(std::min<int64_t>(batch, s.count - run)), head};
             while (segment.start < s.length) {
                 const int64_t whole = std::min<int64_t>((LONGEST - 1) * L, s.length - segment.start - segment.head);
-                fold_segment(totals, s, segment, whole);
+                if (segment.start && segment.start + L + whole == s.length) prefetch_next_batch(s, run);
+                fold_segment<false>(totals, s, segment, whole);
                 segment.start += segment.head + whole, segment.head = L;
             }
         }
