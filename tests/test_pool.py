@@ -200,3 +200,7 @@ def test_planes_in_pairs_of_columns(cpu, shape, row_stride, overlapping):
     assert_same(fastnn.fractional_max_pool(x, regions), expected[0])
     for result, right in zip(fastnn.fractional_max_pool(x, regions, return_winners=True), expected, strict=True):
         assert_same(result, right)
+    grad, others = random(expected[0].shape).round(), np.random.default_rng(0).integers(0, 14, expected[0].shape, "u1")
+    for winners in None, expected[1], others:
+        right = reference.fractional_max_pool_grad(grad, x, regions, winners=winners)
+        assert_same(fastnn.fractional_max_pool_grad(grad, x, regions, winners=winners), right)

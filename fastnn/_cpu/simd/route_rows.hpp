@@ -53,6 +53,34 @@ template <class T> void gather_line(T* to, const uint8_t* places, const T* grads
     });
 }
 
+// The same for whole rows of planes, with cells that are two floats wide and do not overlap. Here the line runs down a
+// plane, and `inner` is a row. It reads up to a vector beyond the cells.
+inline void gather_pairs(float* to, const uint8_t* places, const float* grads, const Line line, int64_t planes) {
+    constexpr int L = lanes<float>;
+    constexpr auto all = std::make_index_sequence<L>{};
+    constexpr auto low = [](int lane) { return lane % 2 * L + lane / 2; };
+    constexpr auto high = [](int lane) { return lane % 2 * L + (L + lane) / 2; };
+    const int length = line.inner, columns = (length + 1) / 2;
+    float* const end = to + planes * (line.end - line.start) * length;
+    const auto put = [&](float* at, Vec<float> v) INLINED {
+        if (end - at >= L) store(at, v);
+        else if (at < end) store_first(at, v, end - at);
+    };
+    for (const int64_t* top = line.boundaries; to < end; top = top[1] < line.end ? top + 1 : line.boundaries) {
+        for (int row = 0; row < top[1] - top[0]; row++, to += length)
+            for (int i = 0; i < columns; i += L) {
+                const Vec<int> widths = bound<false>(length - 2 * (lane_numbers<int>() + i), splat(2));
+                const Vec<int> column = load_as<int>(places + i) - row * widths;
+                const Vec<float> none{}, grad = none + load(grads + i);  // as any sum makes -0 into 0
+                const Vec<float> even = column == 0 ? grad : none, odd = column == 1 ? grad : none;
+                prefetch(grads + i, 2048), prefetch(places + i, 1024), prefetch(to + 2 * i, 2048);
+                put(to + 2 * i, shuffle(even, odd, low, all));
+                put(to + 2 * i + L, shuffle(even, odd, high, all));
+            }
+        places += columns, grads += columns;
+    }
+}
+
 // Where the winners lie among `size` positions from `start` on; -1 if elsewhere, or beyond their cells.
 // The places and the offsets have a vector of slack. Meanwhile, this asks for the gradients, which are `upcoming`.
 template <class Place, class T>

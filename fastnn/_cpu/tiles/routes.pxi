@@ -14,6 +14,7 @@ cdef extern from "route_rows.hpp" namespace "fastnn" nogil:
         double* sums
     void rectify(float* dx, const float* x, int64_t offset, int64_t count, Activation activation)
     void gather_line[T](T* to, const uint8_t* places, const T* grads, Line line)
+    void gather_pairs(float* to, const uint8_t* places, const float* grads, Line line, int64_t planes)
     void locate_winners[P, T](int32_t* to, const P* places, const T* table, Cells, int64_t start, int64_t size, void*)
     void scatter[T](T* totals, int size, const T* grads, const int32_t* offsets, const int32_t* numbers, int64_t count)
 
@@ -61,11 +62,18 @@ cdef void route_by(Pooling job, const Routes* routes, place* like, Scratch scrat
 
 
 cdef void route(Pooling job, const Routes* r, place[::1] places, summed* like, Scratch scratch) noexcept nogil:
-    cdef summed[::1] grads = take(&scratch, like, places.shape[0])
+    cdef summed[::1] grads = take(&scratch, like, places.shape[0]), totals
     if not r.activation or job.grad.type == job.x.type:
-        grads = fetch_box(job.grad, &job.grid.cells, &r.cells, grads, job.grad_type, 0)
+        grads = fetch_box(job.grad, &job.grid.cells, &r.cells, grads, job.grad_type, VECTOR_BYTES)
     elif summed is float:
         read_runs(job.grad, &job.grid.cells, &r.cells, grads, job.x.type, FLOAT32)
+    if place is uint8_t and summed is float:
+        if job.has_pairs and not job.grid.overlap and r.owned.extent[job.along] == job.grid.positions.extent[job.along]:
+            totals = target_of(job, r, &r.owned, take(&scratch, like, volume(&r.owned)))
+            planes = volume_between(&r.owned, 0, job.down)
+            gather_pairs(&totals[0], &places[0], &grads[0], line_along(job, r, job.down), planes)
+            write_runs(job, r, &r.owned, totals, scratch)
+            return
     if place is uint8_t and summed is not uint64_t:
         if has_long_inner(job, &r.cells) and job.is_in_index_order and job.axes < 3:
             gather_tile(job, r, places, grads, scratch)
@@ -92,19 +100,29 @@ cdef void write_run(Pooling job, const Routes* r, int64_t offset, summed[::1] dx
     write(job.out, offset, dx, job.grad_type)
 
 
+cdef void write_runs(Pooling job, const Routes* r, const Box* box, real[::1] dx, Scratch scratch) noexcept nogil:
+    cdef int64_t length = run_length(box, &job.grid.positions), run
+    for run in range(dx.shape[0] // length):
+        write_run(job, r, locate(box, run * length, r.around), dx[run * length : (run + 1) * length], scratch)
+
+
+cdef inline Line line_along(Pooling job, const Routes* r, int axis) noexcept nogil:
+    cdef Line line
+    line.boundaries, line.overlap = job.grid.boundaries[axis] + r.cells.start[axis], job.grid.overlap
+    line.start, line.end = r.owned.start[axis], r.owned.start[axis] + r.owned.extent[axis]
+    line.length, line.inner = job.grid.positions.extent[axis], r.owned.extent[axis + 1]
+    return line
+
+
 cdef void gather_tile(
     Pooling job, const Routes* r, uint8_t[::1] places, real[::1] grads, Scratch scratch
 ) noexcept nogil:
     """By vectors, a line of the last two axes at a time: each position asks the cells that hold it."""
     cdef int along = job.along, down = job.down, axis, holder
     cdef real[::1] buffer = take(&scratch, &grads[0], stride_of(&r.owned, along - 1)), totals
-    cdef Line line
-    line.boundaries, line.overlap = job.grid.boundaries[along] + r.cells.start[along], job.grid.overlap
-    line.start, line.end = r.owned.start[along], r.owned.start[along] + r.owned.extent[along]
-    line.length, line.inner = job.grid.positions.extent[along], r.owned.extent[along + 1]
-
+    cdef Line line = line_along(job, r, along)
     cdef Box shape = r.owned, box, holders
-    cdef int64_t number, length, run, offset
+    cdef int64_t number
     for axis in range(along):
         shape.extent[axis] = 1
     for number in range(count_tiles(&r.owned, &shape)):
@@ -118,10 +136,7 @@ cdef void gather_tile(
             line.rows[0] = 0
         totals = target_of(job, r, &box, buffer)
         gather_line(&totals[0], &places[0], &grads[0], line)
-        length = run_length(&box, &job.grid.positions)
-        for run in range(totals.shape[0] // length):
-            offset = locate(&box, run * length, r.around)
-            write_run(job, r, offset, totals[run * length : (run + 1) * length], scratch)
+        write_runs(job, r, &box, totals, scratch)
 
 
 cdef void scatter_tile(
