@@ -36,13 +36,18 @@ class Case(NamedTuple):
         if "pool" in self.operation:
             regions = fastnn.fractional_regions(self.shape, rng=0, **self.options)
             grads = [self.random(regions.output_shape(self.shape))] * self.operation.endswith("grad")
-            return [*grads, *[x] * (self.operation != "fractional_avg_pool_grad"), regions], {}
+            if self.operation == "fractional_max_pool_grad":
+                return [*grads, x, regions], {"winners": fastnn.fractional_max_pool(x, regions, return_winners=True)[1]}
+            return [*(grads or [x]), regions], {}
         options = dict(self.options)
         if "epilogue" in self.operation:
             pooled, overlapping = (2, 3) if options["axis"] == 1 else (1, 2), options.pop("overlapping")
             options["regions"] = fastnn.regular_regions(self.shape, 2, axis=pooled, overlapping=overlapping)
             grads = [self.random(options["regions"].output_shape(self.shape))] * self.operation.endswith("grad")
-            return [*grads, x, self.random((self.shape[options["axis"]],))], options
+            bias = self.random((self.shape[options["axis"]],))
+            if grads:
+                options["winners"] = fastnn.epilogue(x, bias, **options, return_winners=True)[1]
+            return [*grads, x, bias], options
         if "where" in options:
             options["where"] = self.random(options["where"]) > 0
         if "scale" in options:
