@@ -47,9 +47,9 @@ def obstacle(pool: Any) -> str | None:
 
 def _is_quicker_apart(x: Tensor, has_lrn: bool) -> bool:
     size: int = x.numel()
-    if has_lrn:
-        return size < _SMALL_WITH_LRN
     if x.stride(-1) == 1:
+        return size < (_SMALL_WITH_LRN if has_lrn else _SMALL)
+    if has_lrn:
         return size < _SMALL
     return size < _SMALL_CHANNELS_LAST or x.shape[-2] * x.shape[-1] < 16
 
