@@ -6,6 +6,7 @@
 namespace fastnn {
 
 constexpr int BAND = 8;  // rows that are read at a time; their chains settle halfway
+constexpr int PAGE = 4096;
 
 // One total for each output. Field f of total i is lane f * pitch + i; the pitch has a vector of slack.
 struct Table {
@@ -193,7 +194,7 @@ template <class E, class Chain, class Total, bool HAS_GAPS, bool IS_SHORT, class
         const Mask<T> is_head = first_lanes<T>(segment.head);
         const int64_t end = segment.head + whole, bytes = s.length * sizeof(E);
         const int64_t near = bytes > PREFETCHED ? PREFETCHED : PREFETCHED / bytes * s.pitch;  // over a view's gaps
-        const int64_t ahead = ARE_TINY ? s.ahead : near;
+        const int64_t ahead = ARE_TINY || (s.length > LONGEST * L && bytes <= PAGE) ? s.ahead : near;
         const int steps = (segment.runs + SIDE - 1) / SIDE;
         Chain runs[ARE_TINY ? L : MOST_RUNS];
 #pragma GCC unroll 1
@@ -257,17 +258,17 @@ template <class E, class Chain, class Total, bool HAS_GAPS, bool IS_SHORT, class
     // outputs. A run that is shorter than a vector is read to the vector's end.
     static void fold_runs(Table totals, const Bands& __restrict s) {
         const int head = (s.length - 1) % L + 1, batch = s.length > LONGEST * L ? L : MOST_RUNS;
-        if (WAYS > 1 && s.length * sizeof(E) < 192 && s.length <= 12 * L) {
-            for (int64_t run = 0; run < s.count; run += L)
-                if (!HAS_GAPS && s.length <= L) fold_segment<true>(totals, s, {run, 0, L, head}, 0);
-                else fold_segment<true>(totals, s, {run, 0, L, head}, s.length - head);
-            return;
-        }
+        const auto fold_tiny = [&](int64_t whole) INLINED {
+            for (int64_t run = 0; run < s.count; run += L) fold_segment<true>(totals, s, {run, 0, L, head}, whole);
+        };
+        if (WAYS > 1 && s.length <= L) return fold_tiny(0);
+        if (WAYS > 1 && s.length * sizeof(E) < 192 && s.length <= 12 * L) return fold_tiny(s.length - head);
         for (int64_t run = 0; run < s.count; run += batch) {
             Segment segment{run, 0, int(std::min<int64_t>(batch, s.count - run)), head};
             while (segment.start < s.length) {
                 const int64_t whole = std::min<int64_t>((LONGEST - 1) * L, s.length - segment.start - segment.head);
-                if (segment.start && segment.start + L + whole == s.length) prefetch_next_batch(s, run);
+                const bool is_last_of_many = segment.start && segment.start + L + whole == s.length;
+                if (is_last_of_many && s.length * sizeof(E) > PAGE) prefetch_next_batch(s, run);
                 fold_segment<false>(totals, s, segment, whole);
                 segment.start += segment.head + whole, segment.head = L;
             }
