@@ -14,9 +14,8 @@ from fastnn.compat.torch._routing import is_redirected, is_saved_by_hooks
 
 ACTIVATIONS = (nn.ReLU, nn.LeakyReLU)
 # Below so many elements, separate layers are done before our operators have made up for their later start.
-_SMALL_WITH_LRN = 1 << 15
-_SMALL = 1 << 17
-_SMALL_CHANNELS_LAST = 1 << 21  # where PyTorch's pooling is vectorised
+_SMALL, _SMALL_CHANNELS_LAST = 1 << 17, 1 << 21  # PyTorch's pooling is vectorised across channels that are last
+_SMALL_WITH_LRN, _SMALL_CHANNELS_LAST_WITH_LRN = 1 << 15, 1 << 18
 _NEW_RESULTS = (nn.Conv2d, nn.ConvTranspose2d, nn.BatchNorm2d, nn.GroupNorm, nn.Linear)
 
 
@@ -50,7 +49,7 @@ def _is_quicker_apart(x: Tensor, has_lrn: bool) -> bool:
     if x.stride(-1) == 1:
         return size < (_SMALL_WITH_LRN if has_lrn else _SMALL)
     if has_lrn:
-        return size < _SMALL
+        return size < _SMALL_CHANNELS_LAST_WITH_LRN
     return size < _SMALL_CHANNELS_LAST or x.shape[-2] * x.shape[-1] < 16
 
 
