@@ -106,6 +106,19 @@ def test_a_chunk_of_small_cells_has_the_winners_dtype_of_all():
     assert_same(computed(winners.blocks[0]), np.array([1, 1], "u2"))
 
 
+@pytest.mark.parametrize(("dtype", "bias"), [("f8", 1), ("f4", 1), ("f4", 0)])
+@pytest.mark.parametrize(("width", "rows", "size"), [(17, 6, 5), (3, 4, 7), (3, 4, 11)])
+def test_the_epilogues_gradient_goes_where_the_forward_pass_chose(dtype, bias, width, rows, size):
+    """The pixels differ by a few roundings. The gradient's tiles have more of them, which must not change the loops."""
+    noise = np.random.default_rng(0).integers(-2, 3, (16, 3 * rows + 1, width)) * np.finfo(dtype).eps
+    x = da.from_array((abs(random((16, 1, 1), "f8")) * (1 + noise)).astype(dtype), (-1, rows, -1))
+    regions = fastnn.regular_regions(x.shape, 2, axis=(1, 2), overlapping=True)
+    options = {"axis": 0, "lrn": {"size": size, "alpha": 1.0, "bias": bias}, "regions": regions}
+    y, winners = fastnn.epilogue(x, **options, return_winners=True)
+    searched, routed = (fastnn.epilogue_grad(y, x, **options, winners=one)[0] for one in (None, winners))
+    assert_same(computed(searched), computed(routed))
+
+
 @pytest.mark.parametrize("name", REDUCTIONS)
 @given(st.data(), ar.shapes(0, 3, 150))
 def test_reductions(name, data, shape):

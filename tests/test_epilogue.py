@@ -312,9 +312,10 @@ def test_the_gradient_goes_where_the_forward_pass_chose(nn, dtype, order, tile_b
     regions = fastnn.regular_regions(x.shape, 2, axis=(2, 3), overlapping=True)
     grad = np.ones(regions.output_shape(x.shape), dtype)
     wide = x.astype("f8" if dtype == "f8" else "f4")
-    routed = nn.fractional_max_pool_grad(grad.astype(wide.dtype), nn.epilogue(wide, **steps), regions)
     with tiles_of(tile_bytes):
+        _, winners = nn.epilogue(x, **steps, regions=regions, return_winners=True)
         dx, _ = nn.epilogue_grad(grad, x, **steps, regions=regions)
+    routed = nn.fractional_max_pool_grad(grad.astype(wide.dtype), None, regions, winners=winners)
     np.testing.assert_allclose(dx, nn.epilogue_grad(routed, wide, **steps)[0], rtol=2e-3, atol=1e-3)
 
 

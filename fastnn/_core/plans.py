@@ -37,6 +37,7 @@ class LrnPlan(Plan):
     bias: float
     beta: float
     precisions: tuple[Element, ...]  # each computes again what the one before cannot be trusted with
+    joins_in_turn: bool = False  # so a pixel rounds alike in any tile, at some cost in speed
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -18,7 +18,7 @@ from fastnn._ops import block, stages
 from fastnn._ops.bias import one_axis, per_channel, run_length
 from fastnn._ops.call import Options, Result
 from fastnn._ops.local import LocalCall, Segment, Tile, by_cells, with_halo
-from fastnn._ops.lrn import Lrn, LrnGrad
+from fastnn._ops.lrn import Lrn, LrnGrad, PooledLrn
 from fastnn._ops.pool import MaxPool, MaxPoolGrad, MaxPoolWinners, WinnersGrad
 from fastnn._regions import Cells
 
@@ -46,12 +46,12 @@ class Epilogue(LocalCall):
         self.axis, self.slope = one_axis(axis, len(x.shape)), min(slope, float(np.finfo(self.work).max))
 
         self.wide, channels = stand_in(x.shape, self.work), x.shape[self.axis]
-        self.lrn = Lrn(self.wide, *lrn) if lrn else None
+        self.lrn = (PooledLrn if cells else Lrn)(self.wide, *lrn) if lrn else None
         returns_winners = is_pair and not self.is_gradient
         self.pool = (MaxPoolWinners if returns_winners else MaxPool)(self.wide, cells, None) if cells else None
         if not cells and (returns_winners or "winners" in self.names):
             raise ValueError(f"{'return_winners=True' if returns_winners else 'winners'} needs regions, which is None")
-        # LRN's is the gradient's either way, so that both round alike and choose the same maxima.
+        # The forward pass takes the gradient's halo too, so that both round alike and choose the same maxima.
         self.halo = sum(self.lrn.reach[self.axis]) if self.lrn else 0
         self.shape = self.pooled_shape = self.pool.shape if self.pool else x.shape
         if self.pool and self.axis in self.pool.boundaries:

@@ -18,6 +18,8 @@ Ints = int | tuple[int, ...]
 
 
 class Lrn(LocalCall):
+    joins_in_turn = False
+
     @staticmethod
     def parse(size: Any, axis: Any, alpha: Any, beta: Any, bias: Any, by_size: Any, origin: Any, dtype: Any) -> Options:
         window = integers("size", size), integers("axis", axis), integers("origin", origin)
@@ -69,7 +71,14 @@ class Lrn(LocalCall):
             bias=self.bias,
             beta=self.beta,
             precisions=precisions(narrowest, window, self.scale, self.bias, self.beta),
+            joins_in_turn=self.joins_in_turn,
         )
+
+
+class PooledLrn(Lrn):
+    """An epilogue's gradient computes it again in other tiles, and must find the same maxima."""
+
+    joins_in_turn = True
 
 
 class LrnGrad(Lrn):

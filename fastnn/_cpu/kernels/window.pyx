@@ -42,6 +42,7 @@ cdef extern from "window_rows.hpp" namespace "fastnn" nogil:
         const void* upcoming[2]
     cdef cppclass RowLoops:
         int fields
+        bint joins_in_turn
         RowLoops* of_halves
         void slide(const Target&, const View& source, Window, const View& strips)
         bint has_left_range()
@@ -90,6 +91,7 @@ cdef WindowJob lrn_job(plan, Operand x, Operand grad, Operand out):
     job = None
     for precision in reversed(plan.precisions):
         loops = new_lrn_loops(precision, x.type, constants(plan, precision)._asdict(), grad is not None)
+        loops.joins_in_turn = plan.joins_in_turn
         job = WindowJob(PyCapsule_New(loops, NULL, NULL), precision, plan.axes, x, grad, out, job)
     return job
 

@@ -49,6 +49,7 @@ inline i64 strip_size(i64 lines, i64 positions, i64 columns) {
 // An operation in one precision.
 struct RowLoops {
     int fields;
+    bool joins_in_turn = false;     // a short window's taps, however wide the rows are
     RowLoops* of_halves = nullptr;  // perhaps the same for tiles of a half type
     virtual ~RowLoops() { delete of_halves; }
     virtual void slide(const Target&, const View& source, Window, const View& strips) const = 0;
@@ -71,7 +72,8 @@ template <class A, class S = typename A::Lane> struct RowLoopsOf : RowLoops {
     // Short windows across wide rows are joined where they lie, on their way to the step. The others go through strips.
     void slide(const Target& target, const View& source, Window w, const View& strips) const override {
         if (w.taps == 1 && target.step < BETWEEN_ROUNDS) return copy(target.to, source, w.of_elements, target.step);
-        const bool is_wide = w.taps <= MOST_TAPS && source.columns >= NARROW && target.step != JOIN_INTO;
+        const i64 narrowest = joins_in_turn ? 2 : NARROW;
+        const bool is_wide = w.taps <= MOST_TAPS && source.columns >= narrowest && target.step != JOIN_INTO;
         // Meanwhile, memory is to deliver the next stack or strip; or the next tile of x, if a pass has read this one.
         Target t = target;
         const i64 row = t.x.position_step, line = t.x.positions * row;
@@ -125,13 +127,14 @@ template <class A, class S = typename A::Lane> struct RowLoopsOf : RowLoops {
     // Joins each window tap by tap, and calls use(states, rows, at) for a few vectors of them: the elements of vector v
     // are at(rows[v].x). A row's last vector starts early, to end with the row. So many ARRAYS are prefetched.
     template <int ARRAYS, class Use>
-    static INLINE void for_each_window(const Target& t, const View& source, const Window w, Use use) {
+    INLINE void for_each_window(const Target& t, const View& source, const Window w, Use use) const {
         const auto [lines, positions, columns] = longest_rows(t, source, w.taps == 1);
         const i64 step = source.position_step, field_step = source.field_step;
         const i64 pace = t.x.position_step == columns ? STACK * L : 0;  // at which a stack's prefetches cover its rows
         // A stack does not pay for few taps across short rows, which are rather taken as one long row. And rows that
         // are whole pages apart share their places in the first-level cache, which has too few for a stack.
-        const bool may_stack = L > 1 && w.taps >= (columns < 128 ? 6 : 3) && columns * sizeof(T) % 4096 != 0;
+        const bool stack_pays = w.taps >= (columns < 128 ? 6 : 3) && columns * sizeof(T) % 4096 != 0;
+        const bool may_stack = L > 1 && stack_pays && !joins_in_turn;
         const bool may_merge = longest_rows(t, source, true)[1] == 1;
         const bool is_joined = w.taps == 1 && !w.of_elements;
         for (i64 line = 0; line < lines; line++)
