@@ -505,3 +505,12 @@ def test_scratch_is_bounded(shape, steps, dtype):
         with traced():
             call(out=out)
             assert tracemalloc.get_traced_memory()[1] <= (16 << 20) + x.nbytes / 20
+
+
+def test_scratch_is_bounded_for_a_wide_window_small_cells_and_wide_winners():
+    x = np.ones((48, 8, 2000), "f4")
+    steps = {"axis": 0, "lrn": {"size": 15}, "regions": fastnn.regular_regions(x.shape, 1, axis=(1, 2))}
+    winners, out = np.zeros(x.shape, "i8"), (np.empty_like(x), np.empty(48, "f4"))
+    with traced():
+        fastnn.epilogue_grad(x, x, **steps, winners=winners, out=out)
+        assert tracemalloc.get_traced_memory()[1] <= (16 << 20) + x.nbytes / 20

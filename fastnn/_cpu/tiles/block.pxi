@@ -41,13 +41,14 @@ cdef class Normalising:
         self.halo = self.block.before + self.block.after if self.is_planar else 0
 
     cdef int64_t grow_tile(self, Box* tile, const Grid* grid, int down) noexcept:
-        """Grows its pixels, to twice the usual size if five whole rows of cells need that. Returns what it touches."""
+        """Grows its pixels, up to twice the usual size if five whole rows of cells need it. Returns what it touches."""
         cdef int axis = 0 if self.is_planar else tile.rank - 1
         cdef int64_t channels = FEWEST_PLANES if self.is_planar else self.block.activation.channels
         cdef Grid one = grid[0]
         one.positions.extent[axis] = one.cells.extent[axis] = 1
         cdef int64_t rows = (5 * grid.widest[down] - 4 * grid.overlap) * stride_of(&one.positions, down)
-        cdef int64_t pixels = grow_tile(tile, &one, min(max(rows, TILE // channels), 2 * TILE // channels), True, True)
+        cdef int64_t most = min(max(rows, TILE // channels), 2 * TILE // (channels + self.halo))
+        cdef int64_t pixels = grow_tile(tile, &one, most, True, True)
         tile.extent[axis] = even_extent(grid.cells.extent[0], TILE // pixels) if self.is_planar else channels
         return pixels * (tile.extent[axis] + 2 * self.halo)
 
