@@ -514,3 +514,13 @@ def test_scratch_is_bounded_for_a_wide_window_small_cells_and_wide_winners():
     with traced():
         fastnn.epilogue_grad(x, x, **steps, winners=winners, out=out)
         assert tracemalloc.get_traced_memory()[1] <= (16 << 20) + x.nbytes / 20
+
+
+def test_winners_do_not_change_the_order_in_which_dbias_adds_up():
+    """Two huge gradients cancel, so the others show where they were rounded."""
+    x = abs(random((161, 161, 16), "f4"))
+    steps = {"axis": 2, "regions": fastnn.regular_regions(x.shape, 20, axis=(0, 1), overlapping=True)}
+    y, winners = fastnn.epilogue(x, **steps, return_winners=True)
+    grad = np.full_like(y, 0.3)
+    grad[0, 0], grad[-1, -1] = 2.0**52, -(2.0**52)
+    assert_same_bits(*(fastnn.epilogue_grad(grad, x, **steps, winners=one)[1] for one in (None, winners)))

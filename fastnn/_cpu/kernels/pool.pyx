@@ -166,7 +166,7 @@ cdef class Pooling(Job):
             if self.kind in (MAXIMUM, AVERAGE) and self.down < self.along == last:
                 room //= 2  # so that the cache also holds the first pass's results
             has_halo = self.kind >= AVERAGE_GRAD and not is_sparse
-            if self.kind == MAXIMUM_GRAD and self.grid.overlap and cell_volume > 256:
+            if has_halo and self.finds_winners and self.grid.overlap and cell_volume > 256:
                 room *= 4  # or the halo of cells would leave no room for a vector of channels
             self.capacity = grow_tile(&self.shape, &self.grid, room, self.has_tiles_of_cells, has_halo)
 
