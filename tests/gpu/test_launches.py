@@ -63,7 +63,7 @@ def test_winners_are_stored_in_parts(gpu, monkeypatch, cells, axis):
 
 def test_each_stream_has_its_own_regions_and_a_graph_keeps_them(gpu, monkeypatch):
     regions, x, tables = fastnn.Regions([[0, 2, 4]], axis=0), gpu.put(random(4)), []
-    monkeypatch.setattr(gpu.driver, "launch", lambda *given: tables.append(weakref.ref(given[4][3])))
+    monkeypatch.setattr(gpu.driver, "launch", lambda *given: tables.append(weakref.ref(given[4][4])))
     gpu.driver.streams.capturing.add(2)
     for gpu.driver.stream in (0, 1, 1, 2):
         fastnn.fractional_max_pool(x, regions)

@@ -387,7 +387,7 @@ cdef void pool_box(
     cdef ordered[::1] buffer = take(&scratch, &scale, volume(box))
     cdef int64_t i, beyond = 0
     cdef int folded = axes_per_pass(job, box), axis
-    if stride_of(box, job.down if folded == 1 else job.along) < VECTOR_BYTES // sizeof(float):
+    if stride_of(box, job.down if folded == 1 else job.along) < VECTOR_BYTES // <int64_t>sizeof(float):
         for axis in job.pooled[job.axes - folded : job.axes]:
             beyond += job.grid.widest[axis] * stride_of(box, axis) * sizeof(ordered) + VECTOR_BYTES
     cdef ordered[::1] values = buffer
