@@ -37,6 +37,12 @@ template <class A, class Field> INLINE A from_fields(Field field) {
     return state;
 }
 
+// With the identity in the other lanes.
+template <class A, class M> INLINE A only_where(M mask, A state) {
+    const A none = A::identity();
+    return from_fields<A>([&](int f) INLINED { return select(mask, field_of(state, f), field_of(none, f)); });
+}
+
 template <class To, class From> INLINE To widened(From state) {
     if constexpr (same<To, From>) return state;
     else return To::from(state);

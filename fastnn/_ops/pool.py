@@ -26,9 +26,12 @@ def cache_of(regions: Regions) -> Cache:
     return cache
 
 
+def cell_widths(boundaries: Boundaries, overlapping: bool) -> Array:
+    return np.minimum(boundaries[1:] + overlapping, boundaries[-1]) - boundaries[:-1]
+
+
 def winners_dtype(boundaries: Iterable[Boundaries], overlapping: bool) -> DType:
-    widths = (np.minimum(one[1:] + overlapping, one[-1]) - one[:-1] for one in boundaries)
-    largest = math.prod(int(one.max()) for one in widths)
+    largest = math.prod(int(cell_widths(one, overlapping).max()) for one in boundaries)
     return np.min_scalar_type(min(largest, 2**64) - 1)
 
 

@@ -139,10 +139,6 @@ template <class T> INLINE void load_columns(Vec<T> (&columns)[quad<T>], const T*
     });
 }
 
-template <class A, class M> INLINE A only_where(M mask, A state) {
-    return from_fields<A>([&](int f) INLINED { return select(mask, field_of(state, f), field_of(A::identity(), f)); });
-}
-
 // For a very short `inner`, where the lanes take neighbouring cells. With a STRIDE below 4, a read gives several terms.
 template <class A, bool HAS_ROWS, int STRIDE, class T> void fold_across_cells(const Buffers<T> b, const Pass p) {
     using Count = Either<sizeof(T) == 4, float, double>;  // GCC would make integer constants anew for each vector

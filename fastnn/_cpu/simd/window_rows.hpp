@@ -308,7 +308,7 @@ template <class A, class S = typename A::Lane> struct RowLoopsOf : RowLoops {
         const A none = A::identity();
         for (i64 line = 0; line < source.lines; line++) {
             const auto terms = [&](auto at) INLINED { return term(at, source, line, 0, of_elements); };
-            const A last = rest.count ? only(in_rest, terms(rest)) : none;
+            const A last = rest.count ? only_where(in_rest, terms(rest)) : none;
             A from[2 * BLOCKS + 1];  // the vectors that start at each block, from a vector before to a vector after
             const auto shift_in = [&](A next) INLINED {
                 unrolled(BLOCKS + 1, [&](int b) INLINED { from[b] = from[b + BLOCKS]; });
@@ -357,12 +357,6 @@ template <class A, class S = typename A::Lane> struct RowLoopsOf : RowLoops {
         });
     }
 
-    // With the identity in the other lanes.
-    template <class M> static INLINE A only(M lanes, A state) {
-        const A none = A::identity();
-        return from_fields<A>([&](int f) INLINED { return select(lanes, field_of(state, f), field_of(none, f)); });
-    }
-
     // Several lines share a vector, so masks cut the windows. Vectors that are `length` vectors apart have the same.
     static NOT_INLINED void join_short_lines(const View joined, const View strip, const View& source, const Window w) {
         const int length = strip.line_step, count = strip.lines * length, stride = strip.columns;
@@ -379,7 +373,7 @@ template <class A, class S = typename A::Lane> struct RowLoopsOf : RowLoops {
                     for (Whole at{first}; at.offset < count; at.offset += L * length) {
                         A state = A::identity();
                         for (int k = 0; k < taps; k++)
-                            state = state.join(only(holds[k], term(at, strip, 0, w.first + k, false)));
+                            state = state.join(only_where(holds[k], term(at, strip, 0, w.first + k, false)));
                         write(at, joined.row<T>(0, 0), joined.field_step, state);
                     }
                 }

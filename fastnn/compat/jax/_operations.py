@@ -96,8 +96,7 @@ class Pool(Operation):
     def axes(self) -> Iterator[tuple[int, Array, Array]]:
         """From the last, each with its cells' starts and widths."""
         for axis, boundaries in sorted(zip(self.regions.axis, self.regions.boundaries, strict=True), reverse=True):
-            ends = np.minimum(boundaries[1:] + self.regions.overlapping, boundaries[-1])
-            yield axis, boundaries[:-1], ends - boundaries[:-1]
+            yield axis, boundaries[:-1], pool.cell_widths(boundaries, self.regions.overlapping)
 
 
 def _taps(x: jax.Array, axis: int, starts: Array, widths: Array) -> jax.Array:

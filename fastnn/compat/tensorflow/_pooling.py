@@ -11,6 +11,7 @@ import fastnn
 from fastnn._core.arguments import flag, integer, is_sequence, real, shown
 from fastnn._core.backend import Array
 from fastnn._dispatch import as_array, beside
+from fastnn._ops.pool import cell_widths
 from fastnn.compat import _same_dtype
 from fastnn.compat.tensorflow import _operands
 from fastnn.compat.tensorflow._bridge import Function, Name, Operation, apply
@@ -202,7 +203,7 @@ def _cells(x: Tensor, rows: Tensor, columns: Tensor, overlapping: bool) -> tuple
 
 
 def _cell_sizes(x: Array, regions: fastnn.Regions) -> Array:
-    rows, columns = (np.minimum(b[1:] + regions.overlapping, b[-1]) - b[:-1] for b in regions.boundaries)
+    rows, columns = (cell_widths(one, regions.overlapping) for one in regions.boundaries)
     return beside(x, np.outer(rows, columns)[..., None])
 
 
