@@ -175,7 +175,10 @@ inline unsigned __float_as_uint(float value) { return emulator::bits_as<unsigned
 inline double __longlong_as_double(long long bits) { return emulator::bits_as<double>(bits); }
 inline long long __double_as_longlong(double value) { return emulator::bits_as<long long>(value); }
 inline float half_to_float(unsigned short bits) { return emulator::bits_as<_Float16>(bits); }
-inline unsigned short float_to_half(float value) { return emulator::bits_as<unsigned short>(_Float16(value)); }
+inline unsigned floats_to_halves(float low, float high) {
+    const auto rounded = [](float value) -> unsigned { return emulator::bits_as<unsigned short>(_Float16(value)); };
+    return rounded(low) | rounded(high) << 16;
+}
 
 inline int computed_here(int value) { return value; }
 inline float larger_or_nan(float a, float b) { return a > b || a != a ? a : b; }

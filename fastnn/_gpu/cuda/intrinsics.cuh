@@ -8,10 +8,17 @@ __device__ inline float half_to_float(unsigned short bits) {
     return value;
 }
 
-__device__ inline unsigned short float_to_half(float value) {
-    unsigned short bits;
-    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
-    return bits;
+// Two roundings in one instruction, where the GPU has it. `low` goes to the lower 16 bits.
+__device__ inline unsigned floats_to_halves(float low, float high) {
+    unsigned pair;
+#if __CUDA_ARCH__ >= 800
+    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+#else
+    asm("{.reg .b16 a, b; cvt.rn.f16.f32 a, %1; cvt.rn.f16.f32 b, %2; mov.b32 %0, {a, b};}"
+        : "=r"(pair)
+        : "f"(low), "f"(high));
+#endif
+    return pair;
 }
 
 // Each is one instruction, good to about 2**-22. They flush subnormals, which no caller gives them.
@@ -46,3 +53,17 @@ __device__ inline char* dynamic_shared_memory() {
     return memory;
 }
 #endif
+
+__device__ inline unsigned floats_to_bfloats(float low, float high) {
+#if __CUDA_ARCH__ >= 800
+    unsigned pair;
+    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+    return pair;
+#else
+    const auto rounded = [](float value) {
+        const unsigned bits = __float_as_uint(value);
+        return (value == value ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000) >> 16;
+    };
+    return rounded(low) | rounded(high) << 16;
+#endif
+}
