@@ -21,9 +21,13 @@ def adopt(name: str, value: Any) -> tuple[Backend, Array]:
         return BACKENDS[type(value)], value
     if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
         value = value.resolve_conj().resolve_neg()  # a view may only note that its values are to be negated
+        if value.is_cuda and not torch.version.hip:
+            return _cuda_array(name, value)
         if value.dtype == torch.bfloat16 and value.layout == torch.strided:  # which PyTorch will not hand over
             backend, bits = adopt(name, value.view(torch.int16))
             return backend, bits.view(_bfloat16(name))
+        if value.is_cpu:
+            return BACKENDS[np.ndarray], _host_array(name, value)
     if not isinstance(value, np.ndarray) and _is_on_cuda(name, value):
         return _cuda_array(name, value)
     return BACKENDS[np.ndarray], _host_array(name, value)
@@ -44,6 +48,20 @@ def adopt_all(names: tuple[str, ...], values: tuple[Any, ...]) -> tuple[Backend,
 
         return guests.together(backends), arrays
     return backends[fixed[0]], arrays
+
+
+def adopt_tensors(values: tuple[Any, ...]) -> tuple[Backend, tuple[Array, ...]] | None:
+    """As `adopt_all`, in a third of its time, if all are PyTorch's CUDA tensors of floats with nothing to ask about."""
+    if (torch := sys.modules.get("torch")) is None or torch.version.hip:
+        return None
+    for x in values:
+        if not (type(x) is torch.Tensor and x.is_cuda and x.is_floating_point()) or x.requires_grad or x.is_neg():
+            return None
+    try:  # The long way imports the module, makes the entry, and puts any error into words.
+        backend, arrays = sys.modules["fastnn._gpu.guests"].borrow_tensors(values)
+    except Exception:
+        return None
+    return (backend, arrays) if backend.driver.captured_type in BACKENDS else None
 
 
 def viewed(name: str, value: Any) -> Array:

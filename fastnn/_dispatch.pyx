@@ -4,7 +4,7 @@ from fastnn._ops.execution cimport Cache
 
 from fastnn._core.meaning import is_chunked, is_masked, plain
 from fastnn._core.pairs import refuse_mismatch
-from fastnn._devices import BACKENDS, adopt, adopt_all, viewed
+from fastnn._devices import BACKENDS, adopt, adopt_all, adopt_tensors, viewed
 from fastnn._masked import reduce_masked
 from fastnn._ops.execution import CACHE
 
@@ -16,7 +16,9 @@ def dispatch(operation, tuple values, tuple arguments, out, Cache cache=CACHE):
     for value in values:
         if type(value) is not type(values[0]):
             backend = None
-    if backend is None:
+    if backend is None and (adopted := adopt_tensors(values)):
+        backend, values = adopted
+    elif backend is None:
         values = checked_operands(operation, values)
         if any(map(is_chunked, values)):
             from fastnn._dask import build

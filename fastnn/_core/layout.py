@@ -19,7 +19,7 @@ class Layout(NamedTuple):
     shape: Shape
     strides: tuple[int, ...]
     dtype: DType
-    is_aligned: bool
+    alignment: int  # all that the back end's kernels know of its address
     device: int | None = None  # None is the host
 
     def order(self) -> Order:
@@ -37,10 +37,6 @@ class Layout(NamedTuple):
                 return False
             stride *= self.shape[axis]
         return True
-
-    def is_dense(self) -> bool:
-        """Whether kernels can read it as it is: without gaps, aligned, and of native byte order."""
-        return self.is_aligned and self.dtype.isnative and self.is_packed(self.order())
 
 
 def stand_in(shape: Shape, dtype: DType) -> Layout:

@@ -22,6 +22,26 @@ _MOST_LAYOUTS = 16  # of its arrays, that a plan keeps launches for
 _extent = lru_cache(256)(byte_bounds)
 
 
+class Launches:
+    """A plan's kernel, which is bound anew for each way that its arrays lie."""
+
+    def __init__(self, backend: "GpuBackend", plan: Plan) -> None:
+        self.backend, self.plan = backend, plan
+        self.by_layouts: dict[Any, Kernel] = {}
+
+    def __call__(self, *arrays: Array) -> None:
+        self.bound(arrays)(*arrays)
+
+    def bound(self, arrays: tuple[Array, ...]) -> Kernel:
+        address = self.backend.driver.address
+        layouts = tuple([(array.strides, address(array) % PACK_BYTES) for array in arrays])
+        if (launch := self.by_layouts.get(layouts)) is None:
+            if len(self.by_layouts) >= _MOST_LAYOUTS:
+                self.by_layouts.clear()
+            launch = self.by_layouts[layouts] = self.backend.bind(self.plan, arrays)
+        return launch
+
+
 class GpuBackend(Backend):
     name = "CuPy"
     tile_bytes = 64 << 20  # which takes the GPU longer than its launch takes the host
@@ -39,9 +59,10 @@ class GpuBackend(Backend):
         return a_low - b_high < self.driver.address(b) - self.driver.address(a) < a_high - b_low
 
     def describe(self, array: Array) -> tuple[Any, ...]:
-        if not isinstance(array, self.array_type):  # it was a Python list
-            return array.shape, array.strides, array.dtype, True
-        return array.shape, array.strides, array.dtype, self.is_aligned(array), self.driver.device_of(array)
+        if type(array) is np.ndarray:  # it was a Python list
+            return array.shape, array.strides, array.dtype, 0
+        driver = self.driver
+        return array.shape, array.strides, array.dtype, driver.address(array) % PACK_BYTES, driver.device_of(array)
 
     def is_aligned(self, array: Array) -> bool:
         return not math.gcd(self.driver.address(array), *array.strides) % array.itemsize
@@ -52,6 +73,9 @@ class GpuBackend(Backend):
     def beside(self, array: Array, values: Array) -> Array:
         with self.driver.using(self.driver.device_of(array)):
             return self.driver.upload(values)
+
+    def is_ready(self, device: int) -> bool:
+        return device == self.driver.current_device() and not self.driver.is_capturing()
 
     def on_device(
         self, device: int, compute: Compute, inputs: tuple[Array, ...], out: Array | None, new: Callable[[], Array]
@@ -72,18 +96,14 @@ class GpuBackend(Backend):
             return stages.prepare(self, plan)
         if plan.activation and isinstance(plan, LrnPlan) and not window.is_small(plan):
             return stages.after_activation(self, plan)
-        launches: dict[Any, Kernel] = {}
-        address = self.driver.address
+        return Launches(self, plan)
 
-        def kernel(*arrays: Array) -> None:
-            layouts = tuple([(array.strides, address(array) % PACK_BYTES) for array in arrays])
-            if (launch := launches.get(layouts)) is None:
-                if len(launches) >= _MOST_LAYOUTS:
-                    launches.clear()
-                launch = launches[layouts] = self.bind(plan, arrays)
-            launch(*arrays)
-
-        return kernel
+    def by_address(self, kernel: Kernel, arrays: tuple[Array, ...]) -> Kernel | None:
+        return (
+            kernel.bound(arrays)
+            if isinstance(kernel, Launches) and all(self.is_addressable(a) for a in arrays)
+            else None
+        )
 
     def bind(self, plan: Plan, arrays: tuple[Array, ...]) -> Kernel:
         """The launches for arrays that lie like these."""

@@ -58,19 +58,6 @@ def _stream(handle: int) -> Any:
     return cupy.cuda.Stream.from_external(_Handle(handle))
 
 
-@contextmanager
-def on_stream(device: int, handle: int) -> Iterator[None]:
-    """Makes another library's stream the current one in this thread, for work on that library's arrays."""
-    with cupy.cuda.Device(device):
-        # Before CuPy 14.3, the end of a stream's `with` block forgets a stream that the caller chose by `use`.
-        stream = cupy.cuda.get_current_stream()
-        try:
-            _stream(handle).use()
-            yield
-        finally:
-            stream.use()
-
-
 class CapturedArray(cupy.ndarray):  # type: ignore[misc]
     """A result that lies in a graph of PyTorch's. fastnn works on it in PyTorch's current stream."""
 
@@ -84,6 +71,7 @@ class CupyDriver:
     empty = staticmethod(cupy.ndarray)
     address: Callable[[Array], int] = staticmethod(attrgetter("data.ptr"))
     device_of: Callable[[Array], int] = staticmethod(attrgetter("data.device_id"))
+    current_device: Callable[[], int] = staticmethod(cupy.cuda.runtime.getDevice)
 
     def scratch(self, size: int) -> Array:
         return cupy.ndarray((max(size, 1),), cupy.uint8)
@@ -111,19 +99,24 @@ class CupyDriver:
     def using(self, device: int) -> Any:
         return cupy.cuda.Device(device)
 
-    def current_device(self) -> int:
-        return int(cupy.cuda.runtime.getDevice())
-
     def current_stream(self) -> Hashable:
         """Unlike a handle, it tells the threads' own default streams apart."""
         handle = cupy.cuda.get_current_stream().ptr
         return (handle, threading.get_ident() if handle == cupy.cuda.runtime.streamPerThread else 0)
 
-    def stream_handle(self) -> int:
-        return int(cupy.cuda.get_current_stream().ptr)
+    def stream_handle(self, device: int) -> int:
+        return int(cupy.cuda.get_current_stream(device).ptr)
 
-    def on_stream(self, stream: int) -> Any:
-        return on_stream(self.current_device(), stream)
+    @contextmanager
+    def on_stream(self, stream: int) -> Iterator[None]:
+        """Makes another library's stream the current one in this thread, for work on that library's arrays."""
+        # Before CuPy 14.3, the end of a stream's `with` block forgets a stream that the caller chose by `use`.
+        before = cupy.cuda.get_current_stream()
+        try:
+            _stream(stream).use()
+            yield
+        finally:
+            before.use()
 
     def record(self, stream: int) -> Any:
         return _stream(stream).record(cupy.cuda.Event(disable_timing=True))
@@ -140,10 +133,11 @@ class CupyDriver:
             function, grid = _kernel(variant, name, self.current_device()), (blocks,)
         struct = pack(variant, name, fields)
         by_value = cupy.cuda.function.CNumpyArray(struct)  # or CuPy spends 4 µs on this in every launch
-        return lambda *arrays: function(grid, _BLOCK, (*arrays, by_value), shared_mem=shared_bytes)
+        return lambda *arrays: function(grid, _BLOCK, (*arrays, by_value), shared_bytes)
 
     def is_capturing(self) -> bool:
-        return bool(cupy.cuda.get_current_stream().is_capturing())
+        stream = cupy.cuda.get_current_stream()
+        return stream.ptr != 0 and bool(stream.is_capturing())
 
     def captures(self, stream: int | None) -> bool:
         # The default stream, 0, never does, and to ask it is an error while a blocking stream captures.

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from fastnn import _gpu
 from fastnn._core.backend import Array, Backend, Compute
 from fastnn._core.layout import Layout, compact
 from fastnn._gpu import GpuBackend, owners
@@ -24,13 +25,22 @@ class GuestBackend(GpuBackend):
         self.input_owners = input_owners
         self.owners = [owner for owner in input_owners if owner is not None]
 
+    def is_ready(self, device: int) -> bool:
+        own = self.driver.stream_handle(device)
+        for owner in self.owners:
+            if owner.stream(device) != own:
+                return False
+        return not self.driver.held and super().is_ready(device)
+
     def on_device(
         self, device: int, compute: Compute, inputs: tuple[Array, ...], out: Array | None, new: Callable[[], Array]
     ) -> Array:
+        if self.is_ready(device):
+            return super().on_device(device, compute, inputs, out, new)
         driver = self.driver
         with driver.using(device):
             streams = [stream for owner in self.owners if (stream := owner.stream(device)) is not None]
-            streams.append(driver.stream_handle())
+            streams.append(driver.stream_handle(device))
             working = next(filter(driver.captures, streams), streams[0])
             others = set(streams) - {working}
             # First, so that the wait for CuPy's stream covers the last use of the memory that its pool hands out.
@@ -74,7 +84,7 @@ class GuestBackend(GpuBackend):
         driver, device = self.driver, self.driver.device_of(array)
         stream = self.owners[0].stream(device)
         with driver.using(device):
-            if stream == driver.stream_handle():
+            if stream == driver.stream_handle(device):
                 return array
             if driver.captures(stream) and not driver.is_capturing():
                 raise RuntimeError(
@@ -97,6 +107,24 @@ _backend_for = lru_cache(256)(GuestBackend)  # since prepared calls are found by
 def adopt(driver: Driver, foreign: Any) -> tuple[Backend, Array]:
     owner, array = owners.borrow(driver, foreign)
     return _backend_for(driver, (owner,)), array
+
+
+def borrow_tensors(tensors: tuple[Any, ...]) -> tuple[GuestBackend, tuple[Array, ...]]:
+    """Of floats, whose values nothing checks: they are only read in `on_device`, which orders the streams."""
+    driver = _gpu.cupy_backend().driver
+    return _backend_for(driver, (PYTORCH,)), tuple([owners.from_pytorch(driver, tensor) for tensor in tensors])
+
+
+def run_for_pytorch(function: Callable[..., Any], tensors: Sequence[Any]) -> None:
+    """Calls it with views of the tensors, in PyTorch's stream. They hold its results too, so no other is concerned."""
+    driver = _gpu.cupy_backend().driver
+    arrays = [owners.from_pytorch(driver, tensor) for tensor in tensors]
+    stream = owners.pytorch_stream(device := driver.device_of(arrays[0]))
+    if (device, stream) == (driver.current_device(), driver.stream_handle(device)):
+        function(*arrays)
+        return
+    with driver.using(device), driver.on_stream(stream):
+        function(*arrays)
 
 
 def for_captured(driver: Driver) -> Backend:

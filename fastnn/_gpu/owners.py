@@ -9,7 +9,6 @@ from fastnn._core.backend import Array
 from fastnn._gpu.driver import Driver
 
 _DEFAULT_STREAM = 0
-_UNORDERED = -1  # as DLPack's stream
 _LEGACY_STREAM = 1  # the protocols' name for the default stream
 _REFUSALS = (BufferError, RuntimeError, TypeError, ValueError)
 _IMMUTABLE = [("jax", "Array"), ("tensorflow", "Tensor")]  # no protocol says this
@@ -26,10 +25,18 @@ class Owner(NamedTuple):
 
     def stream(self, device: int) -> int | None:
         """In which it would go on with the array now."""
-        return sys.modules["torch"].cuda.current_stream(device).cuda_stream if self.is_pytorch else self.named_stream
+        return pytorch_stream(device) if self.is_pytorch else self.named_stream
 
 
 PYTORCH = Owner(is_pytorch=True)
+
+
+def pytorch_stream(device: int) -> int:
+    torch = sys.modules["torch"]
+    try:  # as Triton and PyTorch's own compiler ask, since the public way makes an object and takes as long as a launch
+        return int(torch._C._cuda_getCurrentRawStream(device))
+    except AttributeError:
+        return int(torch.cuda.current_stream(device).cuda_stream)
 
 
 def order(driver: Driver, first: int, then: int) -> None:
@@ -42,21 +49,22 @@ def borrow(driver: Driver, foreign: Any) -> tuple[Owner, Array]:
     """A view, with the owner's pending work ordered before the current stream's. The reverse is left to the caller."""
     owner, array = _handed_over(driver, foreign)
     device = driver.device_of(array)
-    if (stream := owner.stream(device)) is not None:
+    stream, own = owner.stream(device), driver.stream_handle(device)
+    if stream is not None and stream != own:
         with driver.using(device):
-            order(driver, stream, driver.stream_handle())
+            order(driver, stream, own)
     return owner, array
 
 
 def pytorch_bytes(driver: Driver, size: int) -> Array:
     torch = sys.modules["torch"]
     tensor = torch.empty(size, dtype=torch.uint8, device=torch.device("cuda", driver.current_device()))
-    return _from_pytorch(driver, tensor)
+    return from_pytorch(driver, tensor)
 
 
 def _handed_over(driver: Driver, foreign: Any) -> tuple[Owner, Array]:
     if _is_instance(foreign, "torch", "Tensor"):
-        return PYTORCH, _from_pytorch(driver, foreign)
+        return PYTORCH, from_pytorch(driver, foreign)
     if any(_is_instance(foreign, *kind) for kind in _IMMUTABLE):
         return Owner(may_write=False), _from_dlpack(driver, foreign)
     if hasattr(foreign, "__dlpack__") and not _names_a_stream(foreign):
@@ -74,9 +82,9 @@ def _names_a_stream(foreign: Any) -> bool:
     return False
 
 
-def _from_pytorch(driver: Driver, tensor: Any) -> Array:
-    with driver.using(tensor.__dlpack_device__()[1]):  # PyTorch exports from the current device alone
-        return driver.view(tensor.__dlpack__(stream=_UNORDERED))
+def from_pytorch(driver: Driver, tensor: Any) -> Array:
+    """Unlike `__dlpack__`, this serves any device, orders no streams, and runs no Python."""
+    return driver.view(sys.modules["torch"].utils.dlpack.to_dlpack(tensor))
 
 
 def _from_dlpack(driver: Driver, foreign: Any) -> Array:
@@ -84,8 +92,8 @@ def _from_dlpack(driver: Driver, foreign: Any) -> Array:
         return driver.view(foreign)
     # TensorFlow refuses to be given a stream. Without one, DLPack means the default stream.
     array = driver.view(foreign.__dlpack__())
-    with driver.using(driver.device_of(array)):
-        order(driver, _DEFAULT_STREAM, driver.stream_handle())
+    with driver.using(device := driver.device_of(array)):
+        order(driver, _DEFAULT_STREAM, driver.stream_handle(device))
     return array
 
 

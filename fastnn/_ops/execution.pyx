@@ -26,6 +26,7 @@ cdef object CELLS = Cells
 
 cdef enum:
     KEY_WORDS = 1024  # enough for any checked call
+    MOST_LAUNCHES = 16
 
 cdef enum Tag:
     INTEGER, REAL, TUPLE, CONSTANT, DTYPE, TEXT
@@ -47,6 +48,7 @@ cdef class Prepared:
     cdef bytes key
     cdef tuple order, result_order
     cdef list results
+    cdef dict launches  # on a device, by the layouts of each `out` that has been checked and written
     cdef bint is_transposed, is_scalar, is_pair, broadcasts
 
     def __init__(self, backend, operation, options, inputs):
@@ -59,6 +61,7 @@ cdef class Prepared:
         self.is_scalar = not self.call.shape
         self.broadcasts = self.call.broadcasts and layouts[1].shape != layouts[0].shape
         self.check_values = self.call.check_values
+        self.launches = None if None in [layout.device for layout in layouts] else {}
         allocators = [
             backend.allocator(shape, dtype, self.result_order if len(shape) != 1 else (0,))
             for shape, dtype, _ in self.results
@@ -69,19 +72,36 @@ cdef class Prepared:
     cdef run(self, tuple inputs, out):
         if self.check_values is not None:
             self.check_values(inputs[len(inputs) - 1])
+        if self.launches and self.backend.is_ready(self.device) and (result := self.repeat(inputs, out)) is not None:
+            return result
         if out is not None and self.is_pair:
             out = self.checked_pair(out)
         elif out is not None:
             self.check_out(out, self.results[0])
-        if self.device is None:
-            result = self.compute(inputs, out)
-        else:
-            result = self.backend.on_device(self.device, self.compute, inputs, out, self.new_result)
+        if self.device is not None:
+            return self.backend.on_device(self.device, self.compute, inputs, out, self.new_result)
+        result = self.compute(inputs, out)
         if self.is_scalar and out is None:
             return (result[0][()], result[1][()]) if self.is_pair else result[()]
         return result
 
+    cdef repeat(self, tuple inputs, out):
+        """The result, if only the arrays' addresses are new. Then nothing is checked, transposed or bound again."""
+        if (launch := self.launches.get(self.layouts_of(out))) is None:
+            return None
+        if out is None:
+            out = self.new_result()
+        elif not self.can_write(inputs, out) or (self.is_pair and self.backend.may_overlap(*out)):
+            return None
+        launch(*(inputs + (out if self.is_pair else (out,))))
+        return out
+
+    cdef tuple layouts_of(self, out):
+        cdef tuple arrays = () if out is None else out if self.is_pair and type(out) is tuple and out else (out,)
+        return tuple([self.backend.describe(one) if type(one) is self.backend.array_type else None for one in arrays])
+
     cpdef compute(self, tuple inputs, out):
+        layouts = None if self.launches is None else self.layouts_of(out)
         if out is None:
             out = self.new_result()
         elif not self.can_write(inputs, out):
@@ -105,6 +125,9 @@ cdef class Prepared:
             self.kernel(inputs[0], inputs[1], target)
         else:
             self.kernel(*(inputs + (target,)))
+        if not (layouts is None or None in layouts or layouts in self.launches or len(self.launches) >= MOST_LAUNCHES):
+            arrays = inputs + (target if self.is_pair else (target,))
+            self.launches[layouts] = self.backend.by_address(self.kernel, arrays)
         return out
 
     cdef bint can_write(self, tuple inputs, out) except -1:

@@ -203,7 +203,7 @@ class Emulator:
     def current_stream(self):
         return self.stream
 
-    def stream_handle(self):
+    def stream_handle(self, device):
         return self.stream
 
     def on_stream(self, stream):

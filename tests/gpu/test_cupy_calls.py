@@ -6,6 +6,7 @@ import inspect
 import re
 import types
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -56,7 +57,7 @@ def test_each_call_fits_cupys_signature(function, positional, keywords):
 # The type of each expression in the file that holds an object of CuPy's.
 TYPES = {
     r"array|a|b|allocate\(size\)": cupy.ndarray,
-    r"stream|_stream\(\w+\)|cupy.cuda.get_current_stream\(\)": cupy.cuda.Stream.null,
+    r"stream|before|_stream\(\w+\)|cupy.cuda.get_current_stream\(\w*\)": cupy.cuda.Stream.null,
     r"cupy.RawModule\(.*\)": cupy.RawModule,
 }
 NOT_CUPYS = r"self.*|_[A-Z_]+|threading|variants|'; '|str\(error\).*|.*\['name'\]"
@@ -68,7 +69,11 @@ def test_each_attribute_exists_on_its_own_owner():
             known = [kind for pattern, kind in TYPES.items() if re.fullmatch(pattern, owner)]
             assert hasattr(known[0] if known else eval(owner, vars(cupy_driver)), node.attr), ast.unparse(node)
     assert {"done", "synchronize"} <= set(dir(cupy.cuda.Event))
-    assert "shared_mem" in cupy.RawKernel.__call__.__doc__
+
+
+def test_a_launch_takes_its_shared_bytes_fourth():
+    with pytest.raises(TypeError, match=r"multiple values .* 'shared_mem'"):
+        cupy.cuda.function.Function.__new__(cupy.cuda.function.Function)((1,), (1,), (), 0, shared_mem=0)
 
 
 def test_the_emulator_has_all_that_the_driver_has():
@@ -84,13 +89,11 @@ def test_a_launch_loads_the_compiled_file(tmp_path, monkeypatch):
 
     def module(path):
         seen["start"] = np.fromfile(path, "S4", 1)[0]
-        return types.SimpleNamespace(
-            get_function=lambda name: lambda *given, **more: seen.update({name: (*given, more)})
-        )
+        return types.SimpleNamespace(get_function=lambda name: lambda *given: seen.update({name: given}))
 
     monkeypatch.setenv("FASTNN_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(cupy, "RawModule", module)
-    monkeypatch.setattr(cupy.cuda.runtime, "getDevice", lambda: 99)
+    monkeypatch.setattr(cupy_driver.CupyDriver, "current_device", lambda _: 99)
     monkeypatch.setattr(cupy.cuda.runtime, "getDeviceProperties", lambda _: {"major": 8, "minor": 0})
     build = variants.variant("map.cu", variants.Storage(), FORMULA="Bias", WORK="float", PARAMETER="float")
     cupy_driver.CupyDriver().bind(
@@ -98,7 +101,7 @@ def test_a_launch_loads_the_compiled_file(tmp_path, monkeypatch):
     )("x")
     by_value = seen["map"][2][1]
     assert isinstance(by_value, cupy.cuda.function.CPointer)  # which a launch takes as it is
-    assert seen == {"start": b"\x7fELF", "map": ((5,), (256,), ("x", by_value), {"shared_mem": 16})}
+    assert seen == {"start": b"\x7fELF", "map": ((5,), (256,), ("x", by_value), 16)}
 
 
 class Stream:
@@ -123,7 +126,6 @@ class Foreign:
 def stream(monkeypatch):
     stream = Stream()
     monkeypatch.setattr(cupy.cuda, "get_current_stream", lambda: stream)
-    monkeypatch.setattr(cupy.cuda, "Device", contextlib.nullcontext)
     monkeypatch.setattr(cupy.cuda.Stream, "use", lambda self: stream.used.append(self))
     return stream
 
@@ -139,7 +141,7 @@ def test_overlap_goes_by_address():
 @pytest.mark.filterwarnings("error")
 def test_another_librarys_stream_is_used_without_a_warning_and_then_left(stream, monkeypatch):
     monkeypatch.delattr("warnings.catch_warnings")  # which is not safe in threads
-    with contextlib.suppress(KeyError), cupy_driver.on_stream(0, 1234):
+    with contextlib.suppress(KeyError), cupy_driver.CupyDriver().on_stream(1234):
         assert [one.ptr for one in stream.used] == [1234]
         raise KeyError
     monkeypatch.undo()
@@ -171,6 +173,17 @@ def test_a_new_array_lies_in_another_librarys_memory_and_keeps_it():
     assert (driver.address(array), len(alive)) == (4096, 1)
     del array
     assert not alive
+
+
+def test_pytorch_declares_the_quick_query_of_its_stream():
+    """Its builds for the CPU lack the function itself."""
+    declarations = Path(pytest.importorskip("torch").__file__).with_name("_C") / "__init__.pyi"
+    assert "def _cuda_getCurrentRawStream(device: _int) -> _int" in declarations.read_text("utf-8")
+
+
+def test_the_default_stream_is_not_asked_whether_it_captures(stream):
+    stream.ptr, stream.capturing = 0, True
+    assert not cupy_driver.CupyDriver().is_capturing()
 
 
 def test_views_of_a_captured_result_are_known_as_such():

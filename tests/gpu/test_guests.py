@@ -52,10 +52,13 @@ class TensorFlowTensor(Exporter):
 
 
 class TorchTensor(Exporter):
-    def __dlpack__(self, **options):
-        if self.memory.ordinal != self.driver.current:
-            raise BufferError("Can't export tensors on a different CUDA device index.")
-        return super().__dlpack__(**options)
+    is_cuda, is_cpu, requires_grad = True, False, False
+
+    def is_floating_point(self):
+        return self.dtype.kind == "f"
+
+    def is_neg(self):
+        return False
 
     def resolve_conj(self):
         return self
@@ -108,11 +111,14 @@ def driver(monkeypatch):
         note(driver, "launch"), note(driver, "empty"), note(_gpu.GpuBackend, "copy")
         cuda = SimpleNamespace(current_stream=lambda device: SimpleNamespace(cuda_stream=driver.torch_streams[device]))
         torch = SimpleNamespace(Tensor=TorchTensor, cuda=cuda, bfloat16="S1", uint8="u1", empty=torch_empty)
-        torch.device = lambda *place: place
+        torch.device, torch.version = lambda *place: place, SimpleNamespace(hip=None)
+        torch.utils = SimpleNamespace(dlpack=SimpleNamespace(to_dlpack=lambda tensor: tensor.memory))
         monkeypatch.setitem(sys.modules, "torch", torch)
         monkeypatch.setitem(sys.modules, "jax", SimpleNamespace(Array=JaxArray))
         monkeypatch.setitem(sys.modules, "tensorflow", SimpleNamespace(Tensor=TensorFlowTensor))
         monkeypatch.setattr(_gpu, "cupy_backend", lambda: backend)
+        adopt("x", JaxArray(driver, stream=CUPY))  # a library's first array takes the long way
+        driver.streams.events = 0
         yield driver
 
 
@@ -211,6 +217,34 @@ def test_each_call_asks_for_the_owners_stream(driver):
     for driver.torch_streams[0] in (OWNER, OTHER, CUPY):
         fastnn.reduce_max(x, 0)
     assert [launch.stream for launch in noted(driver)] == [OWNER, OTHER, CUPY]
+
+
+def test_a_repeated_call_in_one_stream_still_minds_a_change_of_stream_and_a_capture(driver):
+    driver.torch_streams[0], x = CUPY, TorchTensor(driver)
+    fastnn.reduce_max(x, 0), fastnn.reduce_max(x, 0)
+    driver.torch_streams[0] = OWNER
+    driver.work.clear()
+    call_between(driver, [CUPY, OWNER], lambda: fastnn.reduce_max(x, 0))
+    driver.torch_streams[0], driver.streams.capturing = CUPY, {CUPY}
+    assert type(fastnn.reduce_max(x, 0)) is driver.captured_type
+
+
+def test_an_integer_bias_is_checked_after_its_owners_pending_work(driver, monkeypatch):
+    def noted_min(array, *arguments, **options):
+        checks.append(driver.streams.enqueue("check", driver.stream))
+        return np.asarray(array).min(*arguments, **options)
+
+    checks, pending = [], driver.streams.enqueue("pending", OWNER)
+    monkeypatch.setattr(DeviceArray, "min", noted_min)
+    fastnn.bias_add(TorchTensor(driver, np.ones(3, "i1")), TorchTensor(driver, np.ones(3, "i8")), axis=0)
+    assert driver.streams.are_in_order(pending, checks[0])
+
+
+def test_a_tensor_that_needs_a_gradient_is_refused(driver):
+    x = TorchTensor(driver)
+    x.requires_grad = True
+    with pytest.raises(TypeError, match="requires a gradient"):
+        fastnn.reduce_max(x, 0)
 
 
 def test_one_stream_needs_no_event_and_no_copy(driver):

@@ -1,6 +1,7 @@
 """Devices, streams, graphs, uploads and caches, on the emulator."""
 
 import gc
+import itertools
 import weakref
 
 import numpy as np
@@ -11,7 +12,7 @@ from operations import OPERATIONS, bind
 from test_lrn import without_room
 
 import fastnn
-from fastnn import _reference
+from fastnn import _gpu, _reference
 from fastnn._gpu import pool, variants
 from gpu.emulator import DeviceArray
 
@@ -40,6 +41,57 @@ def test_nothing_crosses_devices(gpu):
 def test_work_goes_to_the_arrays_device_and_a_list_follows(gpu):
     for y in (fastnn.bias_add(on(1, np.ones(2)), [1, 2], axis=0), fastnn.bias_add([1.0, 2], on(1, np.ones(2)), axis=0)):
         assert (y.ordinal, y.tolist(), gpu.driver.current) == (1, [2, 3], 0)
+
+
+def placed(gpu, values, order, offset):
+    """On the device, with its axes in this order and so many elements past an aligned address."""
+    memory = gpu.driver.empty((values.size + offset,), values.dtype)[offset:]
+    array = memory.reshape([values.shape[axis] for axis in order]).transpose(np.argsort(order))
+    array[...] = values
+    return array
+
+
+@pytest.mark.parametrize("name", ["bias_add", "lrn", "reduce_sum", "fractional_max_pool"])
+def test_a_repeated_call_follows_its_arrays_addresses_and_layouts(gpu, name):
+    places = [((0, 1, 2, 3), 0), ((0, 2, 3, 1), 0), ((0, 1, 2, 3), 1)]
+    x, arguments, keywords = (x := random((2, 4, 4, 4))), *OPERATIONS[name](x)
+
+    def call(on_device, put, **out):
+        given = [on_device if one is x else put(one) if isinstance(one, np.ndarray) else one for one in arguments]
+        return getattr(fastnn, name)(*given, **keywords, **out)
+
+    for step, (place, out_place) in enumerate(2 * list(itertools.product(places, [None, *places]))):
+        expected = call(x + step, np.asarray)
+        order, offset = out_place or place
+        out = out_place and placed(gpu, 0 * expected, [axis for axis in order if axis < expected.ndim], offset)
+        result = call(placed(gpu, x + step, *place), gpu.put, out=out)
+        np.testing.assert_allclose(gpu.get(result), expected, rtol=1e-5, atol=1e-5)
+
+
+def test_a_repeated_call_is_neither_bound_nor_transposed_again(gpu, monkeypatch):
+    x, where = gpu.put(random((3, 4, 5)).T), gpu.put(random(3) > 0)
+    first = fastnn.reduce_minmax(x, 1, where=where)
+    fastnn.reduce_minmax(x, 1, where=where, out=first)
+    monkeypatch.setattr(DeviceArray, "transpose", None), monkeypatch.setattr(_gpu.Launches, "bound", None)
+    assert fastnn.reduce_minmax(x, 1, where=where, out=first) is first
+
+
+@pytest.mark.parametrize("shift", [-16, -12, -4, 0, 4, 12, 16])
+def test_a_repeated_call_still_minds_an_overlap(gpu, shift):
+    values, memory = random(64), gpu.driver.empty((64,), np.dtype("f4"))
+    x, out = memory[16:32], memory[16 + shift : 32 + shift]
+    for call in (
+        lambda x, **out: fastnn.lrn(x, axis=0, alpha=1, **out),
+        lambda x, **out: fastnn.bias_add(x, x[::-1], axis=0, **out),
+        lambda x, **out: fastnn.bias_add(x, x * 2, axis=0, **out),
+    ):
+        memory[...] = values
+        expected = call(x, out=memory[48:]).copy()
+        assert_same_bits(call(x, out=out), expected)
+    pair = memory[:4], memory[4:8]
+    fastnn.reduce_minmax(x.reshape(4, 4), 0, out=pair)
+    with pytest.raises(ValueError, match="overlap"):
+        fastnn.reduce_minmax(x.reshape(4, 4), 0, out=(pair[0], pair[0]))
 
 
 def test_regions_are_uploaded_once_for_each_device(gpu):

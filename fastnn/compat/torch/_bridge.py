@@ -13,6 +13,7 @@ from fastnn._core.arguments import as_tuple
 from fastnn._core.backend import Array
 from fastnn._cpu.runtime import threads
 from fastnn._devices import adopt
+from fastnn._gpu import guests
 
 HALVES = (torch.float16, torch.bfloat16)
 
@@ -56,13 +57,10 @@ def viewed(tensor: Tensor) -> Array:
 def run(kernel: Callable[..., Any], *tensors: Tensor) -> None:
     """Calls it with the tensors as arrays, on PyTorch's threads or its current stream."""
     device = tensors[0].device
-    if any(tensor.device != device for tensor in tensors):
+    if any(tensor.device != device for tensor in tensors[1:]):
         raise TypeError(f"the tensors are on {[str(tensor.device) for tensor in tensors]}, but must be on one device")
-    if device.type == "cuda":
-        from fastnn._gpu.cupy_driver import on_stream
-
-        with on_stream(device.index, torch.cuda.current_stream(device).cuda_stream):
-            kernel(*map(viewed, tensors))
+    if tensors[0].is_cuda:
+        guests.run_for_pytorch(kernel, list(map(Tensor.resolve_neg, tensors)))
         return
     team_before = threads.set_team(torch.get_num_threads())
     try:
@@ -91,6 +89,13 @@ class Operator:
         if is_observed(x):
             return self.registered(x, *others)
         return (self.recorded if needs_gradient(x) else self.function)(x, *others)
+
+    def for_gradient(self, grad: Tensor) -> Callable[..., Any]:
+        """`directly`, unless only the dispatcher can read the gradient: a batch of them, or zeros without memory."""
+        try:
+            return self.directly if not is_observed(grad) and grad.data_ptr() else self.registered
+        except RuntimeError:
+            return self.registered  # type: ignore[no-any-return]
 
     def differentiate(self, save: Callable[..., None], backward: Callable[..., Any]) -> None:
         def forward(ctx: Any, *inputs: Any) -> Any:
