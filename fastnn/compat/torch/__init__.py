@@ -89,7 +89,7 @@ _scripted[fractional_max_pool3d] = _scripted[nn.functional.fractional_max_pool3d
 
 def _in_pytorchs_strides(layer: Any, x: Any) -> Any:
     """PyTorch's pooling is always contiguous, and a model that was written for it may `view` the result."""
-    return x.contiguous() if layer._is_swapped and isinstance(x, Tensor) else x
+    return x.contiguous() if layer._is_swapped and isinstance(x, Tensor) and x.is_cpu else x
 
 
 class LocalResponseNorm(nn.LocalResponseNorm):
@@ -158,7 +158,7 @@ class FractionalMaxPool3d(nn.FractionalMaxPool3d):
 class _MaxPool2d(nn.MaxPool2d):
     def forward(self, input: Tensor):  # noqa: ANN202
         if not torch.jit.is_scripting():
-            pooled = _fusion.fused(input, None, None, self)
+            pooled = None if type(input) is Tensor and input.is_cuda else _fusion.fused(input, None, None, self)
             return super().forward(input) if pooled is None else pooled
         return nn.functional.max_pool2d(
             input, self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode

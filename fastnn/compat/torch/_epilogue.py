@@ -36,16 +36,21 @@ def pooled_lengths(shape: Sequence[int], pool: list[int]) -> list[int]:
 
 @lru_cache(64)
 def _windows(height: int, width: int, *pool: int) -> tuple[Any, Any, torch.dtype]:
-    """Their regions, the index of the part that they cover, and the dtype of their winners."""
+    """Their regions, the index of the part that they cover or None for all, and the dtype of their winners."""
     if not pool:
-        return None, ..., torch.uint8
+        return None, None, torch.uint8
     lengths, overlapping, boundaries = (height, width), bool(pool[4]), []
     for n, count, step, padding in zip(lengths, pooled_lengths(lengths, [*pool]), pool[:2], pool[2:4], strict=True):
         end = count * step - padding
         boundaries.append([0, *range(step - padding, end, step), min(end + overlapping, n)])
     regions = fastnn.Regions(boundaries, axis=(-2, -1), overlapping=overlapping)
     dtype = winners_dtype(regions.boundaries, overlapping)
-    return regions, (..., *(slice(one[-1]) for one in boundaries)), getattr(torch, dtype.name)
+    ends = tuple(one[-1] for one in boundaries)
+    return regions, None if ends == lengths else (..., *map(slice, ends)), getattr(torch, dtype.name)
+
+
+def covers(shape: Sequence[int], pool: list[int]) -> bool:
+    return _windows(*shape[-2:], *pool)[1] is None
 
 
 def _steps(size: int, numbers: list[float]) -> dict[str, Any]:
@@ -83,7 +88,7 @@ def epilogue(
 
     def kernel(x: Array, y: Array, *winners: Array) -> None:
         results = {"return_winners": True, "out": (y, *winners)} if winners else {"out": y}
-        fastnn.epilogue(x[covered], **_steps(size, numbers), regions=regions, **results)
+        fastnn.epilogue(x[covered] if covered else x, **_steps(size, numbers), regions=regions, **results)
 
     run(kernel, x, *(y, winners) if winners.numel() else (y,))
     return y, winners, link
@@ -91,6 +96,8 @@ def epilogue(
 
 def _covered_part(dx: Array, covered: Any) -> Array:
     """The rest has no gradient."""
+    if not covered:
+        return dx
     part = dx[covered]
     dx[..., part.shape[-2] :, :] = dx[..., part.shape[-1] :] = 0
     return part
@@ -102,7 +109,7 @@ def epilogue_grad(x: Tensor, grad: Tensor, winners: Tensor, pool: list[int], siz
 
     def kernel(x: Array, grad: Array, winners: Array, dx: Array) -> None:
         steps: Any = _steps(size, numbers) | {"regions": regions, "winners": winners if pool else None}
-        input_grad(grad, x[covered], **steps, out=_covered_part(dx, covered))
+        input_grad(grad, x[covered] if covered else x, **steps, out=_covered_part(dx, covered))
 
     run(kernel, x, grad, winners, dx := torch.empty_like(x))
     return dx
@@ -152,9 +159,9 @@ def _backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
     if is_positive:
         grad = _rectified(grad, is_positive[0].view(torch.uint8).to(grad.dtype), slope)
     if is_plain and size:
-        dx = epilogue_grad(x, grad, winners, *ctx.options)
+        dx = epilogue_grad.for_gradient(grad)(x, grad, winners, *ctx.options)
     elif is_plain:
-        dx = max_pool_grad(grad, ctx.plane, ctx.is_last, winners, pool)
+        dx = max_pool_grad.for_gradient(grad)(grad, ctx.plane, ctx.is_last, winners, pool)
     elif size:
         wide = widened(x)
         activated = functional.leaky_relu(wide, slope) if slope else functional.relu(wide)

@@ -9,8 +9,8 @@ from torch.nn.modules import module
 
 from fastnn.compat.torch import _lrn
 from fastnn.compat.torch._bridge import is_autocast, is_observed, needs_gradient
-from fastnn.compat.torch._epilogue import epilogue, pooled_lengths
-from fastnn.compat.torch._routing import is_redirected, is_saved_by_hooks
+from fastnn.compat.torch._epilogue import covers, epilogue, pooled_lengths
+from fastnn.compat.torch._routing import is_redirected, is_saved_by_hooks, is_small_on_cuda, wins_on_cuda
 
 ACTIVATIONS = (nn.ReLU, nn.LeakyReLU)
 # Below so many elements, separate layers are done before our operators have made up for their later start.
@@ -53,15 +53,20 @@ def _is_quicker_apart(x: Tensor, has_lrn: bool) -> bool:
     return size < _SMALL_CHANNELS_LAST or x.shape[-2] * x.shape[-1] < 16
 
 
+def _has_won_on_cuda(x: Tensor, activation: Any, size: int, pooling: list[int]) -> bool:
+    """The blocks that were timed end in windows of 2 or 3 at a stride of 2, which leave no part of a plane out."""
+    return bool(size or activation is not None) and x.dim() == 4 and pooling[:2] == [2, 2] and covers(x.shape, pooling)
+
+
 def fused(x: Any, activation: Any, norm: Any, pool: Any) -> Tensor | None:
     """The result of those layers that are not None, or None if they should run by themselves."""
     if torch.compiler.is_compiling():  # which fuses by itself
         return None
-    if is_redirected(x) or not (isinstance(x, Tensor) and x.is_floating_point() and x.numel() > 0):
+    if is_redirected(x, serves_cuda=True) or not (isinstance(x, Tensor) and x.is_floating_point() and x.numel() > 0):
         return None
     if x.dim() not in ((3, 4) if norm is None else (4,)):
         return None
-    if _is_quicker_apart(x, norm is not None) or is_saved_by_hooks(x):
+    if (x.is_cpu and _is_quicker_apart(x, norm is not None)) or is_saved_by_hooks(x):
         return None
     slope = 1.0 if activation is None else getattr(activation, "negative_slope", 0.0)
     if not (isinstance(slope, (int, float)) and 0 <= slope <= sys.float_info.max) or 0 in x.stride():
@@ -80,6 +85,8 @@ def fused(x: Any, activation: Any, norm: Any, pool: Any) -> Tensor | None:
         pooling = [*stride, *padding, window[0] - stride[0], 1 if pool.ceil_mode else 0]
         if min(pooled_lengths(x.shape, pooling)) < 1:
             return None
+    if x.is_cuda and not (_has_won_on_cuda(x, activation, size, pooling) and wins_on_cuda(x, size, *numbers)):
+        return None
     if norm is not None and is_autocast(x):  # as PyTorch's LRN does
         x = x.float()
     finds_winners = needs_gradient(x) or is_observed(x)  # a recorded call may be differentiated later
@@ -101,16 +108,28 @@ def _needs_own_input(activation: Any, norm: Any, x: Any) -> bool:
     return bool(activation.inplace or (norm is not None and needs_gradient(x)))
 
 
+def _group_at(layers: list[nn.Module], start: int, x: Any, norm_type: type, pool_type: type) -> list[Any]:
+    """An activation, an LRN and a pool, or None for each that is missing or must run by itself."""
+    end, group = start, []
+    for kinds in (ACTIVATIONS, (norm_type,), (pool_type,)):
+        fits = end < len(layers) and type(layers[end]) in kinds and _is_unwatched(layers[end])
+        group.append(layers[end] if fits else None)
+        end += 1 if fits else 0
+    is_private = start > 0 and type(layers[start - 1]) in _NEW_RESULTS and _is_unwatched(layers[start - 1])
+    is_needed_alone = group[0] is not None and not is_private and _needs_own_input(group[0], group[1], x)
+    return [] if end - start < 2 or is_needed_alone or _has_global_hooks() else group
+
+
 def run_in_turn(layers: list[nn.Module], x: Any, norm_type: type, pool_type: type) -> Any:
-    start, is_watched = 0, _has_global_hooks()
-    while start < len(layers):
-        end, group = start, []
-        for kinds in (ACTIVATIONS, (norm_type,), (pool_type,)):
-            fits = end < len(layers) and type(layers[end]) in kinds and _is_unwatched(layers[end]) and not is_watched
-            group.append(layers[end] if fits else None)
-            end += 1 if fits else 0
-        is_private = start > 0 and type(layers[start - 1]) in _NEW_RESULTS and _is_unwatched(layers[start - 1])
-        is_needed_alone = group[0] is not None and not is_private and _needs_own_input(group[0], group[1], x)
-        y = fused(x, *group) if end - start > 1 and not is_needed_alone else None
-        x, start = (layers[start](x), start + 1) if y is None else (y, end)
+    kinds, end = [*map(type, layers), None], 0
+    for start, layer in enumerate(layers):
+        if start < end:
+            continue
+        has_lrn = kinds[start] is norm_type or kinds[start + 1] is norm_type
+        if (has_lrn or kinds[start + 1] is pool_type) and not is_small_on_cuda(x, has_lrn):
+            group = _group_at(layers, start, x, norm_type, pool_type)
+            if group and (y := fused(x, *group)) is not None:
+                x, end = y, start + len(group) - group.count(None)
+                continue
+        x = layer(x)
     return x
