@@ -74,11 +74,12 @@ def report_gpu(rows: Rows, hardware: str) -> None:
 def report_gains(section: str, rows: Rows, hardware: str) -> None:
     times = {name: (row["fastnn"]["unchanged"], row["fastnn"]["seconds"]) for name, row in rows.items()}
     lines = [[name, duration(old), duration(new), f"**{old / new:.2f}x**"] for name, (old, new) in times.items()]
+    hardware = next(iter(rows.values()))["fastnn"].get("device", hardware)
     publish(section, f"{table(['job', 'without fastnn', 'with it', 'gain'], lines)}\n\n{hardware}.")
 
 
 REPORTS = {"operations": report_operations, "models": partial(report_gains, "models"), "gpu": report_gpu}
-REPORTS["dask"] = partial(report_gains, "dask")
+REPORTS |= {name: partial(report_gains, name) for name in ("dask", "gpu-host")}
 
 
 def main(path: str) -> None:

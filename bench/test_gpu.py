@@ -1,11 +1,15 @@
-"""The same cases on a GPU, timed with CUDA events beside CuPy, PyTorch and a device copy."""
+"""The same cases on a GPU, timed with CUDA events beside CuPy, PyTorch and a device copy; and the host's time."""
 
+import copy
 import statistics
+import time
 from functools import partial
 
 import pytest
-from cases import CASES, Case
+from cases import ALEXNET_BLOCK, CASES, VGG_BLOCK, Case
 from contenders import bytes_moved, fastnn_call, numpy_call, torch_call
+
+import fastnn
 
 cupy = pytest.importorskip("cupy")
 try:
@@ -47,9 +51,18 @@ CONTENDERS = {
     "PyTorch": pytorch_call,
 }
 
+# A GPU has a kernel for each layout of a block, and mostly runs them in half precision.
+BLOCKS = [
+    Case(operation, f"{network} {layout}{' float16' * (dtype == 'float16')}", shape, {"axis": axis} | steps, dtype)
+    for operation in ("epilogue", "epilogue_grad")
+    for network, channels, side, steps in [("AlexNet", 96, 55, ALEXNET_BLOCK), ("VGG", 64, 112, VGG_BLOCK)]
+    for layout, axis, shape in [("NCHW", 1, (8, channels, side, side)), ("NHWC", -1, (8, side, side, channels))]
+    for dtype in ("float32", "float16")
+]
+
 
 @pytest.mark.parametrize("contender", CONTENDERS)
-@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize("case", BLOCKS + [case for case in CASES if "epilogue" not in case.operation], ids=str)
 def test_operation(benchmark, case, contender):
     if "tiny" not in case.label:
         case = case.grown_to(128 << 20)  # beyond the second-level cache
@@ -61,3 +74,70 @@ def test_operation(benchmark, case, contender):
     benchmark.pedantic(lambda: timings.append(seconds(call)), rounds=5)
     facts = {"shape": case.shape, "seconds": statistics.median(timings), "device": DEVICE}
     benchmark.extra_info.update(facts, table="gpu", row=str(case), column=contender)
+
+
+@pytest.fixture
+def torch():
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("this PyTorch has no CUDA")
+    return torch
+
+
+def compare_queues(benchmark, theirs, ours, repeats, row):
+    """By turns, and by the host's clock: a queue of calls and one wait."""
+
+    def queued(call):
+        cupy.cuda.runtime.deviceSynchronize()
+        start = time.perf_counter()
+        for _ in range(repeats):
+            call()
+        cupy.cuda.runtime.deviceSynchronize()
+        return (time.perf_counter() - start) / repeats
+
+    times = []
+    benchmark.pedantic(lambda: times.append((queued(theirs), queued(ours))), rounds=6)
+    unchanged, seconds = map(statistics.median, zip(*times[1:], strict=True))  # the first round compiles
+    benchmark.extra_info.update(unchanged=unchanged, seconds=seconds, device=DEVICE)
+    benchmark.extra_info.update(table="gpu-host", row=row, column="fastnn")
+
+
+SMALL = (4, 32, 16, 16)
+SMALL_CALLS = [
+    Case("lrn", "of 128 kB", SMALL, {"axis": 1}),
+    Case("bias_add", "of 128 kB", SMALL, {"axis": 1}),
+    Case("reduce_sum", "of 128 values", (128,), {"axis": None}),
+    Case("reduce_sum", "of 1 MB", (512, 512), {"axis": None}),
+    Case("reduce_moments", "of 128 kB", SMALL, {"axis": (1,)}),
+    Case("epilogue", "of 128 kB", SMALL, {"axis": 1} | ALEXNET_BLOCK),
+    Case("epilogue_grad", "of 128 kB", SMALL, {"axis": 1} | ALEXNET_BLOCK),
+]
+
+
+@pytest.mark.parametrize("library", ["CuPy", "PyTorch"])
+@pytest.mark.parametrize("case", SMALL_CALLS, ids=str)
+def test_host_time_of_a_call(benchmark, torch, case, library):
+    arguments, keywords = OnGpu(*case).arguments()
+    if library == "PyTorch":
+        arguments = [torch.from_dlpack(one) for one in arguments]
+    ours = partial(getattr(fastnn, case.operation), *arguments, **keywords)
+    compare_queues(benchmark, torch_call(OnGpu(*case)), ours, 300, f"{case}, on {library}'s arrays")
+
+
+@pytest.mark.parametrize(("batch", "is_mixed"), [(8, False), (32, False), (128, False), (128, True)])
+@pytest.mark.parametrize(("network", "fuse"), [("alexnet", False), ("alexnet", True), ("vgg11", True)])
+def test_host_time_of_a_training_step(benchmark, torch, network, fuse, batch, is_mixed):
+    import networks
+
+    from fastnn.compat.torch import accelerate
+
+    def step(model):
+        with torch.autocast("cuda", torch.bfloat16, is_mixed):
+            model(images).sum().backward()
+
+    layout = torch.channels_last if is_mixed else torch.contiguous_format
+    model, side = getattr(networks, network)().to("cuda", memory_format=layout), 227 if network == "alexnet" else 112
+    images = torch.randn(batch, 3, side, side, device="cuda").contiguous(memory_format=layout)
+    steps = (partial(step, one) for one in (model, accelerate(copy.deepcopy(model), fuse=fuse)))
+    row = f"a training step of {network}{', fused' * fuse}, batch {batch}{', autocast and channels last' * is_mixed}"
+    compare_queues(benchmark, *steps, 5, row)

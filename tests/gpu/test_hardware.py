@@ -21,6 +21,21 @@ def test_an_operation_agrees_with_the_cpu(cupy, name):
     np.testing.assert_allclose(bind(name, cupy.asarray(x), cupy.asarray)().get(), bind(name, x)(), rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.parametrize("lrn", [{}, None], ids=["alexnet", "without lrn"])
+@pytest.mark.parametrize("dtype", ["f4", "f2"])
+@pytest.mark.parametrize(("shape", "axis", "pooled"), [((8, 96, 55, 55), 1, (2, 3)), ((8, 55, 55, 96), 3, (1, 2))])
+def test_a_block_agrees_with_the_cpu(cupy, shape, axis, pooled, dtype, lrn):
+    x, bias, tolerance = random(shape, dtype), random(96, dtype), 1e-5 if dtype == "f4" else 2e-3
+    steps = {"axis": axis, "lrn": lrn, "regions": fastnn.regular_regions(shape, 2, axis=pooled, overlapping=True)}
+    on_gpu = cupy.asarray(x), cupy.asarray(bias)
+    y, winners = fastnn.epilogue(*on_gpu, **steps, return_winners=True)
+    np.testing.assert_allclose(y.get(), fastnn.epilogue(x, bias, **steps), rtol=tolerance, atol=tolerance)
+    expected = fastnn.epilogue_grad(y.get(), x, bias, **steps, winners=winners.get())
+    for given in winners, None:
+        for result, one in zip(fastnn.epilogue_grad(y, *on_gpu, **steps, winners=given), expected, strict=True):
+            np.testing.assert_allclose(result.get(), one, rtol=tolerance, atol=tolerance)
+
+
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_work_is_ordered_on_the_current_stream(cupy, name):
     values = random((8, 64, 50, 70))
