@@ -16,6 +16,7 @@ ACTIVATIONS = (nn.ReLU, nn.LeakyReLU)
 # Below so many elements, separate layers are done before our operators have made up for their later start.
 _SMALL, _SMALL_CHANNELS_LAST = 1 << 17, 1 << 21  # PyTorch's pooling is vectorised across channels that are last
 _SMALL_WITH_LRN, _SMALL_CHANNELS_LAST_WITH_LRN = 1 << 15, 1 << 18
+_STEPS = {True: "lrn and pool", False: "pool"}  # by whether there is an LRN
 _NEW_RESULTS = (nn.Conv2d, nn.ConvTranspose2d, nn.BatchNorm2d, nn.GroupNorm, nn.Linear)
 
 
@@ -53,11 +54,6 @@ def _is_quicker_apart(x: Tensor, has_lrn: bool) -> bool:
     return size < _SMALL_CHANNELS_LAST or x.shape[-2] * x.shape[-1] < 16
 
 
-def _has_won_on_cuda(x: Tensor, activation: Any, size: int, pooling: list[int]) -> bool:
-    """The blocks that were timed end in windows of 2 or 3 at a stride of 2, which leave no part of a plane out."""
-    return bool(size or activation is not None) and x.dim() == 4 and pooling[:2] == [2, 2] and covers(x.shape, pooling)
-
-
 def fused(x: Any, activation: Any, norm: Any, pool: Any) -> Tensor | None:
     """The result of those layers that are not None, or None if they should run by themselves."""
     if torch.compiler.is_compiling():  # which fuses by itself
@@ -85,8 +81,10 @@ def fused(x: Any, activation: Any, norm: Any, pool: Any) -> Tensor | None:
         pooling = [*stride, *padding, window[0] - stride[0], 1 if pool.ceil_mode else 0]
         if min(pooled_lengths(x.shape, pooling)) < 1:
             return None
-    if x.is_cuda and not (_has_won_on_cuda(x, activation, size, pooling) and wins_on_cuda(x, size, *numbers)):
-        return None
+    if x.is_cuda:  # The blocks that were timed end in windows at a stride of 2, which leave no part of a plane out.
+        is_usual = (size or activation is not None) and x.dim() == 4 and pooling[:2] == [2, 2]
+        if not (is_usual and wins_on_cuda(x, _STEPS[size > 0], size, *numbers) and covers(x.shape, pooling)):
+            return None
     if norm is not None and is_autocast(x):  # as PyTorch's LRN does
         x = x.float()
     finds_winners = needs_gradient(x) or is_observed(x)  # a recorded call may be differentiated later
@@ -126,7 +124,7 @@ def run_in_turn(layers: list[nn.Module], x: Any, norm_type: type, pool_type: typ
         if start < end:
             continue
         has_lrn = kinds[start] is norm_type or kinds[start + 1] is norm_type
-        if (has_lrn or kinds[start + 1] is pool_type) and not is_small_on_cuda(x, has_lrn):
+        if (has_lrn or kinds[start + 1] is pool_type) and not is_small_on_cuda(x, _STEPS[has_lrn]):
             group = _group_at(layers, start, x, norm_type, pool_type)
             if group and (y := fused(x, *group)) is not None:
                 x, end = y, start + len(group) - group.count(None)

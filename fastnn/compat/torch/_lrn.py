@@ -23,7 +23,7 @@ _LARGEST = sys.float_info.max
 
 
 def local_response_norm(x: Any, size: Any, alpha: Any, beta: Any, k: Any) -> Tensor:
-    if is_small_on_cuda(x, with_lrn=True) or is_redirected(x, serves_cuda=True) or is_saved_by_hooks(x):
+    if is_small_on_cuda(x, "lrn") or is_redirected(x, serves_cuda=True) or is_saved_by_hooks(x):
         return functional.local_response_norm(x, size, alpha, beta, k)
     try:
         size, *numbers = checked(x, size, alpha, beta, k)
@@ -34,7 +34,7 @@ def local_response_norm(x: Any, size: Any, alpha: Any, beta: Any, k: Any) -> Ten
             return functional.local_response_norm(x, size, alpha, beta, k)
         except Exception as error:
             raise also(refusal, type(error)) from None
-    if x.is_cuda and not wins_on_cuda(x, size, *numbers):
+    if x.is_cuda and not wins_on_cuda(x, "lrn", size, *numbers):
         return functional.local_response_norm(x, size, *numbers)
     if is_autocast(x) and (x.is_cuda or x.dim() > 3):  # where one of PyTorch's own steps is in float32
         x = x.float()

@@ -14,18 +14,18 @@ from fastnn.compat.torch._bridge import HALVES, needs_gradient
 
 _DTYPES = (torch.float32, torch.float64, *(HALVES if find_spec("ml_dtypes") else [torch.float16]))
 
-# The fewest elements for which our kernels save the GPU more time than we cost the host. docs/gpu.md derives them.
-_FEWEST_WITH_LRN, _FEWEST_WITHOUT_LRN = 1 << 20, 1 << 26
+# Elements, from which PyTorch's kernels take longer than we take the host. docs/drop-ins.md derives them.
+_FEWEST_ON_CUDA = {"lrn": 1 << 22, "lrn and pool": 1 << 24, "pool": 1 << 26}
 _CUPY_HAS_BFLOAT16 = np.lib.NumpyVersion(np.__version__) >= "2.1.2"
 _DTYPES_ON_CUDA = (torch.float32, *(HALVES if _CUPY_HAS_BFLOAT16 else [torch.float16]))
 
 
-def is_small_on_cuda(x: Any, with_lrn: bool) -> bool:
+def is_small_on_cuda(x: Any, steps: str) -> bool:
     """The first question, since there the host often sets the pace, and the others would slow a model down."""
     if type(x) is not Tensor or not x.is_cuda or torch.compiler.is_dynamo_compiling():
         return False
     size = x.numel()  # which a tracer makes a tensor
-    return type(size) is int and size < (_FEWEST_WITH_LRN if with_lrn else _FEWEST_WITHOUT_LRN)
+    return type(size) is int and size < _FEWEST_ON_CUDA[steps]
 
 
 def is_redirected(x: Any, *, serves_cuda: bool = False) -> bool:
@@ -54,13 +54,13 @@ def is_backward_redirected(x: Tensor, grad: Tensor) -> bool:
     return _is_special(grad) or _is_transformed(x)
 
 
-def wins_on_cuda(x: Tensor, size: int, alpha: float, beta: float, k: float) -> bool:
+def wins_on_cuda(x: Tensor, steps: str, size: int, alpha: float, beta: float, k: float) -> bool:
     """As far as timings show. Without LRN, `size` is 0."""
     if torch.compiler.is_compiling():  # Inductor fuses these steps with their neighbours, and has not been timed so
         return False
     if size and not (size <= 11 and 1e-3 <= beta <= 2 and 1e-9 <= min(alpha, k) <= max(alpha, k) <= 1e9):
         return False  # other constants may take a general kernel
-    if x.numel() < (_FEWEST_WITH_LRN if size else _FEWEST_WITHOUT_LRN) or x.dtype not in _DTYPES_ON_CUDA:
+    if x.numel() < _FEWEST_ON_CUDA[steps] or x.dtype not in _DTYPES_ON_CUDA:
         return False
     is_dense = x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last)
     return is_dense and not torch.version.hip and _gpu.is_usable(x.device.index)
