@@ -91,11 +91,12 @@ class Operator:
         return (self.recorded if needs_gradient(x) else self.function)(x, *others)
 
     def for_gradient(self, grad: Tensor) -> Callable[..., Any]:
-        """`directly`, unless only the dispatcher can read the gradient: a batch of them, or zeros without memory."""
+        """`directly`, unless the gradient has a graph, or no memory of its own: a batch of them, or implicit zeros."""
         try:
-            return self.directly if not is_observed(grad) and grad.data_ptr() else self.registered
+            is_plain = not (is_observed(grad) or needs_gradient(grad)) and grad.data_ptr()
         except RuntimeError:
-            return self.registered  # type: ignore[no-any-return]
+            is_plain = False
+        return self.directly if is_plain else self.registered
 
     def differentiate(self, save: Callable[..., None], backward: Callable[..., Any]) -> None:
         def forward(ctx: Any, *inputs: Any) -> Any:
