@@ -192,6 +192,36 @@ def test_the_gradient_without_lrn_in_many_tiles(cpu, shape, axis, pooled, ratio,
         assert_same_bits(searched, expected)
 
 
+def with_wild_values(x, wild=True):
+    chance = np.random.default_rng(0).random(x.shape) if wild else np.ones(x.shape)
+    x[chance < 3e-3], x[chance < 2e-3], x[chance < 1e-3] = min(float(ar.ml_dtypes.finfo(x.dtype).max), 1e25), INF, NAN
+    return x
+
+
+def check_block(nn, x, bias, steps, grad):
+    """With LRN and pooling. The winners' values must be the maxima, which leaves near ties free."""
+    axis, slope, regions = steps["axis"], steps["negative_slope"], steps["regions"]
+    y, winners = nn.epilogue(x, bias, **steps, return_winners=True)
+    dx, dbias = nn.epilogue_grad(grad, x, bias, **steps, winners=winners)
+
+    activated = separately(x, bias, x, axis, slope)[0].astype("f8")
+    normalised = reference.lrn(activated, axis=axis, **steps["lrn"])
+    expected, eps = reference.fractional_max_pool(normalised, regions), max(2e-6, ar.eps(x.dtype))
+    assert_within(y, expected, eps * abs(np.nan_to_num(expected)))
+    route = partial(fastnn.fractional_max_pool_grad, x=None, regions=regions, winners=winners)
+    routed, wins, won = map(route, (grad.astype(x.dtype).astype("f8"), np.ones(y.shape), expected))
+    np.testing.assert_allclose(won[wins > 0], (wins * normalised)[wins > 0], rtol=4e-6)
+    expected = reference.lrn_grad(routed, activated, axis=axis, **steps["lrn"])
+    expected = reference.epilogue_grad(expected, activated, axis=axis, negative_slope=slope)[0]
+    assert_within(dx, expected, 2 * eps * np.abs(routed).max())
+    assert_within(dbias, total := reference.bias_add_grad(exact(dx), axis=axis), eps * abs(np.nan_to_num(total)) + 1e-9)
+
+    fastnn.set_num_threads(1)
+    assert_same(nn.epilogue(x, bias, **steps), y)
+    for searched, saved in zip(nn.epilogue_grad(grad, x, bias, **steps), (dx, dbias), strict=True):
+        assert_same_bits(searched, saved)
+
+
 BLOCKS = [
     ((3, 40, 45, 37), 3, (1, 2), 1.7),
     ((1, 30, 200, 100), 3, (1, 2), 2),  # rows that are cut
@@ -211,46 +241,24 @@ BLOCKS = [
 @pytest.mark.parametrize(("slope", "overlapping", "wild"), [(0, True, False), (0.1, False, False), (0.1, True, True)])
 @pytest.mark.parametrize("lrn", [{}, {"size": 4, "origin": 1, "beta": 0.6}, {"size": 16, "origin": -8, "beta": 0.5}])
 def test_the_block_in_many_tiles(cpu, shape, axis, pooled, ratio, dtype, grad_dtype, slope, overlapping, wild, lrn):
-    x, bias, chance = random(shape, dtype), random(shape[axis], "f4", 1), np.random.default_rng(0).random(shape)
-    if wild:
-        x[chance < 3e-3], x[chance < 2e-3], x[chance < 1e-3] = min(np.finfo(dtype).max, np.float32(1e25)), INF, NAN
+    x, bias = with_wild_values(random(shape, dtype), wild), random(shape[axis], "f4", 1)
     regions = fastnn.fractional_regions(shape, ratio, axis=pooled, overlapping=overlapping, rng=0)
     steps = {"axis": axis, "negative_slope": slope, "lrn": lrn | {"alpha": 1.0}, "regions": regions}
-    grad = random(regions.output_shape(shape), grad_dtype)
-    y, winners = fastnn.epilogue(x, bias, **steps, return_winners=True)
-    dx, dbias = fastnn.epilogue_grad(grad, x, bias, **steps, winners=winners)
-
-    # The winners' values are the maxima, which leaves near ties free.
-    activated = separately(x, bias, x, axis, slope)[0].astype("f8")
-    normalised, eps = reference.lrn(activated, axis=axis, **steps["lrn"]), max(2e-6, ar.eps(dtype))
-    expected = reference.fractional_max_pool(normalised, regions)
-    assert_within(y, expected, eps * abs(np.nan_to_num(expected)))
-    route = partial(fastnn.fractional_max_pool_grad, x=None, regions=regions, winners=winners)
-    routed, wins, won = map(route, (grad.astype(dtype).astype("f8"), np.ones(y.shape), expected))
-    np.testing.assert_allclose(won[wins > 0], (wins * normalised)[wins > 0], rtol=4e-6)
-    expected = reference.lrn_grad(routed, activated, axis=axis, **steps["lrn"])
-    expected = reference.epilogue_grad(expected, activated, axis=axis, negative_slope=slope)[0]
-    assert_within(dx, expected, 2 * eps * np.abs(routed).max())
-    assert_within(dbias, total := reference.bias_add_grad(exact(dx), axis=axis), eps * abs(np.nan_to_num(total)) + 1e-9)
-
-    fastnn.set_num_threads(1)
-    assert_same(fastnn.epilogue(x, bias, **steps), y)
-    for searched, saved in zip(fastnn.epilogue_grad(grad, x, bias, **steps), (dx, dbias), strict=True):
-        assert_same_bits(searched, saved)
+    check_block(fastnn, x, bias, steps, random(regions.output_shape(shape), grad_dtype))
 
 
 @pytest.mark.parametrize("axis", [1, 3])
 @pytest.mark.parametrize("beta", [0.75, 0.6])
 @pytest.mark.parametrize(("large", "large_grad"), [(1e9, 1), (1e19, 1), (3e38, 1), (1, 1e35)])
-def test_a_large_value_is_right_and_changes_no_other_pixel(cpu, axis, beta, large, large_grad):
+def test_a_large_value_is_right_and_changes_no_other_pixel(nn, axis, beta, large, large_grad):
     x, regions = abs(random((2, 20, 20, 20))), fastnn.regular_regions((2, 20, 20, 20), 2, axis=2)
     if axis == 1:
         regions = fastnn.regular_regions(x.shape, 2, axis=(2, 3))
     steps, grad = {"axis": axis, "lrn": {"alpha": 1.0, "beta": beta}, "regions": regions}, random(x.shape)
     grad = fastnn.fractional_max_pool(grad, regions)
-    before = fastnn.epilogue(x, **steps), fastnn.epilogue_grad(grad, x, **steps)[0]
+    before = nn.epilogue(x, **steps), nn.epilogue_grad(grad, x, **steps)[0]
     x[0, 7, 7, 7], grad[0] = large, grad[0] * large_grad
-    y, dx = fastnn.epilogue(x, **steps), fastnn.epilogue_grad(grad, x, **steps)[0]
+    y, dx = nn.epilogue(x, **steps), nn.epilogue_grad(grad, x, **steps)[0]
     np.testing.assert_allclose(y, reference.epilogue(x.astype("f8"), **steps), rtol=2e-6, atol=1e-38)
     expected = reference.epilogue_grad(grad.astype("f8"), x.astype("f8"), **steps)[0]
     np.testing.assert_allclose(dx, expected, rtol=0, atol=1e-5 * large_grad)

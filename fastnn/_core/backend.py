@@ -8,7 +8,7 @@ from typing import Any
 from fastnn._core.arguments import Shape
 from fastnn._core.dtypes import DType
 from fastnn._core.layout import Order, inverse
-from fastnn._core.plans import Plan
+from fastnn._core.plans import BlockPlan, Plan
 
 Array = Any
 Kernel = Callable[..., None]  # takes the inputs, and then the results
@@ -21,7 +21,6 @@ class Backend(ABC):
     name: str
     array_type: type[Any]
     tile_bytes: int  # of an array that one kernel hands to the next
-    fuses_blocks = False  # or it runs a pool plan that has `steps`
     is_guest = False  # or it serves views of another library's CUDA arrays
 
     @abstractmethod
@@ -31,6 +30,10 @@ class Backend(ABC):
     @abstractmethod
     def prepare(self, plan: Plan) -> Kernel:
         """The kernel's arrays have any strides, and the result overlaps no input."""
+
+    @abstractmethod
+    def fuse(self, plan: BlockPlan) -> Kernel | None:
+        """The same, if it can do this epilogue in one pass."""
 
     @abstractmethod
     def empty(self, shape: Shape, dtype: DType) -> Array: ...

@@ -77,6 +77,29 @@ class PoolPlan(Plan):
 
 
 @dataclass(frozen=True, slots=True, eq=False)
+class BlockPlan(Plan):
+    """An epilogue, which a back end may do in one pass."""
+
+    engine = "block"
+    names: tuple[str, ...]  # of its arrays: x, grad, winners, bias, result; but dbias, the last, has none
+    shape: tuple[int, ...]  # of x
+    dtype: DType
+    axis: int  # of the channels
+    pooled: tuple[int, ...]  # those axes that are longer than 1, in the order that they have in the caller's array
+    steps: MapPlan  # the bias and the activation
+    lrn: LrnPlan | None  # along the channels alone
+    pool: PoolPlan | None
+
+    @property
+    def results(self) -> int:
+        return len(self.types) - self.names.index("result")
+
+
+class BlockGradientPlan(BlockPlan):
+    engine = "block_gradient"
+
+
+@dataclass(frozen=True, slots=True, eq=False)
 class PlanePoolPlan(Plan):
     """See _ops/plane_pool.py. Its arrays are x, the indices, the starts and the maxima; or grad, the indices and dx."""
 

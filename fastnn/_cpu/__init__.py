@@ -14,7 +14,8 @@ from fastnn._core.arguments import Shape
 from fastnn._core.backend import Array, Backend
 from fastnn._core.dtypes import DType
 from fastnn._core.layout import Order
-from fastnn._core.plans import Plan, StagedPlan
+from fastnn._core.plans import BlockPlan, Plan, StagedPlan
+from fastnn._cpu import block
 from fastnn._cpu.maps import may_share_file
 from fastnn._cpu.runtime import threads
 from fastnn._cpu.runtime.instruction_sets import INSTRUCTION_SETS
@@ -36,19 +37,21 @@ class CpuBackend(Backend):
     array_type = np.ndarray
     name = "NumPy"
     tile_bytes = 5 << 18
-    fuses_blocks = True
     describe = staticmethod(attrgetter("shape", "strides", "dtype", "flags.aligned"))  # type: ignore[assignment]
     empty = staticmethod(np.empty)  # type: ignore[assignment]
 
     def __init__(self, instruction_set: str | None = None) -> None:
         self.instruction_set = instruction_set or runnable_instruction_sets()[-1]
-        names = {"convert", *(kind.engine for kind in Plan.__subclasses__() if kind.engine)}
+        names = "convert", "map", "reduce", "window", "pool"
         self.modules = {name: import_module(f"fastnn._cpu.kernels.{name}_{self.instruction_set}") for name in names}
 
     def prepare(self, plan: Plan) -> Callable[..., None]:
         if isinstance(plan, StagedPlan):
             return StagedKernel(plan, self.job_for).run
         return Kernel(partial(self.job_for, plan)).run
+
+    def fuse(self, plan: BlockPlan) -> Callable[..., None] | None:
+        return block.prepare(self, plan)
 
     def job_for(self, plan: Plan) -> tuple[Any, tuple[Any, ...]]:
         """A job, and the operands through which it sees its arrays.

@@ -12,8 +12,8 @@ from fastnn._core.arguments import Shape
 from fastnn._core.backend import Array, Backend, Compute, Kernel
 from fastnn._core.dtypes import DType
 from fastnn._core.layout import byte_bounds
-from fastnn._core.plans import LrnPlan, Plan, StagedPlan
-from fastnn._gpu import stages, window
+from fastnn._core.plans import BlockPlan, LrnPlan, Plan, StagedPlan
+from fastnn._gpu import block, stages, window
 from fastnn._gpu.arguments import MOST_STRIDES, Operand, merged
 from fastnn._gpu.driver import Driver
 from fastnn._gpu.variants import PACK_BYTES
@@ -104,6 +104,9 @@ class GpuBackend(Backend):
             if isinstance(kernel, Launches) and all(self.is_addressable(a) for a in arrays)
             else None
         )
+
+    def fuse(self, plan: BlockPlan) -> Kernel | None:
+        return self.prepare(plan) if block.serves(plan) else None
 
     def bind(self, plan: Plan, arrays: tuple[Array, ...]) -> Kernel:
         """The launches for arrays that lie like these."""

@@ -57,10 +57,14 @@ class Storage(NamedTuple):
 
 
 def variant(file: str, storage: Storage, **macros: str | int) -> Variant:
-    element, index = _OWN_BUILDS.get(storage.element, "Any"), "int" if storage.is_narrow else "i64"
+    element, index = type_name(storage.element), "int" if storage.is_narrow else "i64"
     macros |= {"ELEMENT": element, "STRIDED": storage.is_strided, "INDEX": index}
     values = {name: value if isinstance(value, str) else int(value) for name, value in sorted(macros.items())}
     return Variant(file, tuple(f"-D{name}={value}" for name, value in values.items()))
+
+
+def type_name(element: Element | None) -> str:
+    return _OWN_BUILDS.get(element, "Any")
 
 
 def own_build(*types: Element) -> Element | None:

@@ -13,8 +13,8 @@ from fastnn._core.arguments import Shape, flag, integers, real
 from fastnn._core.backend import Array, Backend, Kernel
 from fastnn._core.dtypes import REALS_AND_BOOL, DType, Kind, element_of
 from fastnn._core.layout import Order, stand_in
-from fastnn._core.plans import Buffer, MapPlan, Plan, PoolPlan, Stage
-from fastnn._ops import block, stages
+from fastnn._core.plans import BlockGradientPlan, BlockPlan, Buffer, MapPlan, Plan, Stage
+from fastnn._ops import stages
 from fastnn._ops.bias import one_axis, per_channel, run_length
 from fastnn._ops.call import Options, Result
 from fastnn._ops.local import LocalCall, Segment, Tile, by_cells, with_halo
@@ -99,20 +99,33 @@ class Epilogue(LocalCall):
         late = None if self.lrn or self.second else self.activation(self.pooled_shape, order)
         return replace(plan, activation=activation, late_activation=late)
 
-    def block_plan(self, pool: MaxPool, order: Order) -> PoolPlan:
-        steps, lrn = replace(self.activation(self.wide.shape, order), formula="BiasRelu", per_channel=1), None
-        if self.lrn:  # with the gradient's constants, which serve both
-            lrn = replace(self.lrn.plan(order), kernel="lrn_grad", axes=((steps.channels, *self.lrn.reach[self.axis]),))
-        return replace(pool.plan(order), steps=steps, lrn=lrn)
+    def block_plan(self, order: Order) -> BlockPlan:
+        shape, steps = self.wide.shape, self.activation(self.wide.shape, order)
+        names, types = (*self.names, "result"), self.types
+        if self.second:
+            names, types = (names, (*types, types[0])) if self.is_gradient else ((*names, "winners"), types)
+        lrn, kernel = None, "lrn_grad" if self.is_gradient else "lrn"
+        if self.lrn:
+            lrn = replace(self.lrn.plan(order), kernel=kernel, axes=((steps.channels, *self.lrn.reach[self.axis]),))
+        pooled = sorted(self.pool.boundaries) if self.pool else []
+        return (BlockGradientPlan if self.is_gradient else BlockPlan)(
+            kernel="block",
+            types=types,
+            names=names,
+            shape=tuple(shape[axis] for axis in order),
+            dtype=self.dtype,
+            axis=order.index(self.axis),
+            pooled=tuple(order.index(axis) for axis in pooled if shape[axis] > 1),
+            steps=steps,
+            lrn=lrn,
+            pool=self.pool.plan(order) if self.pool else None,
+        )
 
     def prepare(self, backend: Backend, order: Order) -> Kernel:
-        may_fuse = backend.fuses_blocks and (self.lrn or self.is_gradient)
-        if may_fuse and self.pool and block.serves(plan := self.block_plan(self.pool, order)):
-            types = dict(zip((*self.names, "result", "found"), self.types, strict=False))
-            no_bias = np.full(self.wide.shape[self.axis], -0.0, self.dtype)
-            return (block.gradient if self.is_gradient else block.forward)(backend, plan, types, no_bias)
         if not (self.is_gradient or (self.lrn and self.pool)):
             return super().prepare(backend, order)
+        if kernel := backend.fuse(self.block_plan(order)):
+            return kernel
         halos = [0] * len(order)
         halos[self.axis] = 2 * self.halo
         if self.pool:

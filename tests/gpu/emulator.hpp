@@ -34,7 +34,7 @@ enum State { RUNNING, AT_BARRIER, AT_SHUFFLE, DONE };
 struct Fiber {
     jmp_buf context;
     State state;
-    int line, value, distance, result;  // of the barrier or shuffle that it waits at
+    int line, value, source, result;  // of the barrier or shuffle that it waits at
     bool started;
 };
 
@@ -44,9 +44,9 @@ inline void (*body)();
 inline const char* fault;
 alignas(16) inline char shared[SHARED_BYTES + 4096];
 
-inline int wait(State state, int line = 0, int value = 0, int distance = 0) {
+inline int wait(State state, int line = 0, int value = 0, int source = 0) {
     Fiber& self = fibers[threadIdx.x];
-    self.state = state, self.line = line, self.value = value, self.distance = distance;
+    self.state = state, self.line = line, self.value = value, self.source = source;
     if (!_setjmp(self.context)) _longjmp(scheduler, 1);
     return self.result;
 }
@@ -80,7 +80,7 @@ inline void run_warp(unsigned first, bool backwards) {
         for (unsigned lane = 0; lane < 32; lane++) resume(first + (backwards ? 31 - lane : lane));
         if (!fault && !agree(warp, 32)) fault = "the lanes of a warp wait at different barriers or shuffles";
         if (fault || warp->state != AT_SHUFFLE) return;
-        for (unsigned lane = 0; lane < 32; lane++) warp[lane].result = warp[(lane ^ warp[lane].distance) % 32].value;
+        for (unsigned lane = 0; lane < 32; lane++) warp[lane].result = warp[warp[lane].source % 32].value;
     }
 }
 
@@ -164,10 +164,17 @@ extern "C" void __ubsan_handle_type_mismatch_v1(void*, void*) {
 
 #define __syncthreads() emulator::wait(emulator::AT_BARRIER, __LINE__)
 #define __syncthreads_or(value) emulator::wait(emulator::AT_BARRIER, __LINE__, bool(value))
-#define __shfl_xor_sync(mask, value, distance) emulator::wait(emulator::AT_SHUFFLE, __LINE__, value, distance)
+#define __shfl_xor_sync(mask, value, distance) emulator::wait(emulator::AT_SHUFFLE, __LINE__, value, threadIdx.x ^ distance)
+#define __shfl_up_sync(mask, value, distance) \
+    emulator::wait(emulator::AT_SHUFFLE, __LINE__, value, threadIdx.x - (threadIdx.x % 32 < distance ? 0 : distance))
 
 using std::fabs, std::memcpy;
 inline char* dynamic_shared_memory() { return emulator::shared; }
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned choices) {
+    unsigned result = 0;
+    for (int i = 0; i < 4; i++) result |= ((uint64_t(high) << 32 | low) >> (choices >> 4 * i & 7) * 8 & 255) << 8 * i;
+    return result;
+}
 inline unsigned __umulhi(unsigned a, unsigned b) { return uint64_t(a) * b >> 32; }
 inline uint64_t __umul64hi(uint64_t a, uint64_t b) { return (unsigned __int128)a * b >> 64; }
 inline float __uint_as_float(unsigned bits) { return emulator::bits_as<float>(bits); }

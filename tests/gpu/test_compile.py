@@ -51,10 +51,30 @@ def every_call(x, other):
             yield fastnn.fractional_max_pool_grad, [grad, None, one], {"winners": winners}
         yield fastnn.fractional_avg_pool, [x, one], out
         yield fastnn.fractional_avg_pool_grad, [grad, one], {}
+    yield from block_calls(x, other)
     for name, gaps in itertools.product(REDUCTIONS, [{}, {"where": np.ones(8, bool).view(DeviceArray)}]):
         if name[7:] in ("sum", "prod") or x.dtype == other.dtype:
             yield getattr(fastnn, name), [np.ones((4096, 8), x.dtype).view(DeviceArray), 0], gaps  # in slices
             yield getattr(fastnn, name), [x], gaps | (out if name[7:] in ("sum", "prod") else {})
+
+
+def block_calls(x, other):
+    """The usual steps with every pair of types, and each unusual one by itself."""
+    unusual = [
+        {"lrn": None},
+        {"lrn": {"size": 4}},
+        {"lrn": {"beta": 0.6}},
+        {"lrn": {"size": 11}},
+        {"negative_slope": 2},
+    ]
+    for axis, changed in itertools.product((0, 1), [{}, *unusual] if x.dtype == other.dtype else [{}]):
+        for overlapping in (True, False) if x.dtype == other.dtype and not changed.get("lrn") else (True,):
+            regions = fastnn.regular_regions(x.shape, 2, axis=1 - axis, overlapping=overlapping)
+            steps = {"axis": axis, "lrn": {}, "regions": regions} | changed
+            yield fastnn.epilogue, [x, other[0]], steps
+            yield fastnn.epilogue, [x, other[0]], steps | {"return_winners": True}
+            grad = np.ones(regions.output_shape(x.shape), other.dtype).view(DeviceArray)
+            yield fastnn.epilogue_grad, [grad, x, other[0]], steps
 
 
 def ask_for(pairs_of_dtypes):
@@ -84,6 +104,9 @@ def budget(build):
     is_narrow = macros["INDEX"] == "int" and macros["ELEMENT"] in ("float", "Half", "BFloat")
     if build.file == "reduce.cu":
         return 40 if is_narrow and macros["GAPS"] == "0" and macros["REDUCTION"] != "ProductOf" else 255
+    if build.file.startswith("block"):
+        is_usual = macros["WHOLE"] == "1" and int(macros["REACH"]) <= 2 and "Any" not in macros.values()
+        return 64 if is_narrow and is_usual else 255
     if not is_narrow or macros["STRIDED"] == "1":
         return 255
     if macros.get("GRADIENT") != "1":

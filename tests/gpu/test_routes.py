@@ -98,8 +98,9 @@ def test_the_kernels_of_a_call(call, given, kernels):
         (None, 2, ["small_pool"]),
         (None, 9, ["pool"]),
         ({}, None, ["small_window"]),
-        ({}, 2, ["small_window", "small_pool"]),
-        ({"size": 13}, 2, ["map", "window", "small_pool"]),
+        ({}, 2, ["block"]),
+        ({"size": 13, "beta": 0.6}, 9, ["block"]),
+        ({"size": 15}, 2, ["map", "window", "small_pool"]),
     ],
 )
 def test_the_epilogues_kernels(lrn, stride, kernels):

@@ -3,13 +3,22 @@
 
 #include "accumulator.hpp"
 
+template <class T, class Shuffle> INLINE T shuffled(T value, Shuffle shuffle) {
+    auto words = same_bits<Pack<int, sizeof(T) / 4>>(&value);
+    unrolled(sizeof(T) / 4, [&](int i) { words[i] = shuffle(words[i]); });
+    return same_bits<T>(&words);
+}
+
+// The first lane gets its own. All 32 must call this.
+template <class T> INLINE T of_lane_before(T value) {
+    return shuffled(value, [](int word) { return __shfl_up_sync(0xffffffff, word, 1); });
+}
+
 // Of `team` adjacent lanes of a warp, in the first of them. All 32 lanes must call this.
 template <class A> INLINE A join_team(A state, int team) {
     for (int distance = team / 2; distance; distance /= 2) {
-        Pack<int, sizeof(A) / 4> words;
-        memcpy(&words, &state, sizeof state);
-        unrolled(sizeof(A) / 4, [&](int i) { words[i] = __shfl_xor_sync(0xffffffff, words[i], distance); });
-        state = settled(state.join(same_bits<A>(&words)));
+        const A other = shuffled(state, [&](int word) { return __shfl_xor_sync(0xffffffff, word, distance); });
+        state = settled(state.join(other));
     }
     return state;
 }

@@ -8,7 +8,7 @@ import numpy as np
 from fastnn._core.backend import Array, Backend, Kernel
 from fastnn._core.dtypes import Element
 from fastnn._core.layout import stand_in
-from fastnn._core.plans import PoolPlan
+from fastnn._core.plans import BlockPlan, PoolPlan
 from fastnn._ops.bias import BiasAddGrad
 
 _FEWEST_ADJACENT, _MOST_CHANNELS, _LARGEST_CELL = 16, 1 << 14, 1 << 15  # the last with the channels that a tile needs
@@ -16,7 +16,21 @@ _WIDEST_WINDOW, _LOWEST_BIAS = 16, 2**-40
 _TERMS_PER_SUM = 256  # so that the rows of sums are a small part of the input
 
 
-def serves(plan: PoolPlan) -> bool:
+def prepare(backend: Backend, block: BlockPlan) -> Kernel | None:
+    """Both directions take the gradient's constants."""
+    if block.pool is None:
+        return None
+    steps, lrn = (
+        replace(block.steps, formula="BiasRelu", per_channel=1),
+        block.lrn and replace(block.lrn, kernel="lrn_grad"),
+    )
+    if not _serves(plan := replace(block.pool, steps=steps, lrn=lrn)):
+        return None
+    types, no_bias = dict(zip(block.names, block.types, strict=False)), np.full(steps.channels, -0.0, block.dtype)
+    return (_gradient if "grad" in types else _forward)(backend, plan, types, no_bias)
+
+
+def _serves(plan: PoolPlan) -> bool:
     """With LRN, it is the same for the gradient, which must choose the same maxima."""
     assert plan.steps
     channels, inner, lrn, lengths = plan.steps.channels, plan.steps.inner, plan.lrn, [n for n, _ in plan.axes]
@@ -32,7 +46,7 @@ def serves(plan: PoolPlan) -> bool:
     return (is_planar or is_last) and fits and is_usual
 
 
-def forward(backend: Backend, plan: PoolPlan, types: dict[str, Element], no_bias: Array) -> Kernel:
+def _forward(backend: Backend, plan: PoolPlan, types: dict[str, Element], no_bias: Array) -> Kernel:
     """`types` has those of the call's arrays, by name."""
     if "bias" in types:
         return backend.prepare(replace(plan, types=tuple(types.values())))
@@ -40,7 +54,7 @@ def forward(backend: Backend, plan: PoolPlan, types: dict[str, Element], no_bias
     return lambda x, *results: kernel(x, no_bias, *results)
 
 
-def gradient(backend: Backend, plan: PoolPlan, types: dict[str, Element], no_bias: Array) -> Kernel:
+def _gradient(backend: Backend, plan: PoolPlan, types: dict[str, Element], no_bias: Array) -> Kernel:
     names = ["winners" if "winners" in types else "x", "grad", "x", "bias"]
     plan = replace(plan, kernel="winners_grad" if "winners" in types else "max_pool_grad")
     if not (plan.lrn or "winners" in types):  # the search takes x through the map engine
