@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import fastnn
 from fastnn import _reference as reference
 from fastnn._devices import BACKENDS
-from fastnn._gpu import window
+from fastnn._gpu import boxes, window
 from fastnn._ops import execution
 
 PLAIN = {"size": 3, "axis": -1, "alpha": 1, "beta": 1, "bias": 1, "norm_by_size": False}
@@ -162,7 +162,7 @@ def without_room(scratch_bytes, tables_share=1 / 4):
     """Makes small arrays take the way of windows that are too large for scratch, or for a GPU's shared memory."""
     with pytest.MonkeyPatch.context() as patch:
         execution.CACHE.clear()
-        patch.setattr(window, "_BUFFERS_BYTES", 0)
+        patch.setattr(boxes, "_ROOMS", {})
         patch.setattr(window, "scratch_limit", lambda _: scratch_bytes)
         patch.setattr(window, "_TABLES_SHARE", tables_share)
         patch.setattr(BACKENDS[np.ndarray].modules["window"], "SCRATCH_BYTES", scratch_bytes // 3)
@@ -253,7 +253,9 @@ def test_windows_of_zeros_add_nothing_to_the_gradient(nn, dtype):
 
 @pytest.mark.sampled(together=2)
 @pytest.mark.parametrize("value", [np.nan, -np.nan, np.inf, 1e30, 1e3])
-@pytest.mark.parametrize(("axis", "size"), [(0, 3), (1, 5), (1, 7), (1, 11), (1, 35), ((0, 1), 3), ((0, 1), 5)])
+@pytest.mark.parametrize(
+    ("axis", "size"), [(0, 3), (1, 5), (1, 7), (1, 11), (1, 35), ((0, 1), 3), ((0, 1), 5), ((0, 1), (5, 19))]
+)
 @pytest.mark.parametrize(("dtype", "alpha"), [("f4", 1.0), ("f4", 1e-4), ("f8", 1e-2)])
 def test_a_wild_value_touches_only_its_windows(nn, value, axis, size, dtype, alpha):
     clean, settings = random((20, 150), dtype), {"size": size, "axis": axis, "alpha": alpha}

@@ -30,6 +30,7 @@ INCLUDE_PATH = (SOURCES, SOURCES.parents[1] / "_math")
 
 Fields = Mapping[str, Any]
 _SCALARS = {"bool": "?", "int": "i4", "unsigned": "u4", "i64": "i8", "u64": "u8", "float": "f4", "double": "f8"}
+_search = cache(re.search)  # all the builds of a source look for the same structs in its text
 
 
 class Variant(NamedTuple):
@@ -103,9 +104,9 @@ def _dtype(type: str, text: str, names: dict[str, str]) -> DType:
     name, _, arguments = _resolved(type, names).removesuffix(">").partition("<")
     if name in _SCALARS:
         return np.dtype(_SCALARS[name])
-    if enum := re.search(rf"enum (?:class )?{name} : i64 {{([\w\s,]*)}}", text):
+    if enum := _search(rf"enum (?:class )?{name} : i64 {{([\w\s,]*)}}", text):
         return np.dtype("i8", metadata={member: i for i, member in enumerate(re.findall(r"\w+", enum[1]))})
-    struct = re.search(rf"(?ms)^(?:template <([^\n]*)> )?struct {name} {{$(.*?)^}};", text)
+    struct = _search(rf"(?ms)^(?:template <([^\n]*)> )?struct {name} {{$(.*?)^}};", text)
     if struct is None:
         raise TypeError(f"a kernel's parameter cannot be a {type}")
     parameters = zip(re.findall(r"\w+ (\w+)", struct[1] or ""), arguments.split(", "), strict=False)

@@ -1,6 +1,5 @@
 """The window engine: a formula over a moving box, in registers, in shared memory, or else in scratch."""
 
-import itertools
 import math
 from functools import partial
 from typing import Any
@@ -10,16 +9,17 @@ from fastnn._core.dtypes import Element
 from fastnn._core.limits import scratch_limit
 from fastnn._core.plans import LrnPlan
 from fastnn._core.windows import Tiling, tilings
-from fastnn._gpu.arguments import Operand, activation_fields, divisor, general_storage_of, storage_of, strides_of
-from fastnn._gpu.declarations import Fields, constant
-from fastnn._gpu.driver import SHARED_BYTES, THREADS, Driver, blocks_for, ceil_div
-from fastnn._gpu.long_window import DIRECT_TAPS, LongWindow, buffers
+from fastnn._gpu import boxes
+from fastnn._gpu.arguments import Operand, activation_fields, divisor, storage_of, strides_of
+from fastnn._gpu.declarations import Fields
+from fastnn._gpu.driver import THREADS, Driver, ceil_div
+from fastnn._gpu.long_window import LongWindow, buffers
 from fastnn._gpu.lrn import formulas
 from fastnn._gpu.variants import NARROW_FLOATS, Storage, own_build, variant
 
-_REACHES = (2, 4, 5)  # to either side, that small_window.cu has builds for
-_BUFFERS_BYTES = SHARED_BYTES - 128  # the kernel's own Box has the rest
-_MOST_AXES = constant("window.cu", "MOST_AXES")
+_REACHES = {1: (2, 4, 5, 8), 2: (2, 4, 5)}  # to either side, that small_window.cu has builds for, by rounds
+_MOST_TERMS = 7**4  # of a result in a box
+_RUN = 7  # windows that a thread of window.cu joins at once; an odd number spreads a warp over all the banks
 _TABLES_SHARE = 1 / 4  # of the scratch
 _ROW = 32  # adjacent elements, which make a warp's access coalesced
 
@@ -27,9 +27,17 @@ _ROW = 32  # adjacent elements, which make a warp's access coalesced
 def is_small(plan: LrnPlan) -> bool:
     """By the plan alone, since the other kernels round otherwise."""
     quick, _ = formulas(plan)
-    reaches = [max(before, after) for _, before, after in plan.axes if before or after]
+    windows = [(axis, before, after) for axis, (_, before, after) in enumerate(plan.axes) if before or after]
     is_float32 = quick is not None and quick.precision == Element.FLOAT32 and own_build(*plan.types) in NARROW_FLOATS
-    return is_float32 and len(reaches) == 1 and reaches[0] <= _REACHES[-1]
+    if not is_float32 or not windows or any(max(reaches) > _REACHES[_rounds(plan)][-1] for _, *reaches in windows):
+        return False
+    # A repair joins every term again. Without a bias, any window of zeros needs one.
+    terms = math.prod(before + after + 1 for _, before, after in windows) ** _rounds(plan)
+    return len(windows) == 1 or (windows[-1][0] == windows[0][0] + 1 and terms <= _MOST_TERMS and plan.bias > 0)
+
+
+def _rounds(plan: LrnPlan) -> int:
+    return 2 if plan.kernel.endswith("grad") else 1
 
 
 def prepare(driver: Driver, plan: LrnPlan, *operands: Operand) -> Kernel:
@@ -41,26 +49,24 @@ def prepare(driver: Driver, plan: LrnPlan, *operands: Operand) -> Kernel:
 def _bound(driver: Driver, plan: LrnPlan, *operands: Operand) -> Kernel:
     """Of x, the gradient or the bias, and the result."""
     (x, grad, out), (quick, wide) = operands, formulas(plan)
-    shape, rounds = tuple(length for length, _, _ in plan.axes), 2 if plan.kernel.endswith("grad") else 1
+    shape, rounds = tuple(length for length, _, _ in plan.axes), _rounds(plan)
     fields: dict[str, Any] = {"x": x.format, "grad": grad.format, "out": out.format, "wide": wide.fields}
     build = partial(variant, WIDE=wide.name, GRADIENT=rounds > 1)
     if quick and is_small(plan):
         storage = storage_of(*operands)
-        macros, threads, runs = _runs(plan, rounds, storage)
+        macros, blocks, runs = _runs(plan, rounds, storage)
         fields |= {"quick": quick.fields, "activation": activation_fields(plan.activation, grad), **runs}
         small = build("small_window.cu", storage, QUICK=quick.name, ACTIVATES=plan.activation is not None, **macros)
-        return driver.bind(small, "small_window", blocks_for(threads), fields)
+        return driver.bind(small, "small_window", blocks, fields)
 
-    has_subtotals = any(before + after >= DIRECT_TAPS for _, before, after in plan.axes)
-    bytes_each = wide.state_bytes * (1 + rounds + (1 if has_subtotals else 0))
-    if quick and (tiling := _in_shared_memory(plan, rounds, _BUFFERS_BYTES // bytes_each)):
-        storage, volume = general_storage_of(*operands), math.prod(tiling.box)
-        row_packs = ceil_div(tiling.box[-1], storage.pack)
-        axes = [_window_axis(plan, tiling, axis) for axis in reversed(range(len(shape)))]
-        box = {"volume": volume, "packs": volume // tiling.box[-1] * row_packs, "row_packs": divisor(row_packs)}
-        fields |= {"quick": quick.fields, "rank": len(axes), "axes": axes, **box}
-        general = build("window.cu", storage, QUICK=quick.name)
-        return driver.bind(general, "window", _tiles(plan, tiling), fields, volume * bytes_each)
+    # A long window rounds by its place in a run.
+    run = 1 if plan.joins_in_turn and max(before + after + 1 for _, before, after in plan.axes) >= _RUN else _RUN
+    if quick and (fitting := list(boxes.candidates(plan.axes, rounds, run, quick.state_bytes, wide.state_bytes))):
+        box, storage = min(fitting), storage_of(*operands)
+        storage = Storage(is_narrow=storage.is_narrow) if storage.is_strided else storage  # views share one build
+        fields |= {"quick": quick.fields, **boxes.fields(plan.axes, rounds, box)}
+        general = build("window.cu", storage, QUICK=quick.name, RUN=run)
+        return driver.bind(general, "window", box.tiles, fields, box.bytes)
 
     tiling = _in_scratch(plan, rounds, scratch_limit(x.size * x.type.size) // wide.state_bytes)
     steps = LongWindow(driver, build("long_window.cu", Storage()), fields, shape, tiling, wide.state_bytes)
@@ -68,38 +74,34 @@ def _bound(driver: Driver, plan: LrnPlan, *operands: Operand) -> Kernel:
 
 
 def _runs(plan: LrnPlan, rounds: int, storage: Storage) -> tuple[dict[str, int], int, Fields]:
-    """The macros, threads and fields of small_window.cu."""
+    """The macros, blocks and fields of small_window.cu."""
     lengths = [length for length, _, _ in plan.axes]
-    axis = next(axis for axis, (_, before, after) in enumerate(plan.axes) if before or after)
-    (length, before, after), size, inner = plan.axes[axis], math.prod(lengths), strides_of(lengths)[axis]
-    reach = next(reach for reach in _REACHES if reach >= max(before, after))
-    run = storage.pack if inner == 1 else 8 if rounds > 1 or reach > 2 else 12  # as the registers allow
-    threads = ceil_div(size, run) if inner == 1 else size // length * ceil_div(length, run)
+    (axis, length, before, after), *second = [(axis, *one) for axis, one in enumerate(plan.axes) if any(one[1:])]
+    _, width, left, right = second[0] if second else (axis, 1, 0, 0)
+    size, inner = math.prod(lengths), strides_of(lengths)[axis]
+    reach, depth = next(reach for reach in _REACHES[rounds] if reach >= max(before, after)), inner // width
+    run = storage.pack if inner == 1 else 8
+    is_whole = storage.is_narrow and not storage.is_strided and (length % run == 0 if inner == 1 else length >= run)
+    if is_whole and inner > 1 and reach == 2 and length >= 14 and not (second and rounds > 1):  # as registers allow
+        run = min(14, 8, key=lambda run: ceil_div(length, run) * (run + 2 * reach))
 
-    def taps(before: int, after: int) -> Fields:
+    # Narrow groups waste sectors, and wide ones make wide margins.
+    columns = rounds * max(left, right)
+    group = min(depth, 16 if 2 * columns <= storage.pack else 8) if second else depth
+    groups, runs = ceil_div(depth, group), ceil_div(length, run)
+    margin = columns * group if THREADS % (width * group) else 0
+    threads = ceil_div(size, run) if inner == 1 else size // (length * depth) * runs * groups * group
+
+    def taps(before: int, after: int, left: int, right: int) -> Fields:
         first, end = [*range(1, before + 1), *[length] * (reach - before)], [length - 1 - i for i in range(after)]
-        return {"before": before, "after": after, "first": first, "end": end}
+        return {"before": before, "after": after, "left": left, "right": right, "first": first, "end": end}
 
-    fields = {"size": size, "threads": threads, "taps": taps(before, after), "mirrored": taps(after, before)}
-    fields |= {"length": divisor(length), "inner": divisor(inner), "runs": divisor(ceil_div(length, run))}
-    fields["wrapped_halo"] = -reach % length if rounds > 1 else 0
-    return {"REACH": reach, "RUN": run, "ADJACENT": inner == 1}, threads, fields
-
-
-def _in_shared_memory(plan: LrnPlan, rounds: int, room: int) -> Tiling | None:
-    """The one whose boxes add up to least. Short rows waste sectors, and small boxes threads."""
-
-    def cost(tiling: Tiling) -> float:
-        return _tiles(plan, tiling) * max(math.prod(tiling.box), 4 * THREADS) * (1 + 4 / tiling.box[-1])
-
-    shapes = itertools.product((_ROW, _ROW // 4, 2), (room * 3 // 4, room // 2, room // 8))
-    choices = (one for row, least in shapes for one in itertools.islice(tilings(plan.axes, rounds, row, least, 0), 4))
-    fitting = [one for one in choices if math.prod(one.box) <= room and not any(p.is_long for p in one.passes)]
-    return min(fitting, key=cost) if fitting and len(plan.axes) <= _MOST_AXES else None
-
-
-def _tiles(plan: LrnPlan, tiling: Tiling) -> int:
-    return math.prod(ceil_div(length, extent) for (length, _, _), extent in zip(plan.axes, tiling.tile, strict=True))
+    counts = {"length": length, "inner": inner, "runs": runs, "width": width, "depth": depth, "group": group}
+    fields: dict[str, Any] = {name: divisor(count) for name, count in (counts | {"groups": groups}).items()}
+    fields |= {"taps": taps(before, after, left, right), "mirrored": taps(after, before, right, left)}
+    fields |= {"size": size, "threads": threads, "margin": margin, "wrapped_halo": -reach * (rounds - 1) % length}
+    macros = {"REACH": reach, "RUN": run, "ADJACENT": inner == 1, "WHOLE": is_whole, "BOX": bool(second)}
+    return macros, ceil_div(threads, THREADS - 2 * margin), fields
 
 
 def _in_scratch(plan: LrnPlan, rounds: int, room: int) -> Tiling:
@@ -107,17 +109,3 @@ def _in_scratch(plan: LrnPlan, rounds: int, room: int) -> Tiling:
     for_tables = int(room * _TABLES_SHARE)
     choices = list(tilings(plan.axes, rounds, _ROW, room // 10, for_tables))
     return next((one for one in choices if math.prod(one.box) * buffers(one) <= room - for_tables), choices[0])
-
-
-def _window_axis(plan: LrnPlan, tiling: Tiling, axis: int) -> Fields:
-    length, before, after = plan.axes[axis]
-    return {
-        "length": length,
-        "stride": strides_of([length for length, _, _ in plan.axes])[axis],
-        "tile": tiling.tile[axis],
-        "before": before,
-        "after": after,
-        "tiles": divisor(ceil_div(length, tiling.tile[axis])),
-        "box": divisor(tiling.box[axis]),
-        "box_stride": divisor(strides_of(tiling.box)[axis]),
-    }

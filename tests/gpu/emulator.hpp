@@ -187,7 +187,7 @@ inline unsigned floats_to_halves(float low, float high) {
     return rounded(low) | rounded(high) << 16;
 }
 
-inline int computed_here(int value) { return value; }
+template <class T> T computed_here(T value) { return value; }
 inline float larger_or_nan(float a, float b) { return a > b || a != a ? a : b; }
 
 // A GPU's are approximate, so these err too: by up to 1.5 of the 2 ulp that CUDA allows, or 2**-22 in the logarithm.
@@ -197,6 +197,7 @@ inline float roughly(double exact, float value) {
     return flushed(__uint_as_float(__float_as_uint(exact) + error));
 }
 inline float quick_rsqrt(float value) { return roughly(1 / std::sqrt(double(flushed(value))), value); }
+inline float quick_sqrt(float value) { return roughly(std::sqrt(double(flushed(value))), value); }
 inline float quick_reciprocal(float value) { return roughly(1 / double(flushed(value)), value); }
 inline float quick_exp2(float value) { return roughly(std::exp2(double(value)), value); }
 inline float quick_log2(float value) {

@@ -23,11 +23,24 @@ BIAS = variants.variant(
 )
 
 
+def small_windows(dtype):
+    """On shapes that take long runs, short ones, and parts of runs."""
+    for shape, size, beta in itertools.product([(14, 8), (8, 8), (7, 7)], (5, 7, 11, 15), (0.75, 0.6)):
+        x, options = np.ones(shape, dtype).view(DeviceArray), {"size": size, "beta": beta}
+        for axis in (0, 1, (0, 1)) if shape != (14, 8) or size == 5 else ():
+            yield fastnn.lrn, [x], {"axis": axis} | options
+            yield fastnn.lrn_grad, [x, x], {"axis": axis} | options
+            if axis != (0, 1):
+                yield fastnn.epilogue, [x], {"axis": axis, "lrn": options}
+
+
 def every_call(x, other):
+    if x.dtype == other.dtype and x.dtype in ("f4", "f2", ar.bfloat16):
+        yield from small_windows(x.dtype)
     out, regions = {"dtype": other.dtype}, [fastnn.Regions([[0, 8]], axis=0)]
-    windows = [{"axis": (0, 1)} | options for options in ({}, {"beta": 9.0}, {"alpha": 1e300})]
+    windows = [{"axis": (0, 1)} | options for options in ({}, {"bias": 0}, {"beta": 9.0}, {"alpha": 1e300})]
     if x.dtype == other.dtype:
-        windows += [{"axis": a, "size": n, "beta": b} for a, n, b in itertools.product((0, 1), (5, 9, 11), (0.75, 0.6))]
+        windows += [{"axis": 0, "beta": 0.6}]
         regions += [fastnn.Regions([[*range(0, 8, width), 8]], axis=a) for width in (2, 3, 4) for a in (0, 1)]
     for options in windows:
         yield fastnn.lrn, [x], out | options
@@ -107,14 +120,14 @@ def budget(build):
     if build.file.startswith("block"):
         is_usual = macros["WHOLE"] == "1" and int(macros["REACH"]) <= 2 and "Any" not in macros.values()
         return 64 if is_narrow and is_usual else 255
-    if not is_narrow or macros["STRIDED"] == "1":
+    if not is_narrow or macros["STRIDED"] == "1" or macros.get("QUICK") == "Float64Lrn":
         return 255
     if macros.get("GRADIENT") != "1":
         return 40
-    has_more_slots = macros.get("REACH", "2") != "2" or (
-        "REACH" in macros and macros["ADJACENT"] == "1" and macros["ELEMENT"] != "float"
-    )
-    return 128 if has_more_slots else 64
+    if build.file != "small_window.cu":
+        return 64
+    most_reach = 2 if macros["WHOLE"] == "0" else 4 if macros["ADJACENT"] == "1" else 5
+    return 64 if int(macros["REACH"]) <= most_reach else 128
 
 
 def features_of(build, capability):

@@ -54,7 +54,7 @@ def test_a_gradient_of_mixed_types_whose_box_fills_shared_memory(nn, dtypes):
 
 
 @pytest.mark.parametrize("dtypes", [("f4", "f8"), ("f8", "f4"), ("f8", "f8")], ids="-".join)
-@pytest.mark.parametrize("size", [13, 150])
+@pytest.mark.parametrize("size", [19, 150])
 def test_lrn_fits_at_lengths_near_a_full_box(dtypes, size):
     with recording() as launches:
         for length in [*range(700, 3200, 29), 10**5]:

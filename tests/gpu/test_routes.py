@@ -51,7 +51,7 @@ def total(shape, axis, view=()):
 
 
 SMALL_LRN, GENERAL_LRN = ["small_window"] * 2, ["window"] * 2
-LONG_PASS = ["apply", *["make_subtotals"] * 4, "join_piece"]
+LONG_PASS = ["apply", *["make_subtotals"] * 3, "join_piece"]
 SMALL_POOL, GENERAL_POOL = ["small_pool"] * 4, ["pool", "pool", "pool_gradient", "pool", "pool_gradient"]
 
 
@@ -61,8 +61,13 @@ SMALL_POOL, GENERAL_POOL = ["small_pool"] * 4, ["pool", "pool", "pool_gradient",
         (lrn, [(16, 96, 55, 55), 1], SMALL_LRN),
         (lrn, [(16, 55, 55, 50), -1, 11, "f2"], SMALL_LRN),
         (lrn, [(16, 20, 9, 9), 1, 4, ar.bfloat16], SMALL_LRN),
-        (lrn, [(16, 96, 9, 9), 1, 12], GENERAL_LRN),
-        (lrn, [(16, 96, 9, 9), (2, 3), 3], GENERAL_LRN),
+        (lrn, [(16, 96, 9, 9), 1, 12], ["small_window", "window"]),
+        (lrn, [(16, 96, 9, 9), 1, 18], GENERAL_LRN),
+        (lrn, [(16, 96, 9, 9), (2, 3), 7], SMALL_LRN),
+        (lrn, [(16, 9, 9, 96), (1, 2), 3, "f2"], SMALL_LRN),
+        (lrn, [(16, 96, 30, 30), (2, 3), 9], ["small_window", "window"]),
+        (lrn, [(16, 96, 9, 9), (1, 3), 3], GENERAL_LRN),
+        (lrn, [(16, 96, 9, 9), (1, 2, 3), 3], GENERAL_LRN),
         (lrn, [(16, 96, 9, 9), 1, 5, "f8"], GENERAL_LRN),
         (lrn, [(2, 50_000), 1, 9001], [*LONG_PASS, "apply", *LONG_PASS, *LONG_PASS, *LONG_PASS, "apply"]),
         (pool, [(64, 96, 60, 60), (2, 3)], SMALL_POOL),
@@ -100,7 +105,8 @@ def test_the_kernels_of_a_call(call, given, kernels):
         ({}, None, ["small_window"]),
         ({}, 2, ["block"]),
         ({"size": 13, "beta": 0.6}, 9, ["block"]),
-        ({"size": 15}, 2, ["map", "window", "small_pool"]),
+        ({"size": 15}, 2, ["small_window", "small_pool"]),
+        ({"size": 19}, 2, ["map", "window", "small_pool"]),
     ],
 )
 def test_the_epilogues_kernels(lrn, stride, kernels):
@@ -182,6 +188,32 @@ def test_small_windows_on_any_values(gpu, data, shape, dtype, before, after):
     x, grad = (
         np.clip(values, *np.array([-1, 1]) * float(ar.ml_dtypes.finfo(dtype).max)).astype(dtype) for values in (x, grad)
     )
+    test_lrn.check_forward(nn, x, **options)
+    test_lrn.check_gradient(nn, grad, x, **options)
+
+
+@pytest.mark.sampled(together=2)
+@pytest.mark.parametrize("share", [0, 0.001])
+@pytest.mark.parametrize(
+    ("shape", "dtype", "axis", "size", "origin"),
+    [
+        ((3, 27, 55), "f4", (1, 2), 5, 0),
+        ((9, 16, 32), "f4", (1, 2), (3, 4), (1, -2)),
+        ((2, 17, 23, 3), "f4", (1, 2), (2, 7), (0, 2)),
+        ((2, 9, 37, 20), "f2", (1, 2), 5, 0),
+        ((40, 7, 7), "f4", (1, 2), 3, 0),
+        ((90, 130), "f4", (0, 1), (19, 6), (4, 0)),
+        ((7, 6000), "f4", 1, 400, 150),
+        ((300, 3, 40), "f8", (0, 2), (9, 34), (-4, 1)),
+    ],
+)
+def test_boxes_over_many_blocks_with_wild_values(gpu, shape, dtype, axis, size, origin, share):
+    x, grad, nn = random(shape, dtype), random(shape, dtype, 1), OnDevice(gpu)
+    rng, large = np.random.default_rng(0), {"f2": 6e4, "f4": 1e25, "f8": 1e130}[dtype]
+    x[rng.random(shape) < share] = large
+    x.flat[rng.integers(x.size, size=2 if share else 0)] = np.nan
+    grad[rng.random(shape) < share] = large
+    options = {"axis": axis, "size": size, "origin": origin, "alpha": 1.0}
     test_lrn.check_forward(nn, x, **options)
     test_lrn.check_gradient(nn, grad, x, **options)
 

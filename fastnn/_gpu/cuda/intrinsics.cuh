@@ -29,6 +29,7 @@ __device__ inline unsigned floats_to_halves(float low, float high) {
         return result;                                                          \
     }
 APPROXIMATE(quick_rsqrt, "rsqrt")
+APPROXIMATE(quick_sqrt, "sqrt")
 APPROXIMATE(quick_reciprocal, "rcp")
 APPROXIMATE(quick_log2, "lg2")
 APPROXIMATE(quick_exp2, "ex2")
@@ -46,6 +47,13 @@ __device__ inline float larger_or_nan(float a, float b) {
 __device__ inline int computed_here(int value) {
     asm volatile("" : "+r"(value));
     return value;
+}
+
+template <class T> __device__ inline T* computed_here(T* in_global_memory) {
+    void* address = in_global_memory;
+    asm volatile("" : "+l"(address));
+    __builtin_assume(__isGlobal(address));
+    return (T*)address;
 }
 
 __device__ inline char* dynamic_shared_memory() {

@@ -54,9 +54,13 @@ template <bool HAS_TOTALS> INLINE void pass(State* piece, State* subtotals, Stat
     if (rest >= p.volume) return;
     const int stride = p.columns.value, column = p.columns.peel(rest), position = p.positions.peel(rest);
     const int start = rest * p.piece_positions * stride + column;
-    const Line<State> line{piece + start, subtotals + start, stride, p.piece_positions};
-    if (!HAS_TOTALS) return line.make_subtotal(position, p.largest);
-    const State part = line.window(position + p.low, position + p.high, p.largest);
+    const Line<State> line{piece + start, subtotals + start, stride};
+    if (!HAS_TOTALS) {
+        if (position < p.piece_positions / (p.largest * RADIX)) line.make_subtotal(position, p.largest);
+        return;
+    }
+    const auto within = [&](int offset) { return clamped(position + offset, 0, p.piece_positions); };
+    const State part = line.window(within(p.low), within(p.high), p.largest);
     totals[thread_number()] = p.is_first ? part : totals[thread_number()].join(part);
 }
 

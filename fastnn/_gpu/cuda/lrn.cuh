@@ -27,6 +27,7 @@ template <class Real, Power POWER> struct LrnFormula {
     using State = SumOfSquares<T>;
     using Watch = LrnWatch<Real>;
     Lrn<Real> lrn;
+    Real highest_term;  // of a gradient's own ones, which bound all that is made of them
 
     static INLINE T lifted(Real value) { return Lrn<Real>::template as<T>(value); }
     static INLINE Real lowered(T value) {
@@ -43,26 +44,28 @@ template <class Real, Power POWER> struct LrnFormula {
     template <class W> INLINE State shared(Real x, Real grad, State squares, State& own, W& watch) const {
         T norm = watch.norm(lrn.norm(squares.sum)), ratio;
         own.sum = watch.term(lrn.own(lifted(grad), power_of(norm)));
-        if constexpr (same<T, float>) ratio = lrn.highest * quick_reciprocal(norm);
+        // Where the power has taken a root, that serves again.
+        if constexpr (POWER == THREE_QUARTERS) ratio = lrn.highest * quick_rsqrt(norm) * quick_rsqrt(norm);
+        else if constexpr (POWER == FINE) ratio = lrn.highest * rsqrt(norm) * rsqrt(norm);
+        else if constexpr (POWER == SPLIT) ratio = lrn.highest * quick_reciprocal(norm);
         else ratio = lifted(lrn.highest) / norm;
-        return {{{watch.term(lrn.shared(own.sum, lifted(x), ratio))}}};
+        return {{{lrn.shared(own.sum, lifted(x), ratio)}}};
     }
-    template <class W> INLINE Real gradient(Real x, State own, State all_shared, W& watch) const {
-        watch.term(lifted(x) * all_shared.sum);
+    template <class W> INLINE Real gradient(Real x, State own, State all_shared, W&) const {
         return lowered(lrn.gradient(own.sum, lifted(x), all_shared.sum));
     }
 
-    // The terms of a small window must also leave room for their sum.
     INLINE bool trusts(const Watch& watch, Real slack = 1) const {
-        return watch.lowest_norm >= lrn.lowest / slack && watch.highest_norm <= lrn.highest * slack &&
-               watch.highest_term <= Real(same<Real, float> ? 0x1p120 : 0x1p1016) * slack;
+        const bool is_high_enough = watch.lowest_norm >= lrn.lowest / slack;
+        const bool is_low_enough = watch.highest_norm <= lrn.highest * slack;
+        return is_high_enough & is_low_enough & (watch.highest_term <= highest_term * slack);  // && would branch
     }
 
-    // norm ** -beta. A window of zeros gives 0, and its norm becomes one that can be divided by.
+    // norm ** -beta. In a wide formula, a window of zeros gives 0, and its norm becomes one that can be divided by.
     INLINE T power_of(T& norm) const {
         if constexpr (POWER == THREE_QUARTERS) {
             const float root = quick_rsqrt(norm);
-            return root * (root * quick_rsqrt(root));
+            return root * quick_sqrt(root);
         } else if constexpr (POWER == SPLIT) {
             // With norm = m * 2**k, beta * k is formed exactly: rounding it would cost a large norm its last digits.
             const unsigned unit = bits_of(norm) & 0x7f800000;
@@ -70,11 +73,12 @@ template <class Real, Power POWER> struct LrnFormula {
             return quick_exp2(k * lrn.head) * quick_exp2(mul_add(quick_log2(m), -lrn.beta, k * lrn.tail));
         } else if constexpr (POWER == EXACT) {
             return lrn.exact_power(norm);
-        } else {
+        } else if constexpr (POWER == ROUGH) {
             if (norm == 0) return norm = 1, 0;
-            if (POWER == ROUGH) return exp2(-lrn.beta * log2(norm));
+            return exp2(-lrn.beta * log2(norm));
+        } else {
             const double root = rsqrt(norm), beta = lrn.beta;
-            return beta == 0.75 ? root * sqrt(root) : beta == 0.5 ? root : beta == 1 ? 1 / norm : pow(norm, -beta);
+            return beta == 0.75 ? root * sqrt(root) : beta == 0.5 ? root : beta == 1 ? root * root : pow(norm, -beta);
         }
     }
 };

@@ -1,142 +1,180 @@
 // Windows on any axes, in one launch. A block takes a tile. It holds the states of the tile and its halo (together, the
 // box) in shared memory, and joins the windows there, in one pass for each axis.
+//
+// The box is a table, with a row for each position on the main axis and a column for each on all the others. A thread
+// reads and writes the arrays in one column, so it finds its coordinates once. Beyond the array the box has the
+// identity, so a pass needs no coordinates at all. It leaves a window's total where the window starts. So each round
+// of passes moves the contents towards the corner, and what a slot stands for depends on the rounds still to go.
 #include "window.cuh"
 
-constexpr int RESIDENT_BLOCKS = 1, MOST_AXES = 8;
+constexpr int RESIDENT_BLOCKS = STRIDED || sizeof(Index) > 4 ? 1 : sizeof(QUICK::State) > 4 ? 3 : GRADIENT ? 4 : 6;
+constexpr int MOST_AXES = 8, BATCH = 4, ROUNDS = GRADIENT ? 2 : 1;
 
 struct WindowAxis {
     i64 length, stride;  // in the array
     int tile, before, after;
-    Divisor tiles, box, box_stride;
+    Divisor inner_tiles, tiles, box, step;
+
+    INLINE Index tile_start() const {
+        int rest = inner_tiles.quotient(int(blockIdx.x));
+        return tiles.peel(rest) * Index(tile);
+    }
+    // How far the halo reaches in all, and before the tile. A gradient's last round is mirrored.
+    INLINE int halo(int to_go) const { return to_go * (before + after); }
+    INLINE int lead(int to_go) const { return to_go == 1 ? (GRADIENT ? after : before) : halo(to_go) / 2; }
 };
 
 struct Parameters {
     Format x, grad, out;
     QUICK quick;
     WIDE wide;
-    int rank, volume, packs;  // of a box
-    Divisor row_packs;
-    WindowAxis axes[MOST_AXES];  // innermost first
+    int rank, sharers;  // the threads of a column, which take its rows by turns
+    int buffers, buffer_bytes;
+    int wide_rows;               // WIDE's states are larger, so it takes a tile in parts
+    int last_shift;              // by which the last round moves the contents
+    i64 leads[3];                // of all axes together, in the array
+    WindowAxis axes[MOST_AXES];  // the main one, and then from the innermost
 };
 
-// The box is pushed inside the array, so that all boxes have one shape and none needs padding.
-struct Box {
-    i64 corner;                            // the number of its first element
-    int first[MOST_AXES], end[MOST_AXES];  // of the tile within it
+struct Column {
+    i64 number = 0;   // of its element at the start of the main axis, after the last round
+    int outside = 0;  // a bit for each count of rounds to go: the column is beyond the array or the halo
 
-    INLINE void locate(const Parameters& p, int tile) {
-        corner = 0;
-        for (int a = 0; a < p.rank; a++) {
-            const WindowAxis& axis = p.axes[a];
-            const i64 own = i64(axis.tiles.peel(tile)) * axis.tile, halo = axis.before + (GRADIENT ? axis.after : 0);
-            const i64 start = clamped<i64>(own - halo, 0, axis.length - axis.box.value);
-            corner += start * axis.stride;
-            first[a] = own - start, end[a] = lesser(own + axis.tile, axis.length) - start;
-        }
-    }
-
-    // Calls body(index in the box, number in the array, first, end) for this thread's packs of the box, or for their
-    // items in the tile. Packs lie along the contiguous axis, so neighbouring threads touch neighbouring bytes.
-    template <class Body> INLINE void for_each_pack(const Parameters& p, bool tile_only, Body body) const {
-        for (int pack = threadIdx.x; pack < p.packs; pack += THREADS) {
-            int row = pack;
-            const int width = p.axes[0].box.value, column = p.row_packs.peel(row) * PACK, index = row * width + column;
-            const int low = tile_only ? greater(first[0] - column, 0) : 0;
-            const int high = lesser((tile_only ? end[0] : width) - column, PACK);
-            i64 number = corner + column;
-            bool is_wanted = low < high;
+    INLINE Column(const Parameters& p) {
 #pragma unroll 1
-            for (int a = 1; a < p.rank; a++) {
-                const int position = p.axes[a].box.peel(row);
-                number += unsigned(position) * p.axes[a].stride;
-                if (tile_only && (position < first[a] || position >= end[a])) is_wanted = false;
-            }
-            if (is_wanted) body(index, number, low, high);
+        for (int a = 1, rest = threadIdx.x; a < p.rank; a++) {
+            const WindowAxis& axis = p.axes[a];
+            const int coordinate = axis.box.peel(rest);
+            const Index position = axis.tile_start() + coordinate;
+            number += i64(position) * Index(axis.stride);
+            unrolled(ROUNDS + 1, [&](int to_go) {
+                if (coordinate >= axis.tile + axis.halo(to_go)) outside |= 1 << to_go;
+                if (!is_below<Index>(position - axis.lead(to_go), axis.length)) outside |= 1 << to_go;
+            });
         }
     }
 };
 
-// Windows are cut off at the box's faces, which only harms the halo's. The two buffers change places after each pass.
-template <class State>
-INLINE void join_windows(const Parameters& p, State*& states, State*& spare, State* subtotals, bool mirrored) {
-    for (int a = 0; a < p.rank; a++) {
-        const WindowAxis axis = p.axes[a];
-        const int before = mirrored ? axis.after : axis.before, taps = axis.before + axis.after + 1;
-        if (taps == 1) continue;
-        const auto for_each_position = [&](auto body) {
-            __syncthreads();
-            for (int index = threadIdx.x; index < p.volume; index += THREADS) {
-                int rest = axis.box_stride.quotient(index);
-                const int position = axis.box.peel(rest), stride = axis.box_stride.value,
-                          start = index - position * stride;
-                body(Line<State>{states + start, subtotals + start, stride, int(axis.box.value)}, position,
-                     spare[index]);
-            }
-        };
-        int size = 1;
-        for (; taps > DIRECT_TAPS * size; size *= RADIX)
-            for_each_position([&](Line<State> line, int position, State&) { line.make_subtotal(position, size); });
-        for_each_position([&](Line<State> line, int position, State& total) {
-            total = line.window(position - before, position - before + taps, size);
-        });
-        State* const totals = spare;
-        spare = states, states = totals;
-    }
-    __syncthreads();
-}
-
-// A result that QUICK cannot be trusted with comes out as NaN or inf. WIDE replaces only those, so that a wild value
-// changes no bits outside its windows. Returns whether this thread has stored any.
-template <class Formula>
-INLINE bool compute(const Formula& formula, const Arrays& arrays, const Parameters& p, const Box& box) {
+// A block's work, in one precision, on so many rows of its tile from the position `top`.
+template <class Formula, int LOADS, int WINDOWS> struct Box {
     using T = typename Formula::Input;
     using State = typename Formula::State;
-    constexpr bool REPAIRS = same<Formula, WIDE>;
-    State *states = (State*)dynamic_shared_memory(), *spare = states + p.volume, *own = spare + p.volume;
-    State* const subtotals = GRADIENT ? own + p.volume : own;  // only there if a window needs them
+    static constexpr bool REPAIRS = same<Formula, WIDE>;
 
-    box.for_each_pack(p, false, [&](int index, i64 number, int, int end) {
-        const auto x = arrays.x.load<T>(number, end);
-        unrolled(PACK, [&](int i) {
-            if (i < end) states[index + i] = formula.of(x[i]);
-        });
-    });
-    join_windows(p, states, spare, subtotals, false);
-    if constexpr (GRADIENT) {
-        // x is read again, from the cache, which is cheaper than a further buffer.
-        box.for_each_pack(p, false, [&](int index, i64 number, int, int end) {
-            const auto x = arrays.x.load<T>(number, end), grad = arrays.grad.load<T>(number, end);
-            unrolled(PACK, [&](int i) {
-                if (i >= end) return;
-                typename Formula::Watch watch;
-                State& state = states[index + i];
-                state = formula.shared(x[i], arrays.rounded(grad[i]), state, own[index + i], watch);
-                if (!REPAIRS && !formula.trusts(watch)) state = formula.of(not_a_number<T>());
+    const Formula& formula;
+    const Arrays& arrays;
+    const Parameters& p;
+    const Column& column;
+    Index top;
+    int rows;
+    State *states = buffer(0), *spare = buffer(1);
+
+    INLINE State* buffer(int number) const { return (State*)(dynamic_shared_memory() + number * p.buffer_bytes); }
+
+    // Calls body(slot, is_held, x, grad, out) for the thread's elements, with LOADS of them in flight at once.
+    template <int TO_GO, class Body> INLINE void for_each_element(Body body) const {
+        const WindowAxis& main = p.axes[0];
+        const int columns = main.step.value, height = rows + main.halo(TO_GO), busy = p.sharers * columns;
+        const bool is_outside = column.outside >> TO_GO & 1;
+        if (threadIdx.x >= busy || (!TO_GO && is_outside)) return;
+        const Index first = top - main.lead(TO_GO), stride = main.stride, step = p.sharers * stride;
+        const int above = TO_GO ? greater<Index>(-first, 0) : 0, own_row = main.step.quotient(int(threadIdx.x));
+        const int held = is_outside ? 0 : lesser<Index>(height, main.length - first) - above;
+        const i64 number = column.number + i64(top + own_row) * stride - p.leads[TO_GO];
+        Cursor x{arrays.x, number, step}, grad{arrays.grad, number, step}, out{arrays.out, number, step};
+#pragma unroll 1
+        for (int slot = threadIdx.x, row = own_row - above; slot < height * columns;) {
+            Pack<T, LOADS> values, grads;
+            unrolled(LOADS, [&](int k) {
+                const bool is_held = is_below(row + k * p.sharers, held);
+                values[k] = x.next<T>(is_held);
+                if (GRADIENT && TO_GO == 1) grads[k] = arrays.rounded(grad.next<T>(is_held));
             });
-        });
-        join_windows(p, states, spare, subtotals, true);
+            unrolled(LOADS, [&](int k) {
+                body(slot, is_below(row, held), values[k], grads[k], out);
+                slot += busy, row += p.sharers;
+            });
+        }
     }
-    bool has_suspects = false;
-    box.for_each_pack(p, true, [&](int index, i64 number, int first, int end) {
-        const auto x = arrays.x.load<T>(number, end, first);
-        Pack<T, PACK> results = REPAIRS ? arrays.out.load<T>(number, end, first) : x;
-        unrolled(PACK, [&](int i) {
-            if (i < first || i >= end || (REPAIRS && is_finite(results[i]))) return;
-            typename Formula::Watch watch;
-            if constexpr (GRADIENT) results[i] = formula.gradient(x[i], own[index + i], states[index + i], watch);
-            else results[i] = formula.result(x[i], states[index + i], watch);
-            if (!REPAIRS && !formula.trusts(watch)) results[i] = not_a_number<T>();
-            has_suspects |= !is_finite(results[i]);
+
+    // Calls body(line, run) for so many runs on each line. Lines that lie end to end count as one.
+    template <class Body> INLINE void for_each_run(const WindowAxis& axis, int runs, Body body) const {
+#pragma unroll 1
+        for (int task = threadIdx.x; task < runs * int(axis.step.value); task += THREADS) {
+            int run = task;
+            const int start = axis.step.peel(run);
+            body(Line<State>{states + start, buffer(p.buffers - 1) + start, int(axis.step.value)}, start, run);
+        }
+        __syncthreads();
+    }
+
+    INLINE void join_windows(int to_go) {
+        const int slots = (rows + p.axes[0].halo(to_go)) * int(p.axes[0].step.value);
+        __syncthreads();
+#pragma unroll 1
+        for (int a = 0; a < p.rank; a++) {
+            const WindowAxis& axis = p.axes[a];
+            const int taps = axis.halo(1) + 1, step = axis.step.value, positions = axis.step.quotient(slots);
+            if (taps == 1) continue;
+            int size = 1;
+            for (int count = positions + taps - 1; taps > DIRECT_TAPS * size; size *= RADIX)
+                for_each_run(axis, count /= RADIX,
+                             [&](Line<State> line, int, int run) { line.make_subtotal(run, size); });
+            for_each_run(axis, (positions + WINDOWS - 1) / WINDOWS, [&](Line<State> line, int start, int run) {
+                const auto totals = line.template windows<WINDOWS>(run * WINDOWS, taps, size);
+                State* total = spare + start + run * WINDOWS * step;
+                unrolled(WINDOWS, [&](int k) { *total = totals[k], total += step; });
+            });
+            State* const totals = spare;
+            spare = states, states = totals;
+        }
+    }
+
+    // A value that QUICK cannot be trusted with becomes NaN. WIDE replaces only the results that are not finite, so a
+    // wild value changes no bits outside its windows. Returns whether this thread has met any.
+    INLINE bool compute() {
+        bool has_suspects = false;
+        State* const own = buffer(2);
+        for_each_element<ROUNDS>([&](int slot, bool is_held, T x, T, Cursor&) {
+            states[slot] = is_held || ignores_zeros<State> ? formula.of(x) : State::identity();
         });
-        arrays.out.store(number, results, end, first);
-    });
-    return has_suspects;
-}
+        // x is read again for each round, from the cache, which is cheaper than a further buffer.
+        if constexpr (GRADIENT) {
+            join_windows(1);
+            for_each_element<1>([&](int slot, bool is_held, T x, T grad, Cursor&) {
+                typename Formula::Watch watch;
+                const State shared = formula.shared(x, grad, states[slot], own[slot], watch);
+                const bool is_suspect = !REPAIRS && !formula.trusts(watch);
+                states[slot] = !is_held ? State::identity() : is_suspect ? formula.of(not_a_number<T>()) : shared;
+                has_suspects |= is_held && is_suspect;
+            });
+        }
+        join_windows(0);
+        for_each_element<0>([&](int slot, bool is_held, T x, T, Cursor& out) {
+            typename Formula::Watch watch;
+            T result;
+            if constexpr (GRADIENT)
+                result = formula.gradient(x, own[is_held ? slot + p.last_shift : 0], states[slot], watch);
+            else result = formula.result(x, states[slot], watch);
+            const bool is_suspect = !REPAIRS && !GRADIENT && !formula.trusts(watch);
+            const bool is_wanted = is_held && !(REPAIRS && is_finite(Cursor(out).next<T>(is_held)));
+            out.put(is_wanted, is_suspect ? not_a_number<T>() : result);
+            has_suspects |= is_held && is_suspect;
+        });
+        return has_suspects;
+    }
+};
 
 KERNEL window(const void* x, const void* grad, void* out, BY_VALUE Parameters p) {
     const Arrays arrays{{x, p.x}, {grad, p.grad}, {out, p.out}};
-    __shared__ Box box;
-    if (threadIdx.x == 0) box.locate(p, blockIdx.x);
-    __syncthreads();
-    if (__syncthreads_or(compute(p.quick, arrays, p, box))) compute(p.wide, arrays, p, box);
+    const Column column(p);
+    const Index top = p.axes[0].tile_start();
+    const int rows = lesser<Index>(p.axes[0].length - top, p.axes[0].tile);
+    const bool has_suspects = Box<QUICK, BATCH, RUN>{p.quick, arrays, p, column, top, rows}.compute();
+    if (!__syncthreads_or(has_suspects)) return;
+#pragma unroll 1
+    for (int row = 0; row < rows; row += p.wide_rows) {
+        Box<WIDE, 1, 1>{p.wide, arrays, p, column, top + row, lesser(rows - row, p.wide_rows)}.compute();
+        __syncthreads();
+    }
 }

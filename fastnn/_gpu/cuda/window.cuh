@@ -10,7 +10,10 @@
 
 #include "lrn.cuh"
 
-constexpr int DIRECT_TAPS = 16, RADIX = 8;
+constexpr int DIRECT_TAPS = 32, RADIX = 7;
+
+// Whether 0 <= value < end, in one comparison.
+template <class I> INLINE bool is_below(I value, I end) { return UInt<I>(value) < UInt<I>(end); }
 
 struct Arrays {
     Array<ELEMENT> x, grad, out;
@@ -21,44 +24,94 @@ struct Arrays {
     }
 };
 
-// States along one axis. A window of more than DIRECT_TAPS is made of aligned subtotals of 8, 64, ... of them, so that
-// its time and error grow with the logarithm of its size, and nothing is subtracted. 5 to 150 is 5, 6, 7, then seven
-// subtotals of 8, one of 64, two of 8, and 144 to 150.
+// Goes over an array in steps. Each address takes one instruction, as long as the compiler cannot see their pattern.
+struct Cursor {
+    Array<ELEMENT> array;
+    i64 number;  // which may start far outside
+    Index step;
+    ELEMENT* item = STRIDED ? nullptr : computed_here((ELEMENT*)array.data + number);
+
+    // The next element, or zero if it is not wanted.
+    template <class T> INLINE T next(bool is_wanted) {
+        const T value = is_wanted ? here().template get<T>(STRIDED ? number : 0) : 0;
+        return advance(), value;
+    }
+    template <class T> INLINE void put(bool is_wanted, T value) {
+        if (is_wanted) here().set(STRIDED ? number : 0, value);
+        advance();
+    }
+    INLINE Array<ELEMENT> here() const { return {STRIDED ? array.data : computed_here(item), array.format}; }
+    INLINE void advance() {
+        if (STRIDED) number += step;
+        else item = computed_here(item + (sizeof(Index) == 4 ? computed_here(int(step)) : step));
+    }
+};
+
+// States along one axis. A window of more than DIRECT_TAPS is made of aligned subtotals of 7, 49, ... of them, so that
+// its time and error grow with the logarithm of its size, and nothing is subtracted. 5 to 120 is 5 and 6, then six
+// subtotals of 7, one of 49, three of 7, and 119 and 120. An odd radix spreads a warp over all the banks.
 template <class State> struct Line {
     State *states, *subtotals;
-    int stride, length;
+    int stride;
 
     // The subtotals of all sizes fit one buffer.
-    INLINE State& subtotal(int start, int size) const {
-        return size == 1 ? states[start * stride] : subtotals[(start + size / RADIX) * stride];
+    INLINE State& subtotal(int number, int size) const {
+        return size == 1 ? states[number * stride] : subtotals[(number * size + size / RADIX) * stride];
     }
 
-    // Joins the subtotals of one size from `low` to `high` - 1.
+    // Joins the subtotals of one size with the numbers from `low` to `high` - 1.
     INLINE State join(State total, int low, int high, int size) const {
         const State* next = &subtotal(low, size);
+        const int step = size * stride;
 #pragma unroll 1
-        for (; low < high; low += size, next += size * stride) total = total.join(*next);
+        for (; low + 4 <= high; low += 4, next += 4 * step)
+            total = total.join(next[0].join(next[step]).join(next[2 * step].join(next[3 * step])));
+#pragma unroll 1
+        for (; low < high; low++, next += step) total = total.join(*next);
         return total;
     }
 
-    // The subtotal of RADIX parts that starts at this position, if one does.
-    INLINE void make_subtotal(int position, int part) const {
-        const int size = part * RADIX;
-        if (position & (size - 1) || position + size > length) return;
-        subtotal(position, size) = join(State::identity(), position, position + size, part);
+    // Of RADIX parts of this size.
+    INLINE void make_subtotal(int number, int part) const {
+        subtotal(number, part * RADIX) = join(State::identity(), number * RADIX, (number + 1) * RADIX, part);
     }
 
-    // Of the positions from `low` to `high` - 1 that the line has.
+    // Of the positions from `low` to `high` - 1.
     INLINE State window(int low, int high, int largest) const {
         State total = State::identity();
-        low = greater(low, 0), high = lesser(high, length);
-        if (largest == 1) return join(total, low, high, 1);
+#pragma unroll 1
         for (int size = 1; size < largest; size *= RADIX) {
-            const int mask = -size * RADIX, first = lesser((low - mask - 1) & mask, high);
-            const int end = greater(high & mask, first);
+            const int first = lesser((low + RADIX - 1) / RADIX * RADIX, high);
+            const int end = greater(high / RADIX * RADIX, first);
             total = join(join(total, low, first, size), end, high, size);
-            low = first, high = end;
+            low = first / RADIX, high = end / RADIX;
         }
         return join(total, low, high, largest);
+    }
+
+    // N windows, from `low`, `low` + 1, ... Long ones all hold one middle, and each adds a suffix of what lies before
+    // that and a prefix of what follows: three joins for each, whatever the size (van Herk; Gil and Werman).
+    template <int N> INLINE Pack<State, N> windows(int low, int taps, int largest) const {
+        Pack<State, 2 * N> terms;
+        Pack<State, N> totals;
+        const State* next = states + low * stride;
+        unrolled(N - 1, [&](int k) { totals[k] = terms[k] = *next, next += stride; });
+        if (taps < N) {
+            UNROLL for (int tap = 0; tap < N - 1; tap++) {
+                if (tap == taps) break;
+                terms[N - 1 + tap] = *next, next += stride;
+                unrolled(N, [&](int k) { totals[k] = tap ? totals[k].join(terms[k + tap]) : terms[k]; });
+            }
+            return totals;
+        }
+        totals[N - 1] = window(low + N - 1, low + taps, largest);
+        UNROLL for (int k = N - 2; k >= 0; k--) totals[k] = terms[k].join(totals[k + 1]);
+        next = states + (low + taps) * stride;
+        State prefix;
+        UNROLL for (int k = 1; k < N; k++, next += stride) {
+            prefix = k == 1 ? *next : prefix.join(*next);
+            totals[k] = totals[k].join(prefix);
+        }
+        return totals;
     }
 };
