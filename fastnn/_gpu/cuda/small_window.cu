@@ -139,7 +139,8 @@ struct SpacedRun {
     }
     INLINE void store(const Array<ELEMENT>& array, const Pack<float, RUN>& results) const {
         Cursor cursor{array, start, step()};
-        unrolled(RUN, [&](int k) { cursor.put(k >= skipped && holds(k), results[k]); });
+        const int owned = computed_here(((1 << end()) - 1) & -(1 << skipped));  // as bits, which are tested at once
+        unrolled(RUN, [&](int k) { cursor.put(owned & (1 << k), results[k]); });
     }
 };
 
