@@ -126,8 +126,7 @@ def budget(build):
         return 40
     if build.file != "small_window.cu":
         return 64
-    most_reach = 2 if macros["WHOLE"] == "0" else 4 if macros["ADJACENT"] == "1" else 5
-    return 64 if int(macros["REACH"]) <= most_reach else 128
+    return 64 if int(macros["REACH"]) <= (4 if macros["WHOLE"] == "1" else 2) else 128
 
 
 def features_of(build, capability):

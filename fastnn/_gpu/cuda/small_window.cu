@@ -11,7 +11,7 @@
 constexpr int SHARED_HALO = GRADIENT ? REACH : 0;  // of the elements whose windows are needed
 constexpr int HALO = SHARED_HALO + REACH;
 // More slots and checks take more registers.
-constexpr int GRADIENT_BLOCKS = (WHOLE ? ADJACENT && REACH > 4 : REACH > 2) ? 2 : 4;
+constexpr int GRADIENT_BLOCKS = REACH <= (WHOLE ? 4 : 2) ? 4 : WHOLE ? 3 : 2;
 constexpr int RESIDENT_BLOCKS = STRIDED || sizeof(Index) > 4 ? 1 : GRADIENT ? GRADIENT_BLOCKS : 6;
 
 // A window holds the element i + 1 before its own if its position is at least first[i], and the one i + 1 after if it
