@@ -72,7 +72,7 @@ class Gradient(Block):
         self.table_pitch = self.parts * self.walk.columns
         holders = 0 if plan.pool is None else 2 if self.overlapping else 1
         macros = {"HOLDERS": holders, "STAGES": self.can_stage(), "SUMS": plan.results == 2}
-        self.variant = self.build("block_gradient.cu", self.run, **macros)
+        self.variant = self.build("block_gradient.cu", self.run, KEEPS_PLACE=self.walk.sweep > 0, **macros)
 
     def search(self, part: int) -> Kernel:
         return self.pooling(range(self.images)[part * self.part_images :][: self.part_images], has_maxima=False)
@@ -133,6 +133,5 @@ class Gradient(Block):
         samples = max(sweep // sample, 1) if keeps_place else 0
         sweep = samples * sample or sweep
         blocks, half_team = ceil_div(sweep * runs, owners), runs * (power_of_two(ceil_div(owners, runs)) // 2)
-        fields = {"runs": divisor(runs), "sweep": sweep, "steps": ceil_div(pixels, sweep)}
-        fields |= {"half_team": half_team, "keeps_place": keeps_place}
+        fields = {"runs": divisor(runs), "sweep": sweep, "steps": ceil_div(pixels, sweep), "half_team": half_team}
         return Walk(blocks, min(blocks, sweep), 8 * self.run * THREADS, {"adjacent": fields}, samples)

@@ -112,11 +112,11 @@ struct PixelWalk {
     Divisor runs;  // of a pixel, with those that bring out its last channels
     Index sweep;   // the pixels that all threads take in one step
     int steps, half_team;
-    bool keeps_place;  // in the images, so that no thread need look for its cells again
 };
 
 // Threads take the runs of one pixel after another, but a warp's first lanes only repeat the last of the warp before.
 // A thread keeps its run from step to step, and so its sums. In the end, those that have the same run are a team.
+// If a sweep is whole images, it also KEEPS_PLACE in them, and need not look for its cells again.
 template <class Step>
 INLINE void walk_pixels(const PixelWalk& walk, const Arrays& arrays, const Part& part, Step step) {
     constexpr int REPEATS = 2 * LAG / RUN, LANES = 32 - REPEATS, OWNERS = THREADS / 32 * LANES;
@@ -141,7 +141,7 @@ INLINE void walk_pixels(const PixelWalk& walk, const Arrays& arrays, const Part&
         const Reals dx = step(pixel, out, arrays.input.activated(x, biases), grads, writes);
         if (writes) unrolled(RUN, [&](int k) { sums[k] += dx[k]; });
         number = lesser(number + walk.sweep, part.last + 1);
-        if (!walk.keeps_place) pixel = Pixel(arrays, lesser(number, part.last));
+        if (!KEEPS_PLACE) pixel = Pixel(arrays, lesser(number, part.last));
         else if (number <= part.last) pixel.sweep(arrays);
     }
 
