@@ -209,7 +209,7 @@ def test_small_windows_on_any_values(gpu, data, shape, dtype, before, after):
 )
 def test_boxes_over_many_blocks_with_wild_values(gpu, shape, dtype, axis, size, origin, share):
     x, grad, nn = random(shape, dtype), random(shape, dtype, 1), OnDevice(gpu)
-    rng, large = np.random.default_rng(0), {"f2": 6e4, "f4": 1e25, "f8": 1e130}[dtype]
+    rng, large = np.random.default_rng(0), {"f2": 6e4, "f4": 1e33, "f8": 1e130}[dtype]
     x[rng.random(shape) < share] = large
     x.flat[rng.integers(x.size, size=2 if share else 0)] = np.nan
     grad[rng.random(shape) < share] = large
