@@ -190,6 +190,21 @@ inline unsigned floats_to_halves(float low, float high) {
 template <class T> T computed_here(T value) { return value; }
 inline float larger_or_nan(float a, float b) { return a > b || a != a ? a : b; }
 
+constexpr bool HAS_HALF_PAIRS = true, HAS_BFLOAT_PAIRS = true;
+// The bits that `result` gives for each of two half values, from those of its inputs and their values.
+#define ON_PAIRS(name, result)                                                                \
+    template <bool BFLOAT> unsigned name(unsigned a_pair, unsigned b_pair) {                  \
+        const auto one = [](unsigned a_bits, unsigned b_bits) -> unsigned {                   \
+            const float a = BFLOAT ? __uint_as_float(a_bits << 16) : half_to_float(a_bits);   \
+            const float b = BFLOAT ? __uint_as_float(b_bits << 16) : half_to_float(b_bits);   \
+            return result;                                                                    \
+        };                                                                                    \
+        return one(a_pair & 0xffff, b_pair & 0xffff) | one(a_pair >> 16, b_pair >> 16) << 16; \
+    }
+ON_PAIRS(pairs_at_most, a <= b ? 0xffff : 0)
+ON_PAIRS(pairs_unequal, a != b ? 0xffff : 0)
+ON_PAIRS(pairs_larger_or_nan, a != a || b != b ? 0x7fff : a > b ? a_bits : b_bits)
+
 // A GPU's are approximate, so these err too: by up to 1.5 of the 2 ulp that CUDA allows, or 2**-22 in the logarithm.
 inline float flushed(float value) { return std::fpclassify(value) == FP_SUBNORMAL ? 0 * value : value; }
 inline float roughly(double exact, float value) {

@@ -37,11 +37,10 @@ def small_windows(dtype):
 def every_call(x, other):
     if x.dtype == other.dtype and x.dtype in ("f4", "f2", ar.bfloat16):
         yield from small_windows(x.dtype)
-    out, regions = {"dtype": other.dtype}, [fastnn.Regions([[0, 8]], axis=0)]
+    out = {"dtype": other.dtype}
     windows = [{"axis": (0, 1)} | options for options in ({}, {"bias": 0}, {"beta": 9.0}, {"alpha": 1e300})]
     if x.dtype == other.dtype:
         windows += [{"axis": 0, "beta": 0.6}]
-        regions += [fastnn.Regions([[*range(0, 8, width), 8]], axis=a) for width in (2, 3, 4) for a in (0, 1)]
     for options in windows:
         yield fastnn.lrn, [x], out | options
         yield fastnn.lrn_grad, [other, x], out | options
@@ -52,23 +51,34 @@ def every_call(x, other):
         for axis in 0, 1:
             yield fastnn.epilogue, [x, *bias], {"axis": axis, "lrn": lrn}
         yield fastnn.epilogue_grad, [other, x, *bias], {"axis": 0, "lrn": lrn}
-    for one in regions:
-        yield fastnn.epilogue, [x, other[0]], {"axis": 1 - one.axis[0], "regions": one}
-        grad = np.ones(one.output_shape(x.shape), other.dtype).view(DeviceArray)
-        yield fastnn.fractional_max_pool, [x, one], {}
-        yield fastnn.fractional_max_pool_grad, [grad, x, one], {}
-        if x.dtype == other.dtype:
-            winners = np.ones(grad.shape, "u1").view(DeviceArray)
-            yield fastnn.epilogue, [x, other[0]], {"axis": 1 - one.axis[0], "regions": one, "return_winners": True}
-            yield fastnn.fractional_max_pool, [x, one], {"return_winners": True}
-            yield fastnn.fractional_max_pool_grad, [grad, None, one], {"winners": winners}
-        yield fastnn.fractional_avg_pool, [x, one], out
-        yield fastnn.fractional_avg_pool_grad, [grad, one], {}
+    yield from pool_calls(x, other)
     yield from block_calls(x, other)
     for name, gaps in itertools.product(REDUCTIONS, [{}, {"where": np.ones(8, bool).view(DeviceArray)}]):
         if name[7:] in ("sum", "prod") or x.dtype == other.dtype:
             yield getattr(fastnn, name), [np.ones((4096, 8), x.dtype).view(DeviceArray), 0], gaps  # in slices
             yield getattr(fastnn, name), [x], gaps | (out if name[7:] in ("sum", "prod") else {})
+
+
+def pool_calls(like, other):
+    """Large cells, and small ones: across lanes, in short rows and in long ones."""
+    cases = [((17, 8), 0, 17, False)]
+    if like.dtype == other.dtype:
+        layouts = [((8, 8), 0), ((8, 8), 1), ((8, 2400), 1)]
+        cases += [(*layout, 2, overlapping) for layout in layouts for overlapping in (False, True)]
+    for shape, axis, width, overlapping in cases:
+        x = np.ones(shape, like.dtype).view(DeviceArray)
+        one = fastnn.regular_regions(shape, width, axis=axis, overlapping=overlapping)
+        yield fastnn.epilogue, [x, other[0]], {"axis": 1 - axis, "regions": one}
+        grad = np.ones(one.output_shape(x.shape), other.dtype).view(DeviceArray)
+        yield fastnn.fractional_max_pool, [x, one], {}
+        yield fastnn.fractional_max_pool_grad, [grad, x, one], {}
+        if x.dtype == other.dtype:
+            winners = np.ones(grad.shape, "u1").view(DeviceArray)
+            yield fastnn.epilogue, [x, other[0]], {"axis": 1 - axis, "regions": one, "return_winners": True}
+            yield fastnn.fractional_max_pool, [x, one], {"return_winners": True}
+            yield fastnn.fractional_max_pool_grad, [grad, None, one], {"winners": winners}
+        yield fastnn.fractional_avg_pool, [x, one], {"dtype": other.dtype}
+        yield fastnn.fractional_avg_pool_grad, [grad, one], {}
 
 
 def block_calls(x, other):
@@ -122,6 +132,11 @@ def budget(build):
         return 64 if is_narrow and is_usual else 255
     if not is_narrow or macros["STRIDED"] == "1" or macros.get("QUICK") == "Float64Lrn":
         return 255
+    if build.file == "small_pool.cu" and macros["GRADIENT"] == "0":
+        has_half_winners = macros["WINNERS"] == "1" and macros["ELEMENT"] != "float"
+        if macros["ACTIVATES"] == "1":
+            return 80 if has_half_winners and macros["ADJACENT"] == macros["STAGED"] == "0" else 64
+        return 48 if has_half_winners or (macros["AVERAGE"], macros["ADJACENT"]) == ("1", "0") else 40
     if macros.get("GRADIENT") != "1":
         return 40
     if build.file != "small_window.cu":

@@ -17,7 +17,7 @@ from test_views import VIEWS, in_the_same_order
 import fastnn
 from fastnn import _reference as reference
 from fastnn._devices import BACKENDS
-from fastnn._gpu import arguments
+from fastnn._gpu import arguments, small_pool
 from fastnn._ops.execution import CACHE
 from gpu.emulator import DeviceArray
 from gpu.recorder import recording
@@ -73,7 +73,9 @@ SMALL_POOL, GENERAL_POOL = ["small_pool"] * 4, ["pool", "pool", "pool_gradient",
         (pool, [(64, 96, 60, 60), (2, 3)], SMALL_POOL),
         (pool, [(16, 60, 60, 3), (1, 2), 2.5, "f2"], SMALL_POOL),
         (pool, [(16, 9000), 1], SMALL_POOL),
-        (pool, [(16, 60, 60, 8), (1, 2), 3.5], GENERAL_POOL),
+        (pool, [(16, 60, 60, 8), (1, 2), 6.5], SMALL_POOL),
+        (pool, [(16, 60, 60, 8), (1, 2), 15], ["small_pool", "small_pool", "pool", "small_pool"]),
+        (pool, [(16, 64, 64, 8), (1, 2), 16], GENERAL_POOL),
         (pool, [(16, 9, 9, 9), (1, 2, 3)], GENERAL_POOL),
         (pool, [(16, 9, 9, 9), (1, 3)], GENERAL_POOL),
         (pool, [(16, 9, 9, 9), (2, 3), 1.44, "f8"], GENERAL_POOL),
@@ -101,7 +103,7 @@ def test_the_kernels_of_a_call(call, given, kernels):
     [
         (None, None, ["map"]),
         (None, 2, ["small_pool"]),
-        (None, 9, ["pool"]),
+        (None, 16, ["pool"]),
         ({}, None, ["small_window"]),
         ({}, 2, ["block"]),
         ({"size": 13, "beta": 0.6}, 9, ["block"]),
@@ -218,24 +220,25 @@ def test_boxes_over_many_blocks_with_wild_values(gpu, shape, dtype, axis, size, 
     test_lrn.check_gradient(nn, grad, x, **options)
 
 
-@given(st.data(), st.sampled_from(NARROW_FLOATS[:2]), st.booleans(), st.sampled_from([1, 3, 4, 17, 20, 72]))
-def test_small_cells_in_many_tiles(gpu, data, dtype, overlapping, inner):
-    planes, height = data.draw(st.sampled_from([1, 2, 5, 23])), data.draw(st.just(1) | st.integers(2, 70))
+@given(st.data(), st.sampled_from(NARROW_FLOATS[:2]), st.booleans(), st.sampled_from([1, 3, 4, 17, 20, 136]))
+def test_small_cells_in_many_strips(gpu, data, dtype, overlapping, inner):
+    planes, height = data.draw(st.sampled_from([1, 2, 5, 23, 32])), data.draw(st.just(1) | st.integers(2, 70))
     shape, nn = (
         (planes, height, data.draw(st.integers(2, max(30_000 // (planes * height * inner), 9))), inner),
         OnDevice(gpu),
     )
-    rng, widest = np.random.default_rng(data.draw(st.integers(0, 99))), data.draw(st.integers(1, 4 - overlapping))
+    rng, widest = np.random.default_rng(data.draw(st.integers(0, 99))), data.draw(st.sampled_from([1, 2, 3, 7, 15]))
     ends = (np.cumsum(rng.integers(1, widest + 1, length)) for length in shape[1:3])
     boundaries = [[0, *one[one < length], length] for one, length in zip(ends, shape[1:3], strict=True)]
     regions, x = fastnn.Regions(boundaries, axis=(1, 2), overlapping=overlapping), random(shape, dtype)
     grad, tied = random(regions.output_shape(shape), dtype, 1), test_pool.with_ties(x)
-    assert_same(nn.fractional_max_pool(tied, regions), reference.fractional_max_pool(tied, regions))
-    test_pool.check_max_gradient(nn, grad, tied, regions)
-    test_pool.check_average(nn.fractional_avg_pool(x, regions), reference.fractional_avg_pool, x, regions)
-    test_pool.check_average(
-        nn.fractional_avg_pool_grad(grad, regions), reference.fractional_avg_pool_grad, grad, regions
-    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(small_pool, "ENOUGH_THREADS", 1)  # for strips as long as a large array's
+        assert_same(nn.fractional_max_pool(tied, regions), reference.fractional_max_pool(tied, regions))
+        test_pool.check_max_gradient(nn, grad, tied, regions)
+        test_pool.check_average(nn.fractional_avg_pool(x, regions), reference.fractional_avg_pool, x, regions)
+        dx = nn.fractional_avg_pool_grad(grad, regions)
+    test_pool.check_average(dx, reference.fractional_avg_pool_grad, grad, regions)
 
 
 def usage_of(function, shape, axis, size):

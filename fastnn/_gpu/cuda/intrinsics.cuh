@@ -43,6 +43,18 @@ __device__ inline float larger_or_nan(float a, float b) {
 #endif
 }
 
+// On two float16 or two bfloat16 values in each register. A comparison gives 16 ones for each that it holds for.
+constexpr bool HAS_HALF_PAIRS = __CUDA_ARCH__ >= 800, HAS_BFLOAT_PAIRS = __CUDA_ARCH__ >= 900;
+#define ON_PAIRS(name, instruction)                                                      \
+    template <bool BFLOAT> __device__ inline unsigned name(unsigned a, unsigned b) {     \
+        if constexpr (BFLOAT) asm(instruction ".bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b)); \
+        else asm(instruction ".f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));                   \
+        return a;                                                                        \
+    }
+ON_PAIRS(pairs_at_most, "set.le.u32")
+ON_PAIRS(pairs_unequal, "set.neu.u32")
+ON_PAIRS(pairs_larger_or_nan, "max.NaN")
+
 // Keeps the compiler from putting a value off until its use, which would hold all its inputs in registers.
 __device__ inline int computed_here(int value) {
     asm volatile("" : "+r"(value));

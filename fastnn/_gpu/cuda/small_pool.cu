@@ -1,269 +1,273 @@
-// Pooling over two neighbouring axes whose cells have at most TAPS elements along each, or with GRADIENT its gradient.
-// It takes the largest value, or with AVERAGE the mean. An array is (planes, rows, columns, inner).
+// Pooling over two neighbouring axes with small cells, or with GRADIENT its gradient. It takes the largest value, or
+// with AVERAGE the mean. With OVERLAP, cells share their edges.
 // With ACTIVATES, the largest value is that of a bias and an activation, which keeps the order of the sums.
 // With WINNERS, those are written too, or in the gradient are read in place of x.
-//
-// A block takes a tile of cells. It reads the box of positions that they cover into shared memory, and folds each
-// cell there. For the gradient, the tile has a halo of one cell, and each position then gathers from its cells.
-// A thread reads PASSES rows of the box, and works on a slot of four lanes: with ADJACENT, neighbours along `inner`,
-// and otherwise four planes.
-#include "cells.cuh"
+// With STAGED, a block first copies its rows to shared memory. Otherwise threads share them through the cache.
+#include "pairs.cuh"
+#include "strips.cuh"
+#include "winners.hpp"
 
-constexpr int LANES = 4;
-constexpr int RESIDENT_BLOCKS = STRIDED || sizeof(Index) > 4 ? 1 : GRADIENT ? 4 : 6;
+// A crowded build would spill in the registers that its like gets.
+constexpr bool HALF_WINNERS = WINNERS && is_half<ELEMENT>;
+constexpr bool IS_CROWDED = ACTIVATES ? HALF_WINNERS && !ADJACENT && !STAGED : HALF_WINNERS || (AVERAGE && !ADJACENT);
+constexpr int RESIDENT_BLOCKS = STRIDED || sizeof(Index) > 4 ? 1 : GRADIENT ? 4 : (ACTIVATES ? 4 : 6) - IS_CROWDED;
 
-template <class T> using Lanes = Aligned<T, LANES>;
+// 1 / count, by a Newton step. A true division is a call, which takes many registers.
+INLINE float inverse_of(float count) {
+    const float rough = quick_reciprocal(count);
+    return fmaf(fmaf(-rough, count, 1), rough, rough);
+}
 
-// A tile's slots, in the order (sheet, row, column, depth). Sheets count along the planes, and the depth along `inner`.
-// The block's threads stand in the same order, but in only `step` rows.
-struct Grid {
-    int pitch, sheet_size;
-    Divisor step, columns;
+// A scaled sum serves where the plain one overflows: `WideSum` would need float64. A half type needs only one of them.
+struct Mean {
+    static constexpr float DOWN = 1.f / 64;
+    float sum, scaled;
+
+    static INLINE Mean of(float value) { return {value, value * DOWN}; }
+    INLINE Mean join(Mean other) const { return {sum + other.sum, scaled + other.scaled}; }
+    INLINE float over(float count) const {
+        const bool is_scaled = same<ELEMENT, float> ? !is_finite(sum) : same<ELEMENT, BFloat>;
+        const float total = is_scaled ? scaled : sum, inverse = inverse_of(count), rough = total * inverse;
+        const float rounded = fmaf(fmaf(-rough, count, total), inverse, rough);  // as by a division
+        return (same<ELEMENT, float> && is_finite(total) ? rounded : rough) * (is_scaled ? 1 / DOWN : 1);
+    }
 };
 
-struct TiledAxis {
-    PooledAxis pooled;
-    int tile_cells;
-    Divisor tiles;
-};
+// Half types are compared in pairs, as they come, unless there is arithmetic to do.
+constexpr bool IN_PAIRS = has_pairs<ELEMENT> && !AVERAGE && !ACTIVATES;
+constexpr int WORDS = IN_PAIRS ? PACK / 2 : PACK;
+constexpr unsigned ONE_PLACE = IN_PAIRS ? 0x10001 : 1;
+using Value = Either<IN_PAIRS, ELEMENT, float>;
+using Word = Either<IN_PAIRS, Pair<ELEMENT>, float>;
+using State = Either<AVERAGE, Mean, Either<GRADIENT || WINNERS, Winner<Word, unsigned>, Extreme<Word, true>>>;
+using States = Pack<State, WORDS>;
 
 struct Parameters {
     Format x, grad, out, winners;
-    i64 planes, inner, sheets;  // the sheets are of a tile
-    Divisor depth, layers;      // in a tile, and the tiles along `inner`
-    TiledAxis rows, columns;
-    Grid box, cells, owned;  // the last has the positions whose gradients a tile writes
+    Strips strips;
     Activation activation;
 };
 
-// Part of an axis of some length.
-struct Range {
-    int start, end, length;
-};
+INLINE States joined(States earlier, States later, unsigned distance = 0) {
+    unrolled(WORDS, [&](int i) { later[i] = earlier[i].join(moved(later[i], distance * ONE_PLACE)); });
+    return later;
+}
 
-// A tile along one axis: its cells, the positions that they cover, and those whose gradients it writes.
-struct Side : Cells {
-    Range cells, box, owned;
+template <class S> INLINE Lanes<u8> places_of(const Pack<S, WORDS>& states) {
+    Lanes<u8> places;
+    unrolled(PACK, [&](int i) { places[i] = IN_PAIRS ? states[i / 2].place >> i % 2 * 16 : states[i].place; });
+    return places;
+}
 
-    INLINE Side(const TiledAxis& tiled, const int* tables, Index& tile) : Cells{tiled.pooled, tables} {
-        const int own = tiled.tiles.peel(tile) * tiled.tile_cells, halo = GRADIENT ? axis.overlap : 0;
-        cells = {greater(own - halo, 0), lesser(own + tiled.tile_cells, axis.cells), axis.cells};
-        owned = {start(own), start(cells.end), axis.length};
-        box = {start(cells.start), lesser(owned.end + axis.overlap, axis.length), axis.length};
+// From the right, since the thread to the left has often fetched the other end. Two columns are read at once, or one
+// twice, which spares a branch between them. But across planes in memory, the first brings the others into the cache.
+template <class Read> INLINE States fold_row(Read read, Index start, Index step, int width) {
+    constexpr bool READS_TWO = ADJACENT || STAGED;
+    const auto states_at = [&](int column) {
+        const Pack<Value, PACK> values = read(start + column * step);
+        const auto words = same_bits<Pack<Word, WORDS>>(&values);
+        States states;
+        unrolled(WORDS, [&](int i) { states[i] = moved(State::of(words[i]), column * ONE_PLACE); });
+        return states;
+    };
+    int column = greater(width - 1 - READS_TWO, 0);
+    States states = states_at(column);
+    if (const States last = states_at(width - 1); READS_TWO && (!AVERAGE || width > 1)) states = joined(states, last);
+#pragma unroll 1
+    while (column > 0) states = joined(states_at(--column), states);
+    return states;
+}
+
+// Calls finish(cell, its states, its size) for a site's cells from `first` on. read(offset) gives their values.
+template <class Read, class Finish>
+INLINE void fold(const Site& site, const int* tables, int first, Read read, Finish finish) {
+    const Strips& strips = site.strips;
+    const Cells rows{strips.rows, tables}, columns{strips.columns, tables};
+    const int width = columns.width(site.column);
+    Index offset = site.offset(strips.full, rows.start(first), columns.start(site.column));
+    const auto next_row = [&] {
+        const States states = fold_row(read, offset, strips.inner, width);
+        offset += Index(strips.full.row_size);
+        return states;
+    };
+    States row;
+    if (OVERLAP) row = next_row();  // after which each cell starts with the last row of the one above
+#pragma unroll 1
+    for (int cell = first; cell < site.end_cell; cell++) {
+        const int size = rows.width(cell) * width;
+        States total = OVERLAP ? row : next_row();
+#pragma unroll 1
+        for (int place = width; place < size; place += width) row = next_row(), total = joined(total, row, place);
+        finish(cell, total, size);
     }
-};
+}
 
-struct Tile {
-    const Parameters& p;
-    Index rest, layer;
-    Side columns, rows;
-
-    INLINE Tile(const Parameters& p, const int* tables)
-        : p(p),
-          rest(blockIdx.x),
-          layer(p.layers.peel(rest)),
-          columns(p.columns, tables, rest),
-          rows(p.rows, tables, rest) {}
-};
-
-// A thread's way down a grid that covers part of an array. Only its row changes.
-struct Walk {
-    int sheet, row, column, depth, column_step;
-    Index starts[LANES], row_size;
-    bool is_busy;
-
-    INLINE Walk(const Tile& tile, const Grid& grid, Range rows, Range columns) : sheet(threadIdx.x) {
-        const Parameters& p = tile.p;
-        depth = p.depth.peel(sheet), column_step = p.depth.value;
-        column = columns.start + grid.columns.peel(sheet), row = rows.start + grid.step.peel(sheet);
-        const Index inner = p.inner, within = (tile.layer * column_step + depth) * (ADJACENT ? LANES : 1);
-        const Index plane = (tile.rest * int(p.sheets) + sheet) * (ADJACENT ? 1 : LANES), planes = p.planes;
-        is_busy = sheet < int(p.sheets) && plane < planes && column < columns.end && within < inner;
-        row_size = columns.length * inner;
-        unrolled(LANES, [&](int i) {  // beyond the last plane, that one stands in
-            starts[i] =
-                (i ? lesser(plane + i, planes - 1) : plane) * (rows.length * row_size) + (column * inner + within);
-        });
-    }
-
-    // Of this sheet and depth.
-    INLINE int slot(const Grid& grid, int row, int column) const {
-        return row * grid.pitch + (sheet * grid.sheet_size + column * column_step + depth);
-    }
-    template <class T = float, class E> INLINE Lanes<T> load(const Array<E>& array, int row) const {
-        if (ADJACENT) return {array.template load_whole<T, LANES>(starts[0] + row * row_size)};
-        Lanes<T> values;
-        unrolled(LANES, [&](int i) { values[i] = array.template get<T>(starts[i] + row * row_size); });
+#if !GRADIENT
+template <class Read>
+INLINE void pool(const Site& site, const int* tables, Read read, const Activation& activation, const void* bias,
+                 Array<ELEMENT> out, Array<u8> winners) {
+    const Shape &full = site.strips.full, &pooled = site.strips.pooled;
+    Lanes<float> biases;
+    const auto read_bias = [&](int i, Index number) { biases[i] = activation.bias_at<float>(bias, number); };
+    if (ACTIVATES) full.for_each_lane(site.offset(full, 0, 0), read_bias);
+    // Winners are found after the activation, which makes ties. Otherwise only the maxima need it.
+    const auto prepared = [&](Index offset) {
+        auto values = read(offset);
+        if constexpr (ACTIVATES) unrolled(PACK, [&](int i) { values[i] += biases[i]; });
+        if constexpr (ACTIVATES && WINNERS) unrolled(PACK, [&](int i) { values[i] = activation(values[i]); });
         return values;
-    }
-    template <class T, class E> INLINE void store(const Array<E>& array, const Pack<T, LANES>& values) const {
-        if (ADJACENT) array.store_whole(starts[0] + row * row_size, values);
-        else unrolled(LANES, [&](int i) { array.set(starts[i] + row * row_size, values[i]); });
-    }
-};
-
-// Four places, in 16 bits each.
-struct alignas(8) Winners {
-    unsigned pairs[2];
-    INLINE bool is(int lane, unsigned twice) const { return !((pairs[lane / 2] ^ twice) & 0xffffu << lane % 2 * 16); }
-    static INLINE unsigned pair(unsigned low, unsigned high) { return low + (high << 16); }
-    static INLINE Winners of(Lanes<int> places) { return {pair(places[0], places[1]), pair(places[2], places[3])}; }
-};
-
-// A cell's place in the box.
-struct Cell {
-    const Lanes<float>* box;
-    int corner, height, width, row_step, column_step;
-
-    // Calls body(lane, value, place, is_new) in index order, after the corner. A smaller cell repeats its last
-    // row or column.
-    template <class Body> INLINE void for_each_other(Body body) const {
-        unrolled(TAPS * TAPS - 1, [&](int n) {
-            const int row = (n + 1) / TAPS, column = (n + 1) % TAPS;
-            const int slot = corner + (row ? lesser(row, height - 1) * row_step : 0) +
-                             (column ? lesser(column, width - 1) * column_step : 0);
-            const bool is_new = (!row || row < height) && (!column || column < width);
-            const Lanes<float> values = box[slot];
-            unrolled(LANES, [&](int i) { body(i, values[i], row * width + column, is_new); });
+    };
+    Index offset = site.offset(pooled, site.first_cell, site.column);
+    fold(site, tables, site.first_cell, prepared, [&](int, auto states, int size) {
+        Pack<Word, WORDS> results;
+        unrolled(WORDS, [&](int i) {
+            if constexpr (AVERAGE) results[i] = states[i].over(size);
+            else if constexpr (ACTIVATES && !WINNERS) results[i] = activation(states[i].value);
+            else results[i] = states[i].value;
         });
-    }
-
-    INLINE Lanes<float> maximum() const {
-        using Largest = Extreme<float, true>;
-        Lanes<float> best = box[corner];
-        for_each_other([&](int i, float value, int, bool) { best[i] = Largest{value}.join({best[i]}).value; });
-        return best;
-    }
-
-    // The place of the first maximum or NaN. With one zero and one NaN, as the gradient's box has,
-    // only a new winner changes the bits.
-    INLINE Lanes<int> winners() const {
-        Lanes<float> best = box[corner];
-        Lanes<int> found;
-        unrolled(LANES, [&](int i) { found[i] = 0, best[i] += GRADIENT ? -0.f : 0.f; });
-        for_each_other([&](int i, float value, int place, bool) {
-            const float larger = larger_or_nan(best[i], GRADIENT ? value : value + 0.f);
-            if (__float_as_uint(larger) != __float_as_uint(best[i])) found[i] = place;
-            best[i] = larger;
-        });
-        return found;
-    }
-
-    // A scaled sum serves where the plain one overflows: `WideSum` would need float64.
-    INLINE Lanes<float> mean() const {
-        constexpr float DOWN = 1.f / 16;
-        Lanes<float> sums = box[corner], scaled;
-        unrolled(LANES, [&](int i) { scaled[i] = sums[i] * DOWN; });
-        for_each_other([&](int i, float value, int, bool is_new) {
-            if (is_new) sums[i] += value, scaled[i] = mul_add(value, DOWN, scaled[i]);
-        });
-        unrolled(LANES, [&](int i) {
-            sums[i] = share(is_finite(sums[i]) ? sums[i] : scaled[i]) * (is_finite(sums[i]) ? 1 : 1 / DOWN);
-        });
-        return sums;
-    }
-
-    // total / the number of elements, by a Newton step. A true division is a call, which takes many registers.
-    INLINE float share(float total) const {
-        const float count = height * width, inverse = quick_reciprocal(count), rough = total * inverse;
-        return is_finite(total) ? fmaf(fmaf(-rough, count, total), inverse, rough) : total;
-    }
-};
-
-// All of a thread's loads are in flight before it stores the first. Beyond the last row, that one stands in.
-INLINE void read_box(Lanes<float>* box, const Array<ELEMENT>& x, const void* bias, const Tile& tile) {
-    const Grid& grid = tile.p.box;
-    const Range rows = tile.rows.box, columns = tile.columns.box;
-    const Walk walk(tile, grid, rows, columns);
-    if (!walk.is_busy) return;
-    const int step = grid.step.value;
-    Lanes<float> values[PASSES];
-    unrolled(PASSES, [&](int n) { values[n] = walk.load(x, lesser(walk.row + n * step, rows.end - 1)); });
-    unrolled(ACTIVATES ? LANES : 0, [&](int i) {
-        const float own = tile.p.activation.bias_at<float>(bias, ADJACENT ? walk.starts[0] + i : walk.starts[i]);
-        unrolled(PASSES, [&](int n) { values[n][i] += own; });
-    });
-    unrolled(PASSES, [&](int n) {
-        // Winners are found after the activation, which makes ties.
-        if (ACTIVATES && WINNERS) unrolled(LANES, [&](int i) { values[n][i] = tile.p.activation(values[n][i]); });
-        if (GRADIENT) unrolled(LANES, [&](int i) { values[n][i] += 0.f; });  // leaves one zero and one NaN
-        box[walk.slot(grid, walk.row - rows.start, walk.column - columns.start) + n * step * grid.pitch] = values[n];
+        pooled.store(out, offset, same_bits<Pack<Value, PACK>>(&results));
+        if constexpr (WINNERS) pooled.store(winners, offset, places_of(states));
+        offset += Index(pooled.row_size);
     });
 }
 
-// Calls body(cell, walk) for this thread's cells.
-template <class Body> INLINE void for_each_cell(const Lanes<float>* box, const Tile& tile, Body body) {
-    const Parameters& p = tile.p;
-    const Side &rows = tile.rows, &columns = tile.columns;
-    Walk walk(tile, p.cells, rows.cells, columns.cells);
-    if (!walk.is_busy) return;
-    const int left = columns.start(walk.column) - columns.box.start, width = columns.width(walk.column);
+// Copies the elements from `start` to `end` in each lane, with many loads in flight.
+INLINE void stage(Lanes<ELEMENT>* box, Array<ELEMENT> x, const Shape& shape, Index start, Index end) {
+    constexpr int PASSES = PACK > 4 ? 3 : 4;
+    const int size = end - start;
 #pragma unroll 1
-    for (; walk.row < rows.cells.end; walk.row += int(p.cells.step.value)) {
-        const int corner = walk.slot(p.box, rows.start(walk.row) - rows.box.start, left);
-        body(Cell{box, corner, rows.width(walk.row), width, p.box.pitch, walk.column_step}, walk);
-    }
-}
-
-// Each position adds what its cells give it, in their index order.
-INLINE void gather(const Array<ELEMENT>& dx, const Tile& tile, const Lanes<float>* terms, const Winners* winners) {
-    const Parameters& p = tile.p;
-    const Side &rows = tile.rows, &columns = tile.columns;
-    Walk walk(tile, p.owned, rows.owned, columns.owned);
-    if (!walk.is_busy) return;
-    const int column = columns.last_holding(walk.column) - columns.cells.start;
-    const bool has_left = columns.first_holding(walk.column) != columns.last_holding(walk.column);
-    const int left_width = columns.width(columns.first_holding(walk.column));
-    const int own_width = columns.width(columns.last_holding(walk.column));
-    const int own_column = walk.column - columns.start(columns.last_holding(walk.column));
-#pragma unroll 1
-    for (; walk.row < rows.owned.end; walk.row += int(p.owned.step.value)) {
-        const bool has_upper = rows.first_holding(walk.row) != rows.last_holding(walk.row);
-        const int upper_row = walk.row - rows.start(rows.first_holding(walk.row)), own_row = has_upper ? 0 : upper_row;
-        const int last = walk.slot(p.cells, rows.last_holding(walk.row) - rows.cells.start, column);
-        Pack<float, LANES> totals{};
-        unrolled(4, [&](int n) {
-            const bool is_upper = n < 2, is_left = n % 2 == 0;
-            const bool exists = (!is_upper || has_upper) && (!is_left || has_left);
-            const int cell = last - (is_upper && has_upper) * p.cells.pitch - (is_left && has_left) * walk.column_step;
-            const Lanes<float> term = terms[cell];
-            const Winners chosen = AVERAGE ? Winners{} : winners[cell];
-            const int row = is_upper ? upper_row : own_row;
-            const int place = is_left ? (row + 1) * left_width - 1 : row * own_width + own_column;
-            const unsigned wanted = exists ? Winners::pair(place, place) : ~0u;
-            unrolled(LANES, [&](int i) {
-                if (AVERAGE ? exists : chosen.is(i, wanted)) totals[i] += term[i];
+    for (int n = threadIdx.x; n < size; n += PASSES * THREADS) {
+        Lanes<ELEMENT> values[PASSES];
+        const auto in_each_pass = [&](auto body) {
+            unrolled(PASSES, [&](int k) {
+                if (n + k * THREADS < size) body(k);
             });
+        };
+        shape.for_each_lane(start + n, [&](int i, Index at) {
+            in_each_pass([&](int k) { values[k][i] = x.get<ELEMENT>(at + k * THREADS); });
         });
-        walk.store(dx, totals);
+        in_each_pass([&](int k) { box[n + k * THREADS] = values[k]; });
+    }
+    __syncthreads();
+}
+
+KERNEL small_pool(const void* x_data, const void* bias, void* out_data, void* winners_data, const int* tables,
+                  BY_VALUE Parameters p) {
+    ARRAY(x);
+    ARRAY(out);
+    const Strips& strips = p.strips;
+    const Index start = strips.block_start(blockIdx.x), end = strips.block_start(blockIdx.x + 1);
+    const auto box = (Lanes<ELEMENT>*)dynamic_shared_memory();
+    Index origin = 0;
+    if (STAGED) {  // a block then has whole strips
+        const Site first(strips, strips.pooled, start), next(strips, strips.pooled, end);
+        const Cells rows{strips.rows, tables};
+        origin = first.offset(strips.full, rows.start(first.first_cell), 0);
+        const int end_row = next.first_cell ? rows.start(next.first_cell) + OVERLAP : 0;
+        stage(box, x, strips.full, origin, next.offset(strips.full, end_row, 0));
+    }
+    const auto read = [&](Index offset) {
+        return convert_pack<Value>(STAGED ? Lanes<ELEMENT>(box[int(offset - origin)]) : strips.full.load(x, offset));
+    };
+#pragma unroll 1
+    for (Index first = start; first + int(threadIdx.x) < end; first += THREADS) {
+        const Site site(strips, strips.pooled, first + int(threadIdx.x));
+        pool(site, tables, read, p.activation, bias, out, {winners_data, p.winners});
+        if (!STAGED) return;
+    }
+}
+#else
+// What the cells of a block give: a column for each thread, from the cell above its strip if they overlap.
+struct Held {
+    Lanes<ELEMENT> terms[MOST_STRIP_CELLS][THREADS + 1];  // the last column is zero, and stands for no cell
+    Lanes<u8> winners[MOST_STRIP_CELLS][AVERAGE ? 1 : THREADS + 1];
+};
+
+INLINE int first_held(const Site& site) { return greater(site.first_cell - OVERLAP, 0); }
+
+// Each position of a site adds what its cells give it, in their index order. Those of column 0 are held at `origin`.
+INLINE void gather(Array<ELEMENT> dx, const Site& site, const int* tables, const Held& held, int origin) {
+    constexpr int SIDES = 1 + OVERLAP;  // the cell to the left, if it overlaps here, and the position's own
+    const Strips& strips = site.strips;
+    const Cells rows{strips.rows, tables}, columns{strips.columns, tables};
+    int slots[SIDES], widths[SIDES], places[SIDES];
+    unrolled(SIDES, [&](int n) {
+        const int cell = n < OVERLAP ? columns.first_holding(site.column) : columns.last_holding(site.column);
+        slots[n] = origin + cell * int(strips.depth.value);
+        widths[n] = columns.width(cell), places[n] = site.column - columns.start(cell);
+    });
+    if (OVERLAP && slots[0] == slots[OVERLAP]) slots[0] = THREADS;
+
+    Lanes<float> totals{};
+    int row = rows.start(site.first_cell), top = rows.start(first_held(site));
+#pragma unroll 1
+    for (int cell = first_held(site), k = 0; cell < site.end_cell; cell++, k++) {
+        const int next = rows.start(cell + 1);
+        Pack<float, PACK> terms[SIDES];
+        unsigned winners[SIDES][PACK / 4];  // four in a word, where one instruction tests each
+        unrolled(SIDES, [&](int n) {
+            terms[n] = convert_pack<float>(Lanes<ELEMENT>(held.terms[k][slots[n]]));
+            if (AVERAGE) unrolled(PACK, [&](int i) { terms[n][i] *= inverse_of(rows.width(cell) * widths[n]); });
+            else memcpy(winners[n], &held.winners[k][slots[n]], PACK);
+        });
+        const auto add_terms = [&](int n) {
+            const unsigned place = ((row - top) * widths[n] + places[n]) * 0x01010101u;
+            unrolled(PACK, [&](int i) {
+                if (AVERAGE || !((winners[n][i / 4] ^ place) & 0xffu << i % 4 * 8)) totals[i] += terms[n][i];
+            });
+        };
+#pragma unroll 1
+        for (; row < next; row++, totals = {}) {
+            unrolled(SIDES, add_terms);
+            strips.full.store(dx, site.offset(strips.full, row, site.column), totals);
+        }
+        if (OVERLAP && cell + 1 < site.end_cell) unrolled(SIDES, add_terms);  // to the next cell's first row
+        top = next;
     }
 }
 
-// With ACTIVATES, the bias stands in the gradient's place.
-KERNEL small_pool(const void* x_data, const void* grad_data, void* out_data, void* winners_data, const int* tables,
-                  BY_VALUE Parameters p) {
+// A block first holds some columns of cells, with the one to their left if they overlap. Then its threads take the
+// columns of positions that those cover.
+KERNEL small_pool(const void* x_data, const void* grad_data, void* out_data, const void* winners_data,
+                  const int* tables, BY_VALUE Parameters p) {
     ARRAY(x);
     ARRAY(grad);
     ARRAY(out);
-    const Array<u8> places{winners_data, p.winners};
-    constexpr bool READS_X = !(GRADIENT && (AVERAGE || WINNERS));
-    const Tile tile(p, tables);
-    const auto box = (Lanes<float>*)dynamic_shared_memory(), terms = box + (READS_X ? PASSES * THREADS : 0);
-    const auto winners = (Winners*)(terms + int(p.sheets) * p.cells.sheet_size);
-    if (READS_X) read_box(box, x, grad_data, tile), __syncthreads();
+    const Array<u8> winners{winners_data, p.winners};
+    __shared__ Held held;
+    const Strips& strips = p.strips;
+    const Index start = strips.block_start(blockIdx.x), end = strips.block_start(blockIdx.x + 1);
+    const Index depth = strips.depth.value, origin = start - OVERLAP * depth;
+    if (OVERLAP && threadIdx.x < MOST_STRIP_CELLS) held.terms[threadIdx.x][THREADS] = {};
+    if (const Index number = origin + int(threadIdx.x); 0 <= number && number < end) {
+        const Site site(strips, strips.pooled, number);
+        const int first = first_held(site);
+        // The loads of several rows are in flight at once. Beyond the last row, that one stands in.
+        constexpr int PASSES = MOST_STRIP_CELLS / (ADJACENT ? 1 : 2);
+#pragma unroll 1
+        for (int k = 0; first + k < site.end_cell; k += PASSES)
+            unrolled(PASSES, [&](int n) {
+                const Index offset = site.offset(strips.pooled, lesser(first + k + n, site.end_cell - 1), site.column);
+                held.terms[k + n][threadIdx.x] = strips.pooled.load(grad, offset);
+                if (WINNERS) held.winners[k + n][threadIdx.x] = strips.pooled.load(winners, offset);
+            });
+#if !AVERAGE && !WINNERS
+        const auto read = [&](Index offset) { return convert_pack<Value>(strips.full.load(x, offset)); };
+        const auto keep = [&](int cell, States all, int) { held.winners[cell - first][threadIdx.x] = places_of(all); };
+        fold(site, tables, first, read, keep);
+#endif
+    }
+    __syncthreads();
 
-    for_each_cell(box, tile, [&](const Cell& cell, const Walk& walk) {
-        if (!GRADIENT) {
-            Lanes<float> results = AVERAGE ? cell.mean() : cell.maximum();
-            if (WINNERS) walk.store(places, cell.winners());
-            else if (ACTIVATES) unrolled(LANES, [&](int i) { results[i] = p.activation(results[i]); });
-            return walk.store(out, results);
-        }
-        const int slot = walk.slot(p.cells, walk.row - tile.rows.cells.start, walk.column - tile.columns.cells.start);
-        Lanes<float> term = walk.load(grad, walk.row);
-        if (AVERAGE) unrolled(LANES, [&](int i) { term[i] = cell.share(term[i]); });
-        else winners[slot] = Winners::of(WINNERS ? walk.load<int>(places, walk.row) : cell.winners());
-        terms[slot] = term;
-    });
-    if (GRADIENT) __syncthreads(), gather(out, tile, terms, winners);
+    const auto first_position = [&](Index cell_number) {
+        const Site site(strips, strips.pooled, cell_number);
+        return (site.band * strips.columns.length + Cells{strips.columns, tables}.start(site.column)) * depth;
+    };
+    const Index end_position = first_position(end);
+#pragma unroll 1
+    for (Index number = first_position(start) + int(threadIdx.x); number < end_position; number += THREADS) {
+        const Site site(strips, strips.full, number);
+        gather(out, site, tables, held, site.band * strips.columns.cells * depth + site.depth - origin);
+    }
 }
+#endif
