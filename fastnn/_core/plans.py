@@ -167,7 +167,7 @@ class ReducePlan(Plan):
     formula: str
     words: int
     finds_place: bool
-    gpu_lanes: int
+    gpu_load_bytes: int
     value_type: Element  # the type of the values that the formula takes
     axes: tuple[ReduceAxis, ...]  # kept and reduced in turn
     last_length: int  # of x's innermost axis, at whose ends a view may have gaps
@@ -186,6 +186,11 @@ class ReducePlan(Plan):
     @property
     def outputs(self) -> int:
         return math.prod(axis.length for axis in self.axes if not axis.place_step)
+
+    @property
+    def items(self) -> int:
+        """Of each output. Unlike `count`, it takes the parts of complex numbers for items if they are."""
+        return math.prod(axis.length for axis in self.axes if axis.place_step)
 
     @property
     def ends_reduced(self) -> bool:

@@ -1,4 +1,4 @@
-"""Launching the reduce engine: cuda/reduce.cu, and cuda/join_states.cu."""
+"""Launching the reduce engine: cuda/reduce.cu or cuda/short_runs.cu, and cuda/join_states.cu."""
 
 import bisect
 import itertools
@@ -8,106 +8,131 @@ import operator
 from fastnn._core.backend import Array, Kernel
 from fastnn._core.dtypes import Element
 from fastnn._core.plans import ReducePlan
-from fastnn._gpu.arguments import NARROW_LIMIT, Axis, Operand, axes, divisor, merged, storage_of
-from fastnn._gpu.declarations import Fields, constant
-from fastnn._gpu.driver import THREADS, Driver, ceil_div, power_of_two
-from fastnn._gpu.variants import WORK_TYPES, Storage, variant
+from fastnn._gpu.arguments import NARROW_LIMIT, Axis, Operand, axes, divisor, merged
+from fastnn._gpu.declarations import Fields, Variant, constant
+from fastnn._gpu.driver import THREADS, Driver, blocks_for, ceil_div, power_of_two
+from fastnn._gpu.slots import MOST_TURNS, Slots, is_tiny, share
+from fastnn._gpu.variants import ELEMENT_TYPES, PACK_BYTES, Storage, variant
 
-_GROUP = constant("reduce.cu", "GROUP")
-_LONGEST_SHORT_RUN = 128
-# These decide the order of additions, so none may depend on the GPU.
-_ENOUGH_THREADS = 1 << 18  # to fill the largest GPU
-_FEWEST_ITEMS, _MOST_ITEMS = 16, 128  # of a member, in a slice; more would add up too much rounding error
-_SCRATCH_BYTES = 8 << 20  # for slices that only serve to fill the GPU
+Operands = tuple[Operand, ...]
+
+_MOST_AXES = constant("loads.cuh", "MOST_AXES")
+_LONGEST_SHORT_RUN, _TILE_BYTES = 128, 16 << 10
+_WORD_FOR_EACH_WARP = THREADS // 32 * 8  # bytes of shared memory
 
 
 def prepare(driver: Driver, plan: ReducePlan, *operands: Operand) -> Kernel:
     """The kernels take a mask and two results. Another array stands for one that a call lacks."""
     mask, first_result = 1 if plan.has_mask else 0, -plan.results
-    outs = operands[first_result:]
     if plan.joins_states:
-        join = _join(driver, plan, outs, plan.count)
+        join = _join(driver, plan, operands, plan.count)
         return lambda *arrays: join(arrays[0], arrays[first_result], arrays[-1])
-    fold, slices = _fold(driver, plan, operands)
+    is_short = plan.ends_reduced and len(plan.axes) <= 2 and plan.items <= _LONGEST_SHORT_RUN
+    takes_tiles = is_short and not plan.has_mask and not is_tiny(plan)
+    fold, slices = (_short_runs(driver, plan, operands), 1) if takes_tiles else _fold(driver, plan, operands)
     if slices == 1:
         return lambda *arrays: fold(arrays[0], arrays[mask], arrays[first_result], arrays[-1])
-    join, states_bytes = _join(driver, plan, outs, slices), slices * plan.words * plan.outputs * 8
+    join, parts_bytes = _join(driver, plan, operands, slices), slices * plan.words * plan.outputs * 8
 
     def run(*arrays: Array) -> None:
-        states = driver.scratch(states_bytes)
-        fold(arrays[0], arrays[mask], states, states)
-        join(states, arrays[first_result], arrays[-1])
+        parts = driver.scratch(parts_bytes)
+        fold(arrays[0], arrays[mask], parts, parts)
+        join(parts, arrays[first_result], arrays[-1])
 
     return run
 
 
-def _fold(driver: Driver, plan: ReducePlan, operands: tuple[Operand, ...]) -> tuple[Kernel, int]:
+def _fold(driver: Driver, plan: ReducePlan, operands: Operands) -> tuple[Kernel, int]:
     """The launch, and its number of slices."""
-    x, outputs = operands[0], plan.outputs
-    last_place = sum((length - 1) * step for length, step in plan.axes)
-    is_narrow = last_place < NARROW_LIMIT and all(operand.is_narrow for operand in operands)
-    storage = Storage(storage_of(x).element, is_narrow=is_narrow)
-    widest = 1 if storage.element is None else min(storage.pack, plan.gpu_lanes)
-    options = {"MOST_LANES": widest, "GAPS": plan.skipna or plan.has_mask, "PLACES": plan.finds_place}
-    build = variant("reduce.cu", storage, **_formula(plan, plan.value_type), **options)
+    inputs = operands[: -plan.results]
+    slots, most_lanes, slice_items = share(plan)
+    slices, tiles = ceil_div(plan.items, slice_items), ceil_div(plan.outputs, slots.tasks)
+    joiners = min(max(THREADS // power_of_two(slots.tasks), 1), power_of_two(slots.team))
 
-    items = x.size // outputs
-    is_short = plan.ends_reduced and len(plan.axes) <= 2 and items <= _LONGEST_SHORT_RUN and not plan.has_mask
-    kept, reduced = (merged([]), merged(x.axes)) if is_short else _kept_and_reduced(plan, x)
-    mask_kept, mask_reduced = map(axes, _kept_and_reduced(plan, operands[1])) if plan.has_mask else (None, None)
-    places = merged((length, step) for length, step in plan.axes if step) if plan.finds_place else None
-    lanes = 1 if plan.has_mask else _lanes(plan, x, kept, reduced, places, widest)
-    if is_short:
-        name, team, slice_items = "short_runs", power_of_two(ceil_div(items, 2 * _FEWEST_ITEMS)), items
-        tile = THREADS * _GROUP * max(lanes, 2)
-        element_bytes = x.type.size if storage.element else max(plan.value_type.size, 8)
-        block_tasks, shared_bytes = tile // items // 4 * 4, tile * 33 // 32 * element_bytes
-    else:
-        name = "runs" if plan.ends_reduced else "columns"
-        team = _team(plan, items)
-        slice_items = _slice_items(plan, outputs, items, team)
-        block_tasks, shared_bytes = THREADS // team * lanes, THREADS * 8 * plan.words
-    slices = ceil_div(items, slice_items)
+    is_scattered = plan.finds_place and len(_places(plan)) > 1
+    lanes = 1 if is_scattered else min(_lanes(plan, one, slots, most_lanes) for one in inputs)
+    split = [_kept_and_reduced(plan, one) for one in inputs]
+    layouts = [{"kept": axes(kept), "reduced": axes(reduced)} for kept, reduced in split]
+    shape = {"rows": divisor(slots.rows), "columns": divisor(slots.columns), "run": divisor(slots.run)}
     fields = {
-        "destination": _destination(plan, operands[-plan.results :], plan.returns_states or slices > 1),
-        "type": x.type,
-        "skipna": plan.skipna,
-        "has_mask": plan.has_mask,
-        "tasks": outputs * slices,
-        "items": items,
+        "destination": _destination(plan, operands, slices, joiners),
+        "items": plan.items,
         "slice_items": slice_items,
-        "first_place": plan.first_place,
-        "counts": [slice_items, items - (slices - 1) * slice_items],
-        "team": divisor(team),
-        "block_tasks": divisor(block_tasks),
-        "kept": axes(kept),
-        "reduced": axes(reduced),
-        "mask_kept": mask_kept,
-        "mask_reduced": mask_reduced,
-        "places": places and axes(places),
+        "tiles": divisor(tiles),
+        "slots": {"tasks": slots.tasks, "team": slots.team, **shape},
+        "x": layouts[0],
+        "mask": layouts[1] if plan.has_mask else None,
+        "places": axes(_places(plan)) if is_scattered else None,
     }
-    name = f"wide_{name}" if lanes > 1 else name
-    blocks = ceil_div(outputs * slices, block_tasks)
-    return driver.bind(build, name, blocks, fields, shared_bytes), slices
+    macros = _reading(plan, lanes, max(len(reduced) for _, reduced in split), is_scattered)
+    macros |= {"MOST_LANES": most_lanes, "LONG_GROUPS": slice_items > slots.team * MOST_TURNS}
+    build = _build("reduce.cu", plan, operands, slices, **macros)
+    return driver.bind(build, "reduce", tiles * slices, fields, _WORD_FOR_EACH_WARP * plan.words), slices
 
 
-def _join(driver: Driver, plan: ReducePlan, outs: tuple[Operand, ...], slices: int) -> Kernel:
-    value_type = {Element.FLOAT32: Element.FLOAT64, Element.INT32: Element.INT64}.get(plan.value_type, plan.value_type)
-    team = min(THREADS // min(plan.outputs, 8), ceil_div(slices, _GROUP))
-    fields = {"destination": _destination(plan, outs, plan.returns_states), "slices": slices, "team": team}
-    fields["block_outputs"] = divisor(THREADS // team)
-    build = variant("join_states.cu", Storage(), **_formula(plan, value_type))
-    blocks = ceil_div(plan.outputs, THREADS // team)
-    return driver.bind(build, "join_states", blocks, fields, THREADS * 8 * plan.words)
+def _short_runs(driver: Driver, plan: ReducePlan, operands: Operands) -> Kernel:
+    x, width, size = operands[0], plan.items, plan.types[0].size
+    pack, own_axes = PACK_BYTES // size, merged(x.axes)
+    (length, stride), *others = own_axes
+    lanes = _aligned_lanes(x, math.gcd(pack, length), others) if stride == 1 else 1
+    runs, joiners = _TILE_BYTES // (width * PACK_BYTES) * pack, power_of_two(ceil_div(width, min(128 // size, 56)))
+    # Odd pieces, and an odd number of packs for each run, meet different banks.
+    piece, gap = ceil_div(width, joiners) | 1, 0 if width % (2 * pack) else pack
+    fields = {"block_runs": runs, "piece": piece, "gap": gap, "width": divisor(width), "axes": axes(own_axes)}
+    fields["destination"] = _destination(plan, operands, 1, joiners)
+    build = _build("short_runs.cu", plan, operands, 1, **_reading(plan, lanes, len(own_axes)))
+    return driver.bind(build, "short_runs", ceil_div(plan.outputs, runs), fields, runs * (width + gap) * size)
 
 
-def _formula(plan: ReducePlan, value_type: Element) -> dict[str, str | int]:
-    return {"REDUCTION": plan.formula, "VALUE": WORK_TYPES[value_type], "WORDS": plan.words, "RESULTS": plan.results}
+def _join(driver: Driver, plan: ReducePlan, operands: Operands, slices: int) -> Kernel:
+    joiners = min(power_of_two(ceil_div(slices, 8)), THREADS)
+    fields = {"destination": _destination(plan, operands, 1, joiners), "slices": slices}
+    build = _build("join_states.cu", plan, operands, 1, OF_SLICES=not plan.joins_states)
+    blocks = blocks_for(plan.outputs * joiners)
+    return driver.bind(build, "join_states", blocks, fields, _WORD_FOR_EACH_WARP * plan.words)
 
 
-def _destination(plan: ReducePlan, outs: tuple[Operand, ...], returns_states: bool) -> Fields:
-    formats, options = [out.format for out in outs], plan.options._asdict()
-    return {"out": formats, "options": options, "returns_states": returns_states, "outputs": divisor(plan.outputs)}
+def _destination(plan: ReducePlan, operands: Operands, slices: int, joiners: int) -> Fields:
+    (_, step), *others = _places(plan)
+    return {
+        "out": [out.format for out in operands[-plan.results :]],
+        "options": plan.options._asdict(),
+        "is_sliced": slices > 1,
+        "returns_states": plan.returns_states,
+        "outputs": plan.outputs,
+        "count": plan.count,
+        "first_place": plan.first_place,
+        "place_step": 1 if others else step,
+        "joiners": divisor(joiners),
+    }
+
+
+def _reading(plan: ReducePlan, lanes: int, rank: int, is_scattered: bool = False) -> dict[str, int]:
+    """The macros of loads.cuh and chains.cuh."""
+    is_half = plan.formula in ("SumOf", "MeanOf") and plan.types[0] == plan.types[-1] == Element.FLOAT16
+    loads = {"LANES": lanes, "RANK": rank if rank <= 2 and not is_tiny(plan) else _MOST_AXES, "MASKED": plan.has_mask}
+    return loads | {"SKIPNA": plan.skipna, "SCATTERED_PLACES": is_scattered, "HALF_RESULT": is_half}
+
+
+def _build(file: str, plan: ReducePlan, operands: Operands, slices: int, **macros: int) -> Variant:
+    last_place = sum((length - 1) * step for length, step in plan.axes) * plan.finds_place
+    is_narrow = last_place < NARROW_LIMIT and all(operand.is_narrow for operand in operands)
+    storage = Storage(None if "OF_SLICES" in macros else plan.types[0], is_narrow=is_narrow)
+
+    # Dense results of a usual type have builds of their own, which spares short tasks a third of their work.
+    outs, result, value = operands[-plan.results :], plan.types[-1], plan.value_type
+    is_usual = result in (plan.types[0], Element.FLOAT64, Element.INT64, Element.UINT64, Element.BOOL)
+    is_dense = all(out.type == result and merged(out.axes) == [(out.size, 1)] for out in outs)
+    is_plain = is_usual and is_dense and slices == 1 and not (plan.returns_states or is_tiny(plan))
+    if plan.joins_states:
+        value = {Element.FLOAT32: Element.FLOAT64, Element.INT32: Element.INT64}.get(value, value)
+    types = {"VALUE": ELEMENT_TYPES[value], "RESULT": ELEMENT_TYPES[result if is_plain else None]}
+    sizes = {"WORDS": plan.words, "RESULTS": plan.results, "GAPS": plan.skipna or plan.has_mask}
+    return variant(file, storage, REDUCTION=plan.formula, **types, **sizes, **macros)
+
+
+def _places(plan: ReducePlan) -> list[Axis]:
+    return merged((length, step) for length, step in plan.axes if step)
 
 
 def _kept_and_reduced(plan: ReducePlan, x: Operand) -> tuple[list[Axis], list[Axis]]:
@@ -123,27 +148,21 @@ def _kept_and_reduced(plan: ReducePlan, x: Operand) -> tuple[list[Axis], list[Ax
     return merged(kept), merged(reduced)
 
 
-def _lanes(
-    plan: ReducePlan, x: Operand, kept: list[Axis], reduced: list[Axis], places: list[Axis] | None, widest: int
-) -> int:
-    """The adjacent elements that a thread takes in one load, which must be aligned and within a row."""
-    (length, stride), *others = reduced + kept if plan.ends_reduced else kept + reduced
-    multiples = [length, x.misalignment // x.type.size, *(step for n, step in others if n > 1)]
-    if plan.ends_reduced and places and len(places) > 1:
-        multiples.append(places[0][0])
-    return widest if stride == 1 and math.gcd(*multiples) % widest == 0 else 1
+def _lanes(plan: ReducePlan, x: Operand, slots: Slots, most: int) -> int:
+    """The adjacent slots that one load serves. Their items must be adjacent and aligned, and begin and end together."""
+    kept, reduced = _kept_and_reduced(plan, x)
+    levels = [(slots.run, reduced)] * plan.ends_reduced + [(slots.columns, kept), (slots.rows, reduced)]
+    lanes = inner = 1
+    for count, own_axes in levels:
+        if not own_axes or own_axes[0][1] != inner:
+            break
+        length, _ = own_axes.pop(0)
+        lanes = max(lanes, _aligned_lanes(x, math.gcd(most, inner * count, inner * length), kept + reduced))
+        if count != length:
+            break
+        inner *= length
+    return lanes
 
 
-def _team(plan: ReducePlan, items: int) -> int:
-    """A warp reads adjacent elements, and the rest of the block shares their tasks if there are enough items."""
-    if plan.ends_reduced:
-        warp = min(power_of_two(items), 32)
-        return min(max(power_of_two(ceil_div(items, _MOST_ITEMS // 2)), warp), THREADS)
-    return min(THREADS // min(plan.axes[-1].length, 32), ceil_div(items, _FEWEST_ITEMS))
-
-
-def _slice_items(plan: ReducePlan, outputs: int, items: int, team: int) -> int:
-    affordable = min(items // (team * _FEWEST_ITEMS), _SCRATCH_BYTES // (outputs * plan.words * 8))
-    members = _ENOUGH_THREADS * plan.gpu_lanes
-    slices = max(min(members // (outputs * team), affordable), ceil_div(items, team * _MOST_ITEMS))
-    return ceil_div(items, slices * team * _GROUP) * team * _GROUP
+def _aligned_lanes(x: Operand, most: int, outer_axes: list[Axis]) -> int:
+    return math.gcd(most, x.misalignment // x.type.size, *(stride for length, stride in outer_axes if length > 1))

@@ -23,14 +23,8 @@ OLDEST_CAPABILITY = 70
 PACK_BYTES, _ANY_PACK = constant("elements.cuh", "PACK_BYTES"), constant("elements.cuh", "ANY_PACK")
 
 # The element types that get builds of their own. Calls on any other, or on a mixture, share the build for Any.
-_OWN_BUILDS: dict[Element | None, str] = {
-    Element.UINT8: "u8",
-    Element.BOOL: "Bool",
-    Element.FLOAT16: "Half",
-    Element.BFLOAT16: "BFloat",
-    Element.FLOAT32: "float",
-    Element.FLOAT64: "double",
-}
+# Reductions have one for every type.
+_OWN_BUILDS = (Element.UINT8, Element.BOOL, Element.FLOAT16, Element.BFLOAT16, Element.FLOAT32, Element.FLOAT64)
 NARROW_FLOATS = (Element.FLOAT16, Element.BFLOAT16, Element.FLOAT32)  # which have kernels for small windows and cells
 WORK_TYPES = {
     Element.INT32: "int",
@@ -40,6 +34,18 @@ WORK_TYPES = {
     Element.FLOAT64: "double",
     Element.COMPLEX64: "Complex64",
     Element.COMPLEX128: "Complex128",
+}
+ELEMENT_TYPES: dict[Element | None, str] = {
+    **WORK_TYPES,
+    None: "Any",
+    Element.BOOL: "Bool",
+    Element.INT8: "Int<u8>",
+    Element.INT16: "short",
+    Element.UINT8: "u8",
+    Element.UINT16: "UInt<short>",
+    Element.UINT32: "unsigned",
+    Element.FLOAT16: "Half",
+    Element.BFLOAT16: "BFloat",
 }
 
 
@@ -57,14 +63,14 @@ class Storage(NamedTuple):
 
 
 def variant(file: str, storage: Storage, **macros: str | int) -> Variant:
-    element, index = type_name(storage.element), "int" if storage.is_narrow else "i64"
+    element, index = ELEMENT_TYPES[storage.element], "int" if storage.is_narrow else "i64"
     macros |= {"ELEMENT": element, "STRIDED": storage.is_strided, "INDEX": index}
     values = {name: value if isinstance(value, str) else int(value) for name, value in sorted(macros.items())}
     return Variant(file, tuple(f"-D{name}={value}" for name, value in values.items()))
 
 
 def type_name(element: Element | None) -> str:
-    return _OWN_BUILDS.get(element, "Any")
+    return ELEMENT_TYPES[element if element in _OWN_BUILDS else None]
 
 
 def own_build(*types: Element) -> Element | None:

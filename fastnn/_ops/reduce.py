@@ -127,7 +127,7 @@ class Reduce(Call):
             value_type=_value_type(source, self.reduction.keeps_integers),
             words=self.words,
             finds_place=self.reduction.finds_place,
-            gpu_lanes=self.reduction.gpu_lanes,
+            gpu_load_bytes=self.reduction.gpu_load_bytes,
             axes=_merged(axes, self.reduction.finds_place),
             last_length=axes[-1][0] if axes else 1,
             first_place=sum(corner[axis] * steps[axis] for axis in self.axes),

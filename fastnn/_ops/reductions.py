@@ -22,7 +22,7 @@ class Reduction(NamedTuple):
     for_bools: str | None = None
     takes_scalar_axis: bool = True  # 0 or -1, on an array of no axes
     finds_place: bool = False
-    gpu_lanes: int = 4  # the states that a thread has the registers for
+    gpu_load_bytes: int = 16  # of elements that a thread has the registers to keep a chain for each
 
 
 def _widened(dtype: DType) -> DType:
@@ -42,14 +42,14 @@ def _int64(_: DType) -> DType:
 
 
 _EXTREME = Reduction("", 2, dtypes.native, None, REALS_AND_BOOL, keeps_integers=True)
-_PLACE = _EXTREME._replace(dtype=_int64, finds_place=True, gpu_lanes=2)
-_VARIANCE = Reduction("VarianceOf", 6, _real, math.nan, takes_scalar_axis=False, gpu_lanes=1)
+_PLACE = _EXTREME._replace(dtype=_int64, finds_place=True, gpu_load_bytes=8)
+_VARIANCE = Reduction("VarianceOf", 6, _real, math.nan, takes_scalar_axis=False, gpu_load_bytes=8)
 
 REDUCTIONS = {
     "sum": Reduction("SumOf", 2, _widened, 0, for_integers="wrapping_sum", for_bools="any"),
     "wrapping_sum": Reduction("WrappingSumOf", 1, _widened, 0, keeps_integers=True),
-    "prod": Reduction("ProductOf", 2, _widened, 1, for_integers="wrapping_prod", for_bools="all"),
-    "wrapping_prod": Reduction("WrappingProductOf", 1, _widened, 1, keeps_integers=True),
+    "prod": Reduction("ProductOf", 2, _widened, 1, for_integers="wrapping_prod", for_bools="all", gpu_load_bytes=8),
+    "wrapping_prod": Reduction("WrappingProductOf", 1, _widened, 1, keeps_integers=True, gpu_load_bytes=8),
     "mean": Reduction("MeanOf", 5, dtypes.floating, math.nan, takes_scalar_axis=False),
     "euclidean_norm": Reduction("NormOf", 6, _real, 0, takes_scalar_axis=False),
     "all": Reduction("AllOf", 1, _bool, 1, keeps_integers=True),

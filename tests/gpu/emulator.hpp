@@ -187,6 +187,7 @@ inline unsigned floats_to_halves(float low, float high) {
     return rounded(low) | rounded(high) << 16;
 }
 
+template <class B> int byte_of(unsigned word, int number) { return B(word >> 8 * number); }
 template <class T> T computed_here(T value) { return value; }
 inline float larger_or_nan(float a, float b) { return a > b || a != a ? a : b; }
 

@@ -53,9 +53,12 @@ def every_call(x, other):
         yield fastnn.epilogue_grad, [other, x, *bias], {"axis": 0, "lrn": lrn}
     yield from pool_calls(x, other)
     yield from block_calls(x, other)
-    for name, gaps in itertools.product(REDUCTIONS, [{}, {"where": np.ones(8, bool).view(DeviceArray)}]):
+    for name, gaps in itertools.product(
+        REDUCTIONS, [{}, {"where": np.ones(8, bool).view(DeviceArray)}, {"skipna": True}]
+    ):
         if name[7:] in ("sum", "prod") or x.dtype == other.dtype:
-            yield getattr(fastnn, name), [np.ones((4096, 8), x.dtype).view(DeviceArray), 0], gaps  # in slices
+            for rows, axis in (1 << 14, 1), (1 << 15, 0), (1 << 18, 0):  # short runs, long groups and slices
+                yield getattr(fastnn, name), [np.empty((rows, 8), x.dtype).view(DeviceArray), axis], gaps
             yield getattr(fastnn, name), [x], gaps | (out if name[7:] in ("sum", "prod") else {})
 
 
@@ -125,8 +128,9 @@ def budget(build):
     """The registers of a thread, in the builds for dense arrays of float32 and the half types."""
     macros = dict(macro[2:].split("=") for macro in build.macros)
     is_narrow = macros["INDEX"] == "int" and macros["ELEMENT"] in ("float", "Half", "BFloat")
-    if build.file == "reduce.cu":
-        return 40 if is_narrow and macros["GAPS"] == "0" and macros["REDUCTION"] != "ProductOf" else 255
+    if "REDUCTION" in macros:
+        has_room = macros["ELEMENT"] == "float" and macros["REDUCTION"] not in ("VarianceOf", "StdOf", "MomentsOf")
+        return 40 if is_narrow and (has_room or macros["GAPS"] == "0") and macros.get("LONG_GROUPS") != "1" else 255
     if build.file.startswith("block"):
         is_usual = macros["WHOLE"] == "1" and int(macros["REACH"]) <= 2 and "Any" not in macros.values()
         return 64 if is_narrow and is_usual else 255
@@ -191,16 +195,16 @@ def test_compiles_within_its_registers(run_nvrtc, build, capability):
     assert capability < 90 or max(usage.registers for usage in usages.values()) <= budget(build), usages
 
 
-def test_sums_ask_for_several_wide_loads_before_they_add(run_nvrtc):
-    storage = variants.Storage(Element.FLOAT32, is_narrow=True)
-    formula = {"REDUCTION": "SumOf", "VALUE": "float", "WORDS": 2, "RESULTS": 1}
-    build = variants.variant("reduce.cu", storage, **formula, MOST_LANES=4, GAPS=False, PLACES=False)
-    source = (variants.SOURCES / build.file).read_text("utf-8")
-    ptx = run_nvrtc(source, build.file, variants.options_for(build, "compute_90"))[0].decode()
-    kernels = dict(re.findall(r"\.entry (\w+)\((.*?)(?=\.entry|\Z)", ptx, re.DOTALL))
-    for name in ("runs", "columns", "short_runs"):
-        for prefix, load, count in [("wide_", r"ld\.global\.v4", 4), ("", r"ld\.global\.[fub]32", 8)]:
-            assert len(re.findall(load, kernels[prefix + name].partition("cvt.f64.f32")[0])) == count, prefix + name
+@pytest.mark.parametrize(("shape", "load", "count"), [((99, 4096), "v4", 4), ((99, 4097), "[fub]32", 16)])
+def test_sums_ask_for_several_loads_before_they_add(run_nvrtc, shape, load, count):
+    with recording(checks_limits=False) as launches:
+        fastnn.reduce_sum(np.empty(shape, "f4").view(DeviceArray), 1)
+    build = launches[0].build
+    ptx = run_nvrtc(
+        (variants.SOURCES / build.file).read_text("utf-8"), build.file, variants.options_for(build, "compute_90")
+    )
+    without_branches_or_sums = re.split(r"bra|add\.rn\.f64", ptx[0].decode())
+    assert max(len(re.findall(rf"ld\.global\.{load}", part)) for part in without_branches_or_sums) == count
 
 
 def test_a_cached_binary_holds_all_its_tables(run_nvrtc, tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """Which kernels a call takes, and that they agree whatever the arrays' layout."""
 
+import math
 import weakref
 
 import arrays as ar
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 import test_lrn
 import test_pool
+import test_statistics
 from arrays import assert_same, assert_same_bits, random
 from devices import DEVICES, OnDevice
 from hypothesis import given
@@ -16,8 +18,9 @@ from test_views import VIEWS, in_the_same_order
 
 import fastnn
 from fastnn import _reference as reference
+from fastnn._core.arguments import as_tuple
 from fastnn._devices import BACKENDS
-from fastnn._gpu import arguments, small_pool
+from fastnn._gpu import arguments, slots, small_pool
 from fastnn._ops.execution import CACHE
 from gpu.emulator import DeviceArray
 from gpu.recorder import recording
@@ -44,10 +47,6 @@ def pool(shape, axis, ratio=1.44, dtype="f4"):
     x, regions = blank(shape, dtype), fastnn.fractional_regions(shape, ratio, axis=axis, overlapping=True, rng=0)
     fastnn.fractional_max_pool_grad(fastnn.fractional_max_pool(x, regions), x, regions)
     fastnn.fractional_avg_pool_grad(fastnn.fractional_avg_pool(x, regions), regions)
-
-
-def total(shape, axis, view=()):
-    fastnn.reduce_sum(blank(shape)[view], axis)
 
 
 SMALL_LRN, GENERAL_LRN = ["small_window"] * 2, ["window"] * 2
@@ -79,16 +78,6 @@ SMALL_POOL, GENERAL_POOL = ["small_pool"] * 4, ["pool", "pool", "pool_gradient",
         (pool, [(16, 9, 9, 9), (1, 2, 3)], GENERAL_POOL),
         (pool, [(16, 9, 9, 9), (1, 3)], GENERAL_POOL),
         (pool, [(16, 9, 9, 9), (2, 3), 1.44, "f8"], GENERAL_POOL),
-        (total, [(8000, 5000), 1], ["wide_runs"]),
-        (total, [(8000, 5001), 1], ["runs"]),
-        (total, [(1 << 26,), 0], ["wide_runs", "join_states"]),
-        (total, [(8000, 5000), 0], ["wide_columns", "join_states"]),
-        (total, [(5, 2_000_000), 0], ["wide_columns"]),
-        (total, [(2_000_000, 3), 0], ["columns", "join_states"]),
-        (total, [(2_000_000, 3), 1], ["wide_short_runs"]),
-        (total, [(63, 255, 7, 7), (2, 3)], ["short_runs"]),
-        (total, [(16000, 5000), 1, np.s_[::2, 4:-4]], ["wide_runs"]),
-        (total, [(16000, 5000), 1, np.s_[::2, 1:-3]], ["runs"]),
     ],
     ids=lambda value: getattr(value, "__name__", None) or " ".join(map(str, value)),
 )
@@ -96,6 +85,60 @@ def test_the_kernels_of_a_call(call, given, kernels):
     with recording() as launches:
         call(*given)
     assert [launch.name for launch in launches] == kernels
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis", "dtype", "view", "kernels", "load_bytes"),
+    [
+        ((8000, 5000), 1, "f4", (), "reduce", 16),
+        ((8000, 5001), 1, "f4", (), "reduce", 4),
+        ((8000, 5004), 1, "f2", (), "reduce", 8),
+        ((1 << 26,), 0, "i8", (), "reduce join_states", 16),
+        ((8000, 5000), 0, "i2", (), "reduce join_states", 16),
+        ((5, 2_000_000), 0, "f4", (), "reduce", 16),
+        ((2_000_000, 3), 0, "u1", (), "reduce join_states", 16),
+        ((9000, 1024, 3), 1, "u1", (), "reduce", 16),
+        ((700, 512, 7, 7), (0, 2, 3), "f2", (), "reduce join_states", 16),
+        ((2_000_000, 3), 1, "f4", (), "short_runs", 16),
+        ((63, 255, 7, 7), (2, 3), "f4", (), "short_runs", 4),
+        ((16000, 5000), 1, "f4", np.s_[::2, 4:-4], "reduce", 16),
+        ((16000, 5000), 1, "f4", np.s_[::2, 1:-3], "reduce", 4),
+        ((64, 128, 56, 56), (0, 2, 3), "f4", np.s_[:, :64], "reduce join_states", 16),
+    ],
+    ids=str,
+)
+def test_the_kernels_and_loads_of_a_sum(shape, axis, dtype, view, kernels, load_bytes):
+    x = blank(shape, dtype)[view]
+    with recording() as launches:
+        fastnn.reduce_sum(x, axis)
+    assert [launch.name for launch in launches] == kernels.split()
+    assert f"-DLANES={load_bytes // x.itemsize}" in launches[0].build.macros
+
+
+@pytest.mark.parametrize(("mask_shape", "lanes"), [((180, 256), 4), ((256,), 4), ((180, 1), 1)])
+def test_a_mask_allows_wide_loads_unless_it_is_broadcast_along_them(mask_shape, lanes):
+    with recording() as launches:
+        fastnn.reduce_mean(blank((365, 180, 256)), (1, 2), where=blank(mask_shape, bool))
+    assert f"-DLANES={lanes}" in launches[0].build.macros
+
+
+@pytest.mark.parametrize("name", ["reduce_sum", "reduce_argmax", "reduce_std"])
+@pytest.mark.parametrize("shape", [(1 << 18,), (255_001,), (512, 512), (85_000, 3), (2, 1 << 17), (80, 64, 7, 7)])
+def test_a_reduction_of_a_megabyte_is_one_launch(name, shape):
+    for axis in [None, *range(len(shape)), tuple(range(0, len(shape), 2))]:
+        with recording(checks_limits=False) as launches:
+            getattr(fastnn, name)(blank(shape), axis)
+        assert len(launches) == 1, axis
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("reduce_moments", "u1"), ("reduce_moments", "f2"), ("reduce_mean", "f4")])
+@pytest.mark.parametrize("shape", [(1 << 29, 1), (20_000, 30_000), (600, 1_000_000), (5_000_000, 100)])
+def test_a_reductions_scratch_is_bounded(name, dtype, shape):
+    x, sizes = np.broadcast_to(blank(shape[-1:], dtype), shape), [0]
+    with recording(checks_limits=False):
+        BACKENDS[DeviceArray].driver.scratch = lambda size: sizes.append(size) or blank(1, "u1")
+        getattr(fastnn, name)(x, 0)
+    assert max(sizes) <= (16 << 20) + x.nbytes / 20
 
 
 @pytest.mark.parametrize(
@@ -153,13 +196,64 @@ def shifted(gpu, x):
     return gpu.put(np.concatenate([x.ravel()[:1], x.ravel()]))[1:].reshape(x.shape)
 
 
+@pytest.fixture
+def as_if_large(monkeypatch):
+    """Small arrays take the builds and the slices of large ones."""
+    CACHE.clear()
+    monkeypatch.setattr(slots, "_FEW_ELEMENTS", 0)
+    monkeypatch.setattr(slots, "_SMALL_BYTES", 0)
+    yield
+    CACHE.clear()
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("argmax", "f2"), ("moments", "i1"), ("minmax", "f4")])
+@given(st.data(), st.lists(st.sampled_from([1, 2, 3, 8, 20, 49, 64, 128, 304, 9000]), min_size=1, max_size=3))
+def test_any_arrangement_of_a_blocks_slots(gpu, as_if_large, name, dtype, data, lengths):
+    shape = [min(length, max(100_000 // np.prod(lengths[:i], dtype=int), 1)) for i, length in enumerate(lengths)]
+    x, options = random(shape, dtype), {"axis": data.draw(ar.axes(len(shape)))}
+    options |= {"where": random(shape, bool, 2)} if name == "minmax" else {}
+    test_statistics.check(getattr(OnDevice(gpu), f"reduce_{name}")(x, **options), f"reduce_{name}", x, **options)
+
+
 @given(st.data(), st.lists(st.sampled_from([1, 3, 4, 8, 36, 49, 132, 1000]), min_size=1, max_size=3))
-def test_sums_add_in_one_order_with_any_loads(gpu, data, lengths):
+def test_sums_add_in_one_order_with_any_loads(gpu, as_if_large, data, lengths):
     shape = [min(length, max(200_000 // np.prod(lengths[:i], dtype=int), 1)) for i, length in enumerate(lengths)]
     x, axis = random(shape, data.draw(st.sampled_from(["f4", "f8"]))), data.draw(ar.axes(len(shape)))
     x *= 2.0 ** np.random.default_rng(0).integers(-30, 30, shape)  # so that even float64 must round
     results = (fastnn.reduce_sum(array, axis, keepdims=True, dtype="f8") for array in (gpu.put(x), shifted(gpu, x)))
     assert_same_bits(*map(gpu.get, results))
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize(("name", "dtype"), [("sum", "f2"), ("mean", "f4"), ("moments", "f4"), ("prod", "f4")])
+@pytest.mark.parametrize(("shape", "axis"), [((90_000, 3), 0), ((130, 44, 49), (0, 2)), ((1 << 18,), 0)])
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_loads_that_serve_several_tasks_change_no_bits(gpu, name, dtype, shape, axis, is_masked):
+    x = random(shape, dtype) * (2.0 ** np.random.default_rng(0).integers(-9, 3, shape)).astype(dtype)
+    x, options = 1 + x / 99 if name == "prod" else x, {} if dtype == "f2" else {"dtype": "f8"}
+    options |= {"where": gpu.put(random(shape, bool, 1))} if is_masked else {}
+    results = (getattr(fastnn, f"reduce_{name}")(array, axis, **options) for array in (gpu.put(x), shifted(gpu, x)))
+    for wide, narrow in zip(*map(as_tuple, results), strict=True):
+        assert_same_bits(gpu.get(wide), gpu.get(narrow))
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("dtype", ["u1", "i1", "u2", "i2"])
+def test_the_longest_chains_of_small_integers_do_not_overflow(gpu, dtype):
+    limits, nn = np.iinfo(dtype), OnDevice(gpu)
+    x = np.full((1 << 20) // limits.dtype.itemsize, limits.min or limits.max, dtype)
+    x[::5] = 1
+    count, total, squares = x.size, int(x.sum(dtype="i8")), int((x.astype("i8") ** 2).sum())
+    assert nn.reduce_sum(x) == total
+    assert nn.reduce_moments(x) == pytest.approx((total / count, (count * squares - total**2) / count**2), rel=1e-15)
+
+
+@pytest.mark.parametrize("size", [1 << 16, 1 << 17, 1 << 18])
+def test_a_member_does_not_add_many_small_terms_to_a_large_one(gpu, size):
+    for group in 1, 4, 16:  # so many of the small terms vanish beside a large one
+        x = np.full(size, 0.999 * 2.0**-53 / group)
+        x[:512] = 1
+        assert abs(OnDevice(gpu).reduce_sum(x) - math.fsum(x)) <= 32 * ar.eps("f8") * 512
 
 
 @pytest.mark.parametrize("name", OPERATIONS)

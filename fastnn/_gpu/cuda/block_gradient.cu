@@ -119,6 +119,6 @@ KERNEL add_up(const double* table, void* out, BY_VALUE Totals p) {
     auto total = Compensated<double>::identity();
 #pragma unroll 8
     for (int column = threadIdx.x; column < p.pitch; column += THREADS) total = total.join(total.of(row[column]));
-    total = join_in_block(total, threadIdx.x, THREADS, 1);
+    total = join_in_block(total, THREADS);
     if (threadIdx.x == 0) Array<ELEMENT, true>{out, p.out}.set(blockIdx.x, total.result());
 }

@@ -48,7 +48,7 @@ struct StridedAxis {
     i64 stride;
 };
 
-// Up to MOST axes, innermost first.
+// Up to MOST axes, innermost first. If MOST is 1 or 2 there are exactly so many, which needs no loop.
 template <int MOST> struct Axes {
     i64 rank;
     StridedAxis axis[MOST];
@@ -57,7 +57,7 @@ template <int MOST> struct Axes {
     template <int N> INLINE Pack<Index, N> offsets(Index first, Index step) const {
         Pack<Index, N> rest, total{};
         unrolled(N, [&](int i) { rest[i] = first + i * step; });
-        const int outermost = int(rank) - 1;
+        const int outermost = (MOST <= 2 ? MOST : int(rank)) - 1;
 #pragma unroll 1
         for (int a = 0; a < outermost; a++)
             unrolled(N, [&](int i) { total[i] += axis[a].length.peel(rest[i]) * Index(axis[a].stride); });

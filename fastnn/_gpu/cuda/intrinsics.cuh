@@ -55,6 +55,15 @@ ON_PAIRS(pairs_at_most, "set.le.u32")
 ON_PAIRS(pairs_unequal, "set.neu.u32")
 ON_PAIRS(pairs_larger_or_nan, "max.NaN")
 
+// One byte of a word, as a B, in one instruction: the compiler would take two.
+template <class B> __device__ inline int byte_of(unsigned word, int number) {
+    int value;
+    asm("prmt.b32 %0, %1, 0, %2;"
+        : "=r"(value)
+        : "r"(word), "r"(B(-1) < 0 ? 0x8880 + 0x1111 * number : 0x4440 + number));
+    return value;
+}
+
 // Keeps the compiler from putting a value off until its use, which would hold all its inputs in registers.
 __device__ inline int computed_here(int value) {
     asm volatile("" : "+r"(value));

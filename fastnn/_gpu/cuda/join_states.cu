@@ -1,23 +1,37 @@
-// Joins the states that the slices of reduce.cu, or Dask's chunks, have handed on. A team takes one output's.
+// Joins what was handed on: with OF_SLICES by the slices of reduce.cu, and else the states of Dask's chunks.
 #include "results.cuh"
 
-constexpr int RESIDENT_BLOCKS = 1;
+using Part = Either<OF_SLICES, Running, State>;
+using Joined = Either<OF_SLICES, Formula::Total, State>;
+
+constexpr int RESIDENT_BLOCKS = sizeof(VALUE) == 4 ? 6 : 1;
+constexpr int PITCH = OF_SLICES ? FIELDS<Part> : WORDS, IN_FLIGHT = greater(8 / PITCH, 1);
 
 struct Parameters {
     Destination destination;
-    i64 slices, team;
-    Divisor block_outputs;
+    int slices;
 };
 
-KERNEL join_states(const State::Lane* words, void* out, void* second, BY_VALUE Parameters p) {
-    int member = threadIdx.x;
-    const i64 outputs = p.destination.outputs.value;
-    const i64 output = blockIdx.x * p.block_outputs.value + p.block_outputs.peel(member);
-    const i64 slices = output < outputs && member < p.team ? p.slices : 0;
-    State state = State::identity();
-#pragma unroll 4
-    for (i64 slice = member; slice < slices; slice += p.team)
-        state = state.join(from_fields<State>([&](int f) { return words[(slice * WORDS + f) * outputs + output]; }));
-    state = join_in_block(state, member, p.team, p.block_outputs.value);
-    if (member == 0 && output < outputs) p.destination.store<1>(out, second, 0, output, {state});
+template <class A> INLINE Joined joinable(const A& part, double count, const Parameters& p) {
+    if constexpr (OF_SLICES) return p.destination.total_of(part, count);
+    else return part;
+}
+
+KERNEL join_states(const Widest<Part::Lane>* words, void* out, void* second, BY_VALUE Parameters p) {
+    Index output = thread_number();
+    const int joiners = p.destination.joiners.value, joiner = p.destination.joiners.peel(output);
+    const int slices = output < p.destination.outputs ? p.slices : 0;
+    Joined joined = joinable(Part::identity(), joiner ? 0 : p.destination.count, p);
+#pragma unroll 1
+    for (int first = joiner; first < slices; first += IN_FLIGHT * joiners) {
+        Pack<Part, IN_FLIGHT> parts;
+        unrolled(IN_FLIGHT, [&](int k) {
+            const i64 slice = first + k * joiners;
+            const auto field = [&](int f) { return words[(slice * PITCH + f) * p.destination.outputs + output]; };
+            parts[k] = slice < slices ? from_fields<Part>(field) : Part::identity();
+        });
+        unrolled(IN_FLIGHT, [&](int k) { joined = joined.join(joinable(parts[k], 0, p)); });
+    }
+    joined = join_in_block(joined, joiners);
+    if (joiner == 0 && slices) p.destination.store({out, second}, output, widened<State>(joined));
 }

@@ -16,25 +16,23 @@ template <class T> INLINE T of_lane_before(T value) {
 
 // Of `team` adjacent lanes of a warp, in the first of them. All 32 lanes must call this.
 template <class A> INLINE A join_team(A state, int team) {
-    for (int distance = team / 2; distance; distance /= 2) {
+    for (int distance = team >> 1; distance; distance >>= 1) {
         const A other = shuffled(state, [&](int word) { return __shfl_xor_sync(0xffffffff, word, distance); });
         state = settled(state.join(other));
     }
     return state;
 }
 
-// The same for a team anywhere in the block, whose members are `spacing` apart. All its threads must call this.
-template <class A> INLINE A join_in_block(A state, int member, int team, int spacing) {
-    A* const own = (A*)dynamic_shared_memory() + threadIdx.x;
+// The same for a team of up to a block, whose threads must all call this; only once, if the team has several warps.
+template <class A> INLINE A join_in_block(A state, int team) {
     if (team == 1) return state;
-    *own = state;
-#pragma unroll 1
-    for (int distance = 1; distance < team; distance *= 2) {
-        __syncthreads();
-        if (member & (2 * distance - 1) || member + distance >= team) continue;
-        state = settled(state.join(own[distance * spacing]));
-        *own = state;
-    }
+    state = join_team(state, lesser(team, 32));
+    if (team <= 32) return state;
+    A* const own = (A*)dynamic_shared_memory() + threadIdx.x / 32;
+    if (threadIdx.x % 32 == 0) *own = state;
     __syncthreads();
+    if (threadIdx.x & (team - 1)) return state;
+#pragma unroll 1
+    for (int warp = 1; warp < team / 32; warp++) state = settled(state.join(own[warp]));
     return state;
 }

@@ -1,0 +1,71 @@
+// The chain that a thread folds elements into. It is the formula's own, unless a cheaper one leads to that.
+// HALF_RESULT says that float16 elements give a float16 result, for which a sum in float32 has digits to spare.
+#pragma once
+
+#include "results.cuh"
+
+// An extreme of values that come in the order of their places, so that a later one never wins a tie.
+template <class S, bool LARGEST> struct Leader {
+    using Input = S;
+    S value;
+    Index place;
+
+    static INLINE Leader identity() { return {Extreme<S, LARGEST>::identity().value, GAPS ? -1 : 0}; }
+};
+
+// Integers of 16 bits at most are added as integers. Their squares, and those of half types, need no settling.
+constexpr bool IS_SHORT = sizeof(ELEMENT) <= 2, IS_BYTE = sizeof(ELEMENT) == 1;
+using Term = Either<is_floating<ELEMENT>, double, int>;
+using Square = Either<IS_BYTE, int, Widest<Term>>;
+using Tally = Count<int, int>;
+
+// The type that stands in for a chain.
+template <class A> A quicker(A);
+Sum<Either<IS_SHORT, int, u64>> quicker(Sum<u64>);
+Sum<Either<HALF_RESULT, float, Either<IS_SHORT, Term, double>>> quicker(Sum<double>);
+Either<sizeof(ELEMENT) == 4, Sum<double>, WideSum<Sum<double>>> quicker(WideSum<Sum<double>>);
+SumOfSquares<Either<IS_SHORT, Square, double>> quicker(SumOfSquares<double>);
+Either<IS_SHORT, Both<Sum<Term>, SumOfSquares<Square>>, Powers> quicker(Powers);
+template <class S, bool LARGEST, class T>
+Either<SCATTERED_PLACES, FirstExtreme<S, LARGEST, T>, Leader<S, LARGEST>> quicker(FirstExtreme<S, LARGEST, T>);
+
+using Quick = decltype(quicker(Plain{}));
+using Chain = Either<GAPS && !same<Formula::Chain, Plain>, Both<Quick, Tally>, Quick>;
+template <class A, class B> constexpr bool fastnn::ignores_zeros<Both<A, B>> = ignores_zeros<A> && ignores_zeros<B>;
+template <class A> INLINE Both<A, Tally> settled(Both<A, Tally> chain) { return {settled(chain.first), chain.second}; }
+
+// With one more value, if it is kept. Only a costly chain is worth a branch.
+template <class A, class V> INLINE A plus(A chain, V value, Index place, bool is_kept) {
+    if (sizeof(A) > 32 && !is_kept) return chain;
+    const auto term = convert<typename A::Input>(ignores_zeros<A> && !is_kept ? V{} : value);
+    if constexpr (same<A, SumOfSquares<double>>) return {{{mul_add(term, term, chain.sum)}}};
+    const A longer = chain.join(moved(A::of(term), place));
+    return ignores_zeros<A> || is_kept ? longer : chain;
+}
+template <class A, class B, class V> INLINE Both<A, B> plus(Both<A, B> chain, V value, Index place, bool is_kept) {
+    return {plus(chain.first, value, place, is_kept), plus(chain.second, value, place, is_kept)};
+}
+template <class S, bool LARGEST, class V>
+INLINE auto plus(Leader<S, LARGEST> chain, V value, Index place, bool is_kept) {
+    const S term = convert<S>(value);
+    const bool is_ahead = !(LARGEST ? term <= chain.value : term >= chain.value) & !is_nan(chain.value);
+    const bool wins = is_kept & (is_ahead | (GAPS && chain.place < 0));
+    return decltype(chain){wins ? term : chain.value, wins ? place : chain.place};
+}
+
+template <class V> INLINE Chain with_value(Chain chain, V value, Index place, bool is_kept) {
+    return plus(chain, value, place, is_kept & !(SKIPNA && is_nan(convert<Chain::Input>(value))));
+}
+
+// The formula's own chain of the same values.
+template <class A, class Own = Plain> INLINE auto declared(A chain) -> Either<same<A, Running>, A, Own> {
+    if constexpr (same<A, Own> || same<A, Running>) return chain;
+    else if constexpr (finds_place<Own>)
+        return GAPS && chain.place < 0 ? Own::identity() : moved(Own::of(chain.value), chain.place);
+    else if constexpr (same<Own, Powers>) return {double(chain.first.sum), double(chain.second.sum), -0.0};
+    else if constexpr (same<Own, SumOfSquares<double>>) return {{{double(chain.sum)}}};
+    else return Own::of(chain.sum);
+}
+template <class A> INLINE Counted<Plain> declared(Both<A, Tally> chain) {
+    return {declared(chain.first), Plain::Lane(chain.second.sum)};
+}

@@ -1,0 +1,86 @@
+"""How a reduction is shared among blocks and threads. cuda/reduce.cu explains the words.
+
+This decides the order of the additions, so it depends on the shape and the type alone, never on strides or the GPU.
+"""
+
+import math
+from typing import NamedTuple
+
+from fastnn._core.plans import ReducePlan
+from fastnn._gpu.driver import THREADS, ceil_div, power_of_two
+
+# The items of a member, in short groups and in long ones. More would add up too much rounding error.
+MOST_TURNS, _MOST_LONG_TURNS = 128, 512
+_FEW_ELEMENTS = 1 << 15
+_SMALL_BYTES = 1 << 20  # up to which a second launch costs more time than it saves
+_SCRATCH_BYTES = 8 << 20  # besides a share of the input
+_SECTOR, _LINE = 32, 128  # the bytes that memory moves at least, and at best
+
+
+class Slots(NamedTuple):
+    tasks: int
+    rows: int
+    columns: int
+    run: int
+
+    @property
+    def team(self) -> int:
+        return self.rows * self.run
+
+
+def is_tiny(plan: ReducePlan) -> bool:
+    """So the launch takes longer than the work, and one general build spares the wait for several."""
+    return plan.items * plan.outputs <= _FEW_ELEMENTS
+
+
+def share(plan: ReducePlan) -> tuple[Slots, int, int]:
+    """A block's slots, those of a thread, and the items of a slice."""
+    items, size = plan.items, plan.types[0].size
+    is_small = items * plan.outputs * size <= _SMALL_BYTES
+    lanes = 1 if is_tiny(plan) else max(plan.gpu_load_bytes // size, 1)
+    if plan.skipna or plan.has_mask:  # counts need registers too
+        lanes = min(lanes, 4 if size > 1 else 8)
+    if _has_long_runs(plan) and not (is_small and size >= 4):  # no wide load would serve more
+        lanes = math.gcd(lanes, plan.axes[-1].length)
+    # Memory is half idle while a grid's last blocks run, so they are short: 32 kB, or 64 if joins are costly.
+    usual_turns = min((128 if plan.gpu_load_bytes == 16 else 256) // (lanes * size), 64)
+
+    # Narrow tiles and longer blocks are worth it if they spare the slices.
+    slots = _slots(plan, ceil_div(items, usual_turns), lanes, _SECTOR if is_small else _LINE)
+    is_light = lanes > 1 or plan.words < 6
+    most_turns = min(4 * usual_turns, 64) if not is_small else _MOST_LONG_TURNS if is_light else MOST_TURNS
+    if items <= slots.team * most_turns:
+        return slots, lanes, items
+
+    slots = _slots(plan, items, lanes, max(64 * size, _LINE))
+    affordable = (_SCRATCH_BYTES + items * plan.outputs * size // 32) // (plan.outputs * plan.words * 8)
+    turns = max(2 * usual_turns, ceil_div(items, slots.team * max(affordable, 1)))
+    slices = ceil_div(items, slots.team * min(turns, MOST_TURNS))
+    return slots, lanes, ceil_div(items, slices * slots.team * 4) * slots.team * 4
+
+
+def _has_long_runs(plan: ReducePlan) -> bool:
+    """Or runs that are whole tasks."""
+    return plan.ends_reduced and (plan.axes[-1].length > THREADS or len(plan.axes) <= 2)
+
+
+def _slots(plan: ReducePlan, team: int, lanes: int, tile_bytes: int) -> Slots:
+    """For teams of about this size, as far as a block then reads `tile_bytes` of adjacent columns."""
+    count, size = THREADS * lanes, plan.types[0].size
+    lengths = [axis.length for axis in reversed(plan.axes)]
+    run, kept, *_ = [*lengths, 1] if plan.ends_reduced else [1, *lengths]
+    if _has_long_runs(plan):
+        run = min(power_of_two(max(team, min(_SECTOR // size, run))), count)
+        return Slots(count // run, 1, 1, run)
+
+    # Short runs, or none. A member stays at one position of them, so a wide load may serve several tasks.
+    rows, fewest = power_of_two(ceil_div(team, run)), ceil_div(tile_bytes, run * size)
+    unit = lanes // math.gcd(lanes, run)  # the columns that make whole loads
+    columns = max(count // (rows * run * unit), ceil_div(fewest, unit)) * unit
+    if kept >= max(columns + 1, 2 * fewest) or kept * run > count:
+        return Slots(columns, min(rows, count // (columns * run)), columns, run)
+
+    # A few columns, so a wide load may serve several rows.
+    rows, unit = min(rows, count // (kept * run)), lanes // math.gcd(lanes, kept * run)
+    rows = rows // unit * unit or rows
+    return Slots(count // (rows * kept * run) * kept, rows, kept, run)
