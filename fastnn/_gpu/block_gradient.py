@@ -116,7 +116,7 @@ class Gradient(Block):
         tiles, size = ceil_div(self.part_pixels, THREADS), self.plan.steps.work.size
         wanted = min(max(self.channels * tiles // ENOUGH_BLOCKS, _FEWEST_PLANES), _MOST_PLANES)
         channels = self.run * ceil_div(self.channels, self.run * ceil_div(self.channels, wanted))  # evenly
-        shared_bytes = (size + 64 + 2 * self.run * (size + 1)) * THREADS  # a PlaneMemory
+        shared_bytes = (size + 64 + 2 * (self.run * size + 16)) * THREADS  # a PlaneMemory
         fields = {"planes": {"channels": channels, "tiles": divisor(tiles)}}
         return Walk(tiles * ceil_div(self.channels, channels), tiles, shared_bytes, fields)
 

@@ -88,7 +88,8 @@ struct Pixel {
             unrolled(TAPS, [&](int column) {
                 const auto cell = cell_at(TAPS - 1 - row, column);
                 unrolled(N, [&](int i) {
-                    if (cell.winners[i] == places[row][column] && cell.winners[i] >= 0) totals[i] += cell.grads[i];
+                    if (cell.winners[i] != places[row][column] || cell.winners[i] < 0) return;
+                    totals[i] = row || column ? totals[i] + cell.grads[i] : cell.grads[i];
                 });
             });
         });

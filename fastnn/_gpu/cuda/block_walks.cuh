@@ -24,11 +24,13 @@ struct PlaneWalk {
 
 constexpr int GATHERED = 64 / sizeof(Real), TEAM = THREADS / GATHERED;
 
+using StagedPlace = Either<RUN == 4, int, u8>;  // wide ones need no unpacking, if they have room
+
 struct PlaneMemory {
     Aligned<Real, RUN> biases[THREADS / RUN];
     Aligned<Real, 4> dx[GATHERED][THREADS / 4];
     Aligned<Real, RUN> grads[2][THREADS];  // in turns, so that one barrier is enough
-    Aligned<u8, RUN> winners[2][THREADS];
+    Aligned<StagedPlace, RUN> winners[2][THREADS];
 };
 
 // A team adds up each channel of dx that has gathered, from `first` on.
@@ -56,6 +58,7 @@ INLINE void walk_planes(const PlaneWalk& walk, const Arrays& arrays, const Part&
     const Pixel pixel(arrays, lesser<Index>(start + threadIdx.x, part.last));
     const bool exists = computed_here(start + threadIdx.x <= part.last);
     ((Real*)memory.biases)[threadIdx.x] = arrays.input.biases<1>(first - LAG + threadIdx.x)[0];
+    if (SUMS && !exists) unrolled(GATHERED, [&](int row) { ((Real*)memory.dx[row])[threadIdx.x] = 0; });
     __syncthreads();
 
     Index first_cell = 0, grad_at, winners_at;
@@ -76,6 +79,7 @@ INLINE void walk_planes(const PlaneWalk& walk, const Arrays& arrays, const Part&
         winners = arrays.winners.load<u8, RUN>(winners_at, channel, channels);
     };
 
+    const int read_end = lesser(end + LAG, channels);
     int channel = greater(first - LAG, 0);
     fetch(channel);
 #pragma unroll 1
@@ -84,27 +88,29 @@ INLINE void walk_planes(const PlaneWalk& walk, const Arrays& arrays, const Part&
         auto* const staged_winners = memory.winners[unsigned(channel) / RUN % 2];
         const auto staged_cell = [&](int up, int column) {
             const int slot = pixel.cell - first_cell - up * routes.columns.cells + column;
-            return Cell<RUN, u8>{Aligned<Real, RUN>(staged_grads[slot]), Aligned<u8, RUN>(staged_winners[slot])};
+            return Cell<RUN, StagedPlace>{Aligned<Real, RUN>(staged_grads[slot]),
+                                          Aligned<StagedPlace, RUN>(staged_winners[slot])};
         };
         Reals values{}, grads{};
-        if (channel < channels) {
+        if (channel < read_end) {
             if (has_cell)
-                staged_grads[threadIdx.x] = {convert_pack<Real>(grad)}, staged_winners[threadIdx.x] = {winners};
+                staged_grads[threadIdx.x] = {convert_pack<Real>(grad)},
+                staged_winners[threadIdx.x] = {convert_pack<StagedPlace>(winners)};
             const auto biases = memory.biases[unsigned(channel - first + LAG) / RUN];
             values = arrays.input.activated<RUN>(convert_pack<Real>(x), biases);
+            fetch(channel + RUN < read_end ? channel + RUN : channel);
+            if (STAGED) __syncthreads();
+            grads = STAGED ? pixel.routed<RUN>(staged_cell) : pixel.routed<RUN>(arrays, channel);
         }
-        if (channel + RUN < lesser(end + LAG, channels)) fetch(channel + RUN);
-        if (STAGED) __syncthreads();
-        if (channel < channels) grads = STAGED ? pixel.routed<RUN>(staged_cell) : pixel.routed<RUN>(arrays, channel);
 
         const int out = channel - LAG, row = unsigned(out - first) % GATHERED;
         const Reals dx = step(pixel, out, values, grads, exists && out >= first);
         if (!SUMS || out < first) continue;
-        unrolled(RUN, [&](int k) { ((Real*)memory.dx[row + k])[threadIdx.x] = exists ? dx[k] : 0; });
+        if (exists) unrolled(RUN, [&](int k) { ((Real*)memory.dx[row + k])[threadIdx.x] = dx[k]; });
         if (row + RUN < GATHERED && out + RUN < end) continue;
         __syncthreads();
         add_gathered(memory, out - row, end, part, tile);
-        if (!STAGED) __syncthreads();
+        __syncthreads();
     }
 }
 
