@@ -133,7 +133,7 @@ class CupyDriver:
             function, grid = _kernel(variant, name, self.current_device()), (blocks,)
         struct = pack(variant, name, fields)
         by_value = cupy.cuda.function.CNumpyArray(struct)  # or CuPy spends 4 µs on this in every launch
-        return lambda *arrays: function(grid, _BLOCK, (*arrays, by_value), shared_bytes)
+        return lambda *arrays: function(grid, _BLOCK, (*arrays, by_value), shared_mem=shared_bytes)
 
     def is_capturing(self) -> bool:
         stream = cupy.cuda.get_current_stream()

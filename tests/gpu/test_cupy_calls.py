@@ -71,11 +71,6 @@ def test_each_attribute_exists_on_its_own_owner():
     assert {"done", "synchronize"} <= set(dir(cupy.cuda.Event))
 
 
-def test_a_launch_takes_its_shared_bytes_fourth():
-    with pytest.raises(TypeError, match=r"multiple values .* 'shared_mem'"):
-        cupy.cuda.function.Function.__new__(cupy.cuda.function.Function)((1,), (1,), (), 0, shared_mem=0)
-
-
 def test_the_emulator_has_all_that_the_driver_has():
     emulator = Emulator()
     for name, member in vars(cupy_driver.CupyDriver).items():
@@ -87,9 +82,15 @@ def test_the_emulator_has_all_that_the_driver_has():
 def test_a_launch_loads_the_compiled_file(tmp_path, monkeypatch):
     seen = {}
 
+    class Kernel(cupy.RawKernel):
+        """What `get_function` gives, so that CuPy's own code takes the call."""
+
+        def kernel(self, *given, shared_mem, **_):
+            seen[self.name] = (*given, shared_mem)
+
     def module(path):
         seen["start"] = np.fromfile(path, "S4", 1)[0]
-        return types.SimpleNamespace(get_function=lambda name: lambda *given: seen.update({name: given}))
+        return types.SimpleNamespace(get_function=lambda name: Kernel("", name))
 
     monkeypatch.setenv("FASTNN_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(cupy, "RawModule", module)
