@@ -14,6 +14,7 @@ from fastnn._devices import BACKENDS
 from fastnn._epilogue import input_grad
 from fastnn._gpu import arguments
 from fastnn._ops.execution import CACHE
+from gpu import emulator
 from gpu.emulator import DeviceArray
 from gpu.recorder import recording
 
@@ -144,6 +145,18 @@ def test_images_in_parts(gpu, small_gpu, order, room, monkeypatch):
         assert_same_bits(*results)
     grad = random(y.shape, seed=1)
     check((y, nn.epilogue_grad(grad, x, **steps)), x, None, steps, grad)
+
+
+def test_blocks_beyond_a_short_last_part_stay_in_shared_memory(gpu, monkeypatch):
+    """They use nothing that they read, so only a check of each index shows where that lies."""
+    library, checks = emulator.library, ("-fsanitize=bounds", "-fsanitize-undefined-trap-on-error")
+    monkeypatch.setattr(emulator, "library", lambda source, macros: library(source, macros + checks))
+    monkeypatch.setattr("fastnn._gpu.block_gradient.scratch_limit", lambda size: (2 << 20) + size // 60 + 3200)
+    x, grad = random((3, 4, 40, 40)), random((3, 4, 20, 20), seed=1)
+    steps = {"axis": 1, "negative_slope": 0, "regions": fastnn.regular_regions(x.shape, 2, axis=(2, 3))}
+    winners = reference.epilogue(x, **steps, return_winners=True)[1]
+    dx, _ = OnDevice(gpu).epilogue_grad(grad, x, **steps, winners=winners)
+    assert_same(dx, separately(x, None, grad, **steps)[1])
 
 
 @pytest.mark.parametrize("dtype", ["u1", "i8"])

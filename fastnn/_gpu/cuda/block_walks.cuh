@@ -63,8 +63,8 @@ INLINE void walk_planes(const PlaneWalk& walk, const Arrays& arrays, const Part&
 
     Index first_cell = 0, grad_at, winners_at;
     bool has_cell = false;
-    if (STAGED) {
-        first_cell = arrays.row_of_cells(start, routes.rows.overlap) * routes.columns.cells;
+    if (STAGED) {  // The last part may be so short that a block starts beyond it.
+        first_cell = arrays.row_of_cells(lesser(start, part.last), routes.rows.overlap) * routes.columns.cells;
         const Index cell = first_cell + threadIdx.x;
         const Index last_row = arrays.row_of_cells(lesser(start + THREADS - 1, part.last), 0);
         has_cell = computed_here(cell < (last_row + 1) * routes.columns.cells);
@@ -84,8 +84,8 @@ INLINE void walk_planes(const PlaneWalk& walk, const Arrays& arrays, const Part&
     fetch(channel);
 #pragma unroll 1
     for (; channel < end + LAG; channel += RUN) {
-        auto* const staged_grads = memory.grads[unsigned(channel) / RUN % 2];
-        auto* const staged_winners = memory.winners[unsigned(channel) / RUN % 2];
+        auto& staged_grads = memory.grads[unsigned(channel) / RUN % 2];
+        auto& staged_winners = memory.winners[unsigned(channel) / RUN % 2];
         const auto staged_cell = [&](int up, int column) {
             const int slot = pixel.cell - first_cell - up * routes.columns.cells + column;
             return Cell<RUN, StagedPlace>{Aligned<Real, RUN>(staged_grads[slot]),
