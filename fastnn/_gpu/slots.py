@@ -46,9 +46,10 @@ def share(plan: ReducePlan) -> tuple[Slots, int, int]:
     usual_turns = min((128 if plan.gpu_load_bytes == 16 else 256) // (lanes * size), 64)
 
     # Narrow tiles and longer blocks are worth it if they spare the slices.
-    slots = _slots(plan, ceil_div(items, usual_turns), lanes, _SECTOR if is_small else _LINE)
-    is_light = lanes > 1 or plan.words < 6
-    most_turns = min(4 * usual_turns, 64) if not is_small else _MOST_LONG_TURNS if is_light else MOST_TURNS
+    slots = _slots(plan, ceil_div(items, min(3 * usual_turns // 2, 64)), lanes, _SECTOR if is_small else _LINE)
+    most_turns = min(4 * usual_turns, 64)
+    if is_small:  # but one block would take too long with a large state for each element
+        most_turns = _MOST_LONG_TURNS if lanes > 1 or plan.words < 6 else MOST_TURNS
     if items <= slots.team * most_turns:
         return slots, lanes, items
 

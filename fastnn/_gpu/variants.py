@@ -35,8 +35,7 @@ WORK_TYPES = {
     Element.COMPLEX64: "Complex64",
     Element.COMPLEX128: "Complex128",
 }
-ELEMENT_TYPES: dict[Element | None, str] = {
-    **WORK_TYPES,
+ELEMENT_TYPES = WORK_TYPES | {
     None: "Any",
     Element.BOOL: "Bool",
     Element.INT8: "Int<u8>",

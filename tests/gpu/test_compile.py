@@ -53,13 +53,19 @@ def every_call(x, other):
         yield fastnn.epilogue_grad, [other, x, *bias], {"axis": 0, "lrn": lrn}
     yield from pool_calls(x, other)
     yield from block_calls(x, other)
-    for name, gaps in itertools.product(
-        REDUCTIONS, [{}, {"where": np.ones(8, bool).view(DeviceArray)}, {"skipna": True}]
+    if x.dtype == other.dtype:
+        yield from reduction_calls(x.dtype)
+    yield fastnn.reduce_sum, [x], out
+    yield fastnn.reduce_prod, [x], out
+
+
+def reduction_calls(dtype):
+    """A tiny array, short runs, long groups and slices."""
+    gaps = [{}, {"where": np.ones(8, bool).view(DeviceArray)}] + [{"skipna": True}] * (dtype.kind not in "biu")
+    for name, options, (rows, axis) in itertools.product(
+        REDUCTIONS, gaps, [(8, 0), (8192, 1), (32768, 0), (1 << 18, 0)]
     ):
-        if name[7:] in ("sum", "prod") or x.dtype == other.dtype:
-            for rows, axis in (1 << 14, 1), (1 << 15, 0), (1 << 18, 0):  # short runs, long groups and slices
-                yield getattr(fastnn, name), [np.empty((rows, 8), x.dtype).view(DeviceArray), axis], gaps
-            yield getattr(fastnn, name), [x], gaps | (out if name[7:] in ("sum", "prod") else {})
+        yield getattr(fastnn, name), [np.empty((rows, 8), dtype).view(DeviceArray), axis], options
 
 
 def pool_calls(like, other):

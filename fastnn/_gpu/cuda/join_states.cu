@@ -4,7 +4,7 @@
 using Part = Either<OF_SLICES, Running, State>;
 using Joined = Either<OF_SLICES, Formula::Total, State>;
 
-constexpr int RESIDENT_BLOCKS = sizeof(VALUE) == 4 ? 6 : 1;
+constexpr int RESIDENT_BLOCKS = IS_LIGHT ? 6 : 1;
 constexpr int PITCH = OF_SLICES ? FIELDS<Part> : WORDS, IN_FLIGHT = greater(8 / PITCH, 1);
 
 struct Parameters {

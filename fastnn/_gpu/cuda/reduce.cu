@@ -17,9 +17,9 @@ constexpr bool IS_CROWDED = MOST_LANES * (sizeof(Member) + 4 * (sizeof(ELEMENT) 
 constexpr int GROUP = LONG_GROUPS ? 16 : IS_CROWDED ? 3 : 4;
 constexpr int IN_FLIGHT = clamped((ROOM - int(sizeof(Members))) / (LOAD_BYTES * GROUP), 1, 16 / GROUP) * GROUP;
 
-constexpr bool GAPS_COST = GAPS && (IS_SHORT || (sizeof(Running) > 24 && (MASKED || LANES == 1)));  // registers
-constexpr bool IS_LIGHT = sizeof(VALUE) == 4 && sizeof(Index) == 4 && sizeof(Members) <= 64 && !GAPS_COST;
-constexpr int RESIDENT_BLOCKS = LONG_GROUPS || is_complex<ELEMENT> || Formula::HAS_SHORT_CHAINS ? 1 : IS_LIGHT ? 6 : 3;
+constexpr bool HAS_COSTLY_GAPS = GAPS && (IS_SHORT || (sizeof(Running) > 24 && (MASKED || LANES == 1)));
+constexpr bool TAKES_40 = IS_LIGHT && sizeof(Members) <= 64 && !HAS_COSTLY_GAPS;  // registers; and else 80, or any
+constexpr int RESIDENT_BLOCKS = LONG_GROUPS || is_complex<ELEMENT> || Formula::HAS_SHORT_CHAINS ? 1 : TAKES_40 ? 6 : 3;
 
 // Each member of a block has a slot. Slots lie as their first items do in a dense array, so that neighbours read
 // neighbours: in the shape (batches, rows, columns, run). Batch and column number the task, and the others the member.

@@ -3,7 +3,7 @@
 #include "chains.cuh"
 #include "loads.cuh"
 
-constexpr int RESIDENT_BLOCKS = sizeof(ELEMENT) <= 4 && sizeof(VALUE) == 4 && sizeof(Index) == 4 ? 6 : 1;
+constexpr int RESIDENT_BLOCKS = IS_LIGHT && sizeof(Running) <= 24 ? 6 : 1;
 constexpr int IN_FLIGHT = clamped<int>(64 / sizeof(Load<ELEMENT>), 4, 16);
 
 struct Parameters {
