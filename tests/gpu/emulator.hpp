@@ -164,7 +164,8 @@ extern "C" void __ubsan_handle_type_mismatch_v1(void*, void*) {
 
 #define __syncthreads() emulator::wait(emulator::AT_BARRIER, __LINE__)
 #define __syncthreads_or(value) emulator::wait(emulator::AT_BARRIER, __LINE__, bool(value))
-#define __shfl_xor_sync(mask, value, distance) emulator::wait(emulator::AT_SHUFFLE, __LINE__, value, threadIdx.x ^ distance)
+#define __shfl_xor_sync(mask, value, distance) \
+    emulator::wait(emulator::AT_SHUFFLE, __LINE__, value, threadIdx.x ^ distance)
 #define __shfl_up_sync(mask, value, distance) \
     emulator::wait(emulator::AT_SHUFFLE, __LINE__, value, threadIdx.x - (threadIdx.x % 32 < distance ? 0 : distance))
 

@@ -139,7 +139,9 @@ def budget(build):
         return 40 if is_narrow and (has_room or macros["GAPS"] == "0") and macros.get("LONG_GROUPS") != "1" else 255
     if build.file.startswith("block"):
         is_usual = macros["WHOLE"] == "1" and int(macros["REACH"]) <= 2 and "Any" not in macros.values()
-        return 64 if is_narrow and is_usual else 255
+        stages_four = (macros.get("STAGES"), macros.get("HOLDERS")) == ("1", "2")
+        needs_more = stages_four and (macros["RELU"] == "0" or macros["RUN"] == "8")
+        return 255 if not (is_narrow and is_usual) else 80 if needs_more else 64
     if not is_narrow or macros["STRIDED"] == "1" or macros.get("QUICK") == "Float64Lrn":
         return 255
     if build.file == "small_pool.cu" and macros["GRADIENT"] == "0":

@@ -5,6 +5,7 @@
 // the last row of cells. At the end of such a row, the columns meet in shared memory, and a thread joins each cell's.
 #include "block.cuh"
 
+constexpr int RESIDENT_BLOCKS = IS_USUAL ? 4 : 1;
 constexpr int PIECE = ADJACENT ? RUN / 2 : 2, HALO = (REACH + PIECE - 1) / PIECE * PIECE;  // which is read in pieces
 
 struct Parameters {

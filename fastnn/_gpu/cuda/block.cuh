@@ -15,7 +15,7 @@ using Real = WORK;
 using Reals = Pack<Real, RUN>;
 
 constexpr bool KNOWS_TYPES = !same<BIAS, Any> && !same<GRAD, Any> && !same<WINNERS, Any>;
-constexpr int RESIDENT_BLOCKS = KNOWS_TYPES && WHOLE && sizeof(Real) + sizeof(Index) == 8 && REACH <= 2 ? 4 : 1;
+constexpr bool IS_USUAL = KNOWS_TYPES && WHOLE && sizeof(Real) == 4 && sizeof(Index) == 4 && REACH <= 2;
 
 // In elements.
 struct Layout {

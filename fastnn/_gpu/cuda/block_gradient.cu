@@ -7,6 +7,8 @@
 // The blocks also add up dx into a table, of which `add_up` makes dbias.
 #include "block_walks.cuh"
 
+constexpr int RESIDENT_BLOCKS = !IS_USUAL ? 1 : STAGES && HOLDERS == 2 && (!RELU || RUN == 8) ? 3 : 4;
+
 struct Parameters {
     Steps steps;
     Routes routes;

@@ -24,7 +24,7 @@ struct PlaneWalk {
 
 constexpr int GATHERED = 64 / sizeof(Real), TEAM = THREADS / GATHERED;
 
-using StagedPlace = Either<RUN == 4, int, u8>;  // wide ones need no unpacking, if they have room
+using StagedPlace = Either<RUN == 4, unsigned, u8>;  // wide ones need no unpacking, if they have room
 
 struct PlaneMemory {
     Aligned<Real, RUN> biases[THREADS / RUN];
