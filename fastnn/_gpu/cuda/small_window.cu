@@ -103,10 +103,10 @@ struct SpacedRun {
     int skipped;
 
     INLINE SpacedRun(const Parameters& p) : p(p) {
-        Index thread = thread_number(), line;
+        Index thread = BOX ? Index(blockIdx.x) * (THREADS - 2 * p.margin) + threadIdx.x : thread_number(), line;
         bool is_owner = true;
         if constexpr (BOX) {  // blocks overlap by their margins
-            thread -= (2 * Index(blockIdx.x) + 1) * p.margin;
+            thread -= p.margin;
             is_owner = thread < Index(p.threads) && is_below<int>(threadIdx.x - p.margin, THREADS - 2 * p.margin);
             thread = clamped<Index>(thread, 0, p.threads - 1);
             Index deep = p.group.peel(thread);
