@@ -159,6 +159,13 @@ def test_blocks_beyond_a_short_last_part_stay_in_shared_memory(gpu, monkeypatch)
     assert_same(dx, separately(x, None, grad, **steps)[1])
 
 
+def test_the_search_gives_quiet_nans(gpu):
+    """To drop a signalling one's last bits, as TF32 does, would make it an inf."""
+    x = np.full((3, 16, 23, 19), np.nan, "f4")
+    y = both_ways(OnDevice(gpu), x, axis=1)[0]
+    assert np.isnan((y.view("u4") & 0xFFFF0000).view("f4")).all()
+
+
 @pytest.mark.parametrize("dtype", ["u1", "i8"])
 def test_a_winner_beyond_its_cell_gets_no_gradient(gpu, dtype):
     x, regions = np.ones((3, 16, 23, 19), "f4"), regions_for((3, 16, 23, 19), (2, 3), 2, True)

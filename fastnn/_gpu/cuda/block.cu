@@ -69,7 +69,8 @@ using Key = Either<SEARCHES, Int<Real>, Real>;
 
 INLINE Key key_of(Real value) {
     if (!SEARCHES) return same_bits<Key>(&value);
-    if (RELU) return lesser<UInt<Real>>(bits_of(value), bits_of(infinity<Real>()) + 1);  // all NaNs alike
+    const UInt<Real> first_quiet_nan = bits_of(infinity<Real>()) | bits_of(Real(1.5));
+    if (RELU) return lesser<UInt<Real>>(bits_of(value), first_quiet_nan);  // so that all NaNs are alike
     return rank_of<Real, true>(value);
 }
 INLINE Real value_of(Key key) {
