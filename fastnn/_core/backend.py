@@ -51,22 +51,8 @@ class Backend(ABC):
             return partial(self.empty, shape, dtype)
         return lambda: self.empty(in_memory, dtype).transpose(axes)
 
-    def is_ready(self, device: int) -> bool:
-        """Whether `on_device` would have nothing to do now but compute."""
-        return False
-
-    def by_address(self, kernel: Kernel, arrays: tuple[Array, ...]) -> Kernel | None:
-        """The kernel for arrays that lie like these, if it then needs no more of them than their addresses."""
-        return None
-
     def copy(self, to: Array, array: Array) -> None:
         to[...] = array
-
-    def on_device(
-        self, device: int, compute: Compute, inputs: tuple[Array, ...], out: Array | None, new: Callable[[], Array]
-    ) -> Array:
-        """Computes on that device, where inputs from the host are taken first. `new` allocates a result."""
-        return compute(inputs, out)
 
     def detached(self, array: Array) -> Array:
         """An input, for work outside `on_device`."""

@@ -75,11 +75,13 @@ class GpuBackend(Backend):
             return self.driver.upload(values)
 
     def is_ready(self, device: int) -> bool:
+        """Whether `on_device` would have nothing to do now but compute."""
         return device == self.driver.current_device() and not self.driver.is_capturing()
 
     def on_device(
         self, device: int, compute: Compute, inputs: tuple[Array, ...], out: Array | None, new: Callable[[], Array]
     ) -> Array:
+        """Computes on that device, where inputs from the host are taken first. `new` allocates a result."""
         driver = self.driver
         if device != driver.current_device():
             with driver.using(device):
@@ -99,11 +101,10 @@ class GpuBackend(Backend):
         return Launches(self, plan)
 
     def by_address(self, kernel: Kernel, arrays: tuple[Array, ...]) -> Kernel | None:
-        return (
-            kernel.bound(arrays)
-            if isinstance(kernel, Launches) and all(self.is_addressable(a) for a in arrays)
-            else None
-        )
+        """The kernel for arrays that lie like these, if it then needs no more of them than their addresses."""
+        if isinstance(kernel, Launches) and all(self.is_addressable(array) for array in arrays):
+            return kernel.bound(arrays)
+        return None
 
     def fuse(self, plan: BlockPlan) -> Kernel | None:
         return self.prepare(plan) if block.serves(plan) else None

@@ -51,7 +51,7 @@ def is_observed(x: Tensor) -> bool:
 def viewed(tensor: Tensor) -> Array:
     """Through an alias, because PyTorch never again resizes a tensor that NumPy has seen."""
     alias = from_dlpack(to_dlpack(tensor.resolve_neg()))
-    return alias.numpy() if alias.is_cpu and alias.dtype != torch.bfloat16 else adopt("input", alias)[1]
+    return alias.numpy() if alias.dtype != torch.bfloat16 else adopt("input", alias)[1]
 
 
 def run(kernel: Callable[..., Any], *tensors: Tensor) -> None:
