@@ -13,7 +13,7 @@ from fastnn._gpu.driver import THREADS, ceil_div, power_of_two
 MOST_TURNS, _MOST_LONG_TURNS = 128, 512
 _FEW_ELEMENTS = 1 << 15
 _SMALL_BYTES = 1 << 20  # up to which a second launch costs more time than it saves
-_SCRATCH_BYTES = 8 << 20  # besides a share of the input
+_SCRATCH_BYTES = 8 << 20  # besides 5% of the input
 _SECTOR, _LINE = 32, 128  # the bytes that memory moves at least, and at best
 
 
@@ -54,9 +54,9 @@ def share(plan: ReducePlan) -> tuple[Slots, int, int]:
         return slots, lanes, items
 
     slots = _slots(plan, items, lanes, max(64 * size, _LINE))
-    affordable = (_SCRATCH_BYTES + items * plan.outputs * size // 32) // (plan.outputs * plan.words * 8)
+    affordable = (_SCRATCH_BYTES + items * plan.outputs * size // 20) // (plan.outputs * plan.words * 8)
     turns = max(2 * usual_turns, ceil_div(items, slots.team * max(affordable, 1)))
-    slices = ceil_div(items, slots.team * min(turns, MOST_TURNS))
+    slices = ceil_div(items, slots.team * turns)
     return slots, lanes, ceil_div(items, slices * slots.team * 4) * slots.team * 4
 
 

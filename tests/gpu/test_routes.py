@@ -131,13 +131,13 @@ def test_a_reduction_of_a_megabyte_is_one_launch(name, shape):
         assert len(launches) == 1, axis
 
 
-@pytest.mark.parametrize(("name", "dtype"), [("reduce_moments", "u1"), ("reduce_moments", "f2"), ("reduce_mean", "f4")])
-@pytest.mark.parametrize("shape", [(1 << 29, 1), (20_000, 30_000), (600, 1_000_000), (5_000_000, 100)])
+@pytest.mark.parametrize(("name", "dtype"), [("moments", "u1"), ("moments", "f2"), ("moments", "c8"), ("mean", "f4")])
+@pytest.mark.parametrize("shape", [(1 << 29, 1), (20_000, 30_000), (600, 10**6), (5_000_000, 100), (5_000_000, 161)])
 def test_a_reductions_scratch_is_bounded(name, dtype, shape):
     x, sizes = np.broadcast_to(blank(shape[-1:], dtype), shape), [0]
     with recording(checks_limits=False):
         BACKENDS[DeviceArray].driver.scratch = lambda size: sizes.append(size) or blank(1, "u1")
-        getattr(fastnn, name)(x, 0)
+        getattr(fastnn, f"reduce_{name}")(x, 0)
     assert max(sizes) <= (16 << 20) + x.nbytes / 20
 
 
@@ -213,6 +213,26 @@ def test_any_arrangement_of_a_blocks_slots(gpu, as_if_large, name, dtype, data, 
     x, options = random(shape, dtype), {"axis": data.draw(ar.axes(len(shape)))}
     options |= {"where": random(shape, bool, 2)} if name == "minmax" else {}
     test_statistics.check(getattr(OnDevice(gpu), f"reduce_{name}")(x, **options), f"reduce_{name}", x, **options)
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize(("shape", "axis"), [((600, 48), 1), ((600, 48), 0), ((6, 4800), 1)])
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [("mean", "f2"), ("std", ar.bfloat16), ("argmin", "f4"), ("max", "f8"), ("sum", "c8"), ("euclidean_norm", "f2")],
+)
+def test_wide_loads_skip_nans(gpu, as_if_large, name, dtype, shape, axis):
+    x, options = random(shape, dtype), {"axis": axis, "skipna": True}
+    x[random(shape, bool, 1)] = x[0] = x[:, 0] = np.nan
+    test_statistics.check(getattr(OnDevice(gpu), f"reduce_{name}")(x, **options), f"reduce_{name}", x, **options)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_search_that_is_decided_stops_no_neighbour(gpu, as_if_large, axis):
+    x = np.zeros((20_000, 16), bool)
+    x[:, :5] = x[-1, 9] = True
+    x = np.ascontiguousarray(x.T) if axis else x
+    assert_same(OnDevice(gpu).reduce_any(x, axis), x.any(axis))
 
 
 @given(st.data(), st.lists(st.sampled_from([1, 3, 4, 8, 36, 49, 132, 1000]), min_size=1, max_size=3))
