@@ -49,7 +49,7 @@ def share(plan: ReducePlan) -> tuple[Slots, int, int]:
     slots = _slots(plan, ceil_div(items, min(3 * usual_turns // 2, 64)), lanes, _SECTOR if is_small else _LINE)
     most_turns = min(4 * usual_turns, 64)
     if is_small:  # but one block would take too long with a large state for each element
-        most_turns = _MOST_LONG_TURNS if lanes > 1 or plan.words < 6 else MOST_TURNS
+        most_turns = _MOST_LONG_TURNS if lanes > 1 or plan.words < 6 or is_tiny(plan) else MOST_TURNS
     if items <= slots.team * most_turns:
         return slots, lanes, items
 

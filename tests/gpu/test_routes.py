@@ -131,6 +131,13 @@ def test_a_reduction_of_a_megabyte_is_one_launch(name, shape):
         assert len(launches) == 1, axis
 
 
+@pytest.mark.parametrize(("shape", "dtype"), [((531, 52), "u1"), ((1580, 20), "f2"), ((6538, 5), "c8")])
+def test_a_tiny_variance_is_one_launch(shape, dtype):
+    with recording(checks_limits=False) as launches:
+        fastnn.reduce_var(blank(shape, dtype), 0)
+    assert len(launches) == 1
+
+
 @pytest.mark.parametrize(("name", "dtype"), [("moments", "u1"), ("moments", "f2"), ("moments", "c8"), ("mean", "f4")])
 @pytest.mark.parametrize("shape", [(1 << 29, 1), (20_000, 30_000), (600, 10**6), (5_000_000, 100), (5_000_000, 161)])
 def test_a_reductions_scratch_is_bounded(name, dtype, shape):
