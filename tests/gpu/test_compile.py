@@ -150,7 +150,7 @@ def budget(build):
             return 80 if has_half_winners and macros["ADJACENT"] == macros["STAGED"] == "0" else 64
         return 48 if has_half_winners or (macros["AVERAGE"], macros["ADJACENT"]) == ("1", "0") else 40
     if macros.get("GRADIENT") != "1":
-        return 40
+        return 48 if (macros.get("BOX"), macros.get("REACH")) == ("1", "8") and macros["ELEMENT"] != "float" else 40
     if build.file != "small_window.cu":
         return 64
     return 64 if int(macros["REACH"]) <= (4 if macros["WHOLE"] == "1" else 2) else 128

@@ -18,7 +18,10 @@ constexpr int GROUP = LONG_GROUPS ? 16 : IS_CROWDED ? 3 : 4;
 constexpr int IN_FLIGHT = clamped((ROOM - int(sizeof(Members))) / (LOAD_BYTES * GROUP), 1, 16 / GROUP) * GROUP;
 
 constexpr bool HAS_COSTLY_GAPS = GAPS && (IS_SHORT || (sizeof(Running) > 24 && (MASKED || LANES == 1)));
-constexpr bool TAKES_40 = IS_LIGHT && sizeof(Members) <= 64 && !HAS_COSTLY_GAPS;  // registers; and else 80, or any
+constexpr bool HAS_COSTLY_TERMS =
+    (MASKED && sizeof(VALUE) == 8) || (same<Formula, NormOf<float>> && sizeof(ELEMENT) == 2 && !is_half<ELEMENT>);
+constexpr bool TAKES_40 = IS_LIGHT && sizeof(Members) <= 64 && !HAS_COSTLY_GAPS && !HAS_COSTLY_TERMS;
+// Or else 80 registers, or any number.
 constexpr int RESIDENT_BLOCKS = LONG_GROUPS || is_complex<ELEMENT> || Formula::HAS_SHORT_CHAINS ? 1 : TAKES_40 ? 6 : 3;
 
 // Each member of a block has a slot. Slots lie as their first items do in a dense array, so that neighbours read

@@ -12,7 +12,8 @@ constexpr int SHARED_HALO = GRADIENT ? REACH : 0;  // of the elements whose wind
 constexpr int HALO = SHARED_HALO + REACH;
 // More slots and checks take more registers.
 constexpr int GRADIENT_BLOCKS = REACH <= (WHOLE ? 4 : 2) ? 4 : WHOLE ? 3 : 2;
-constexpr int RESIDENT_BLOCKS = STRIDED || sizeof(Index) > 4 ? 1 : GRADIENT ? GRADIENT_BLOCKS : 6;
+constexpr int FORWARD_BLOCKS = BOX && REACH == 8 && is_half<ELEMENT> ? 5 : 6;
+constexpr int RESIDENT_BLOCKS = STRIDED || sizeof(Index) > 4 ? 1 : GRADIENT ? GRADIENT_BLOCKS : FORWARD_BLOCKS;
 
 // A window holds the element i + 1 before its own if its position is at least first[i], and the one i + 1 after if it
 // is below end[i]. So one comparison serves both the reach and the ends of a line.
