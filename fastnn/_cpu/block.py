@@ -20,10 +20,8 @@ def prepare(backend: Backend, block: BlockPlan) -> Kernel | None:
     """Both directions take the gradient's constants."""
     if block.pool is None:
         return None
-    steps, lrn = (
-        replace(block.steps, formula="BiasRelu", per_channel=1),
-        block.lrn and replace(block.lrn, kernel="lrn_grad"),
-    )
+    steps = replace(block.steps, formula="BiasRelu", per_channel=1)
+    lrn = block.lrn and replace(block.lrn, kernel="lrn_grad")
     if not _serves(plan := replace(block.pool, steps=steps, lrn=lrn)):
         return None
     types, no_bias = dict(zip(block.names, block.types, strict=False)), np.full(steps.channels, -0.0, block.dtype)

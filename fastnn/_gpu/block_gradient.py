@@ -29,7 +29,8 @@ def prepare(driver: Driver, plan: BlockPlan, *operands: Operand) -> Kernel:
     bias, given, dx = map(block.number_of, ("bias", "winners", "result"))
 
     def compute(*arrays: Array) -> None:
-        x, table = arrays[0], driver.scratch(table_bytes) if add_up else arrays[0]
+        x = arrays[0]
+        table = driver.scratch(table_bytes) if add_up else x
         winners = driver.scratch(block.part_images * block.image_winners) if searches else arrays[given]
         regions = block.tables() if block.tables else x
         for search, gather in launches:

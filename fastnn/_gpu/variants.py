@@ -68,8 +68,8 @@ def variant(file: str, storage: Storage, **macros: str | int) -> Variant:
     return Variant(file, tuple(f"-D{name}={value}" for name, value in values.items()))
 
 
-def type_name(element: Element | None) -> str:
-    return ELEMENT_TYPES[element if element in _OWN_BUILDS else None]
+def type_name(element: Element) -> str:
+    return ELEMENT_TYPES[own_build(element)]
 
 
 def own_build(*types: Element) -> Element | None:
