@@ -1,9 +1,10 @@
-"""Fast, accurate local response normalisation, bias, fractional pooling, reductions and statistics."""
+"""Fast, accurate local response normalisation, bias, fractional pooling, reductions and moving statistics."""
 
 from fastnn import _cpu  # noqa: F401  (first, since it says what to do if nothing is built)
 from fastnn._bias import bias_add, bias_add_grad
 from fastnn._epilogue import epilogue, epilogue_grad
 from fastnn._lrn import lrn, lrn_grad
+from fastnn._moving import moving_max, moving_mean, moving_min, moving_std, moving_sum, moving_var
 from fastnn._pool import (
     fractional_avg_pool,
     fractional_avg_pool_grad,
@@ -46,6 +47,12 @@ __all__ = [
     "get_num_threads",
     "lrn",
     "lrn_grad",
+    "moving_max",
+    "moving_mean",
+    "moving_min",
+    "moving_std",
+    "moving_sum",
+    "moving_var",
     "reduce_all",
     "reduce_any",
     "reduce_argmax",

@@ -70,6 +70,13 @@ def real(name: str, value: Any) -> float:
         return math.inf if value > 0 else -math.inf
 
 
+def degrees(value: Any) -> float:
+    """Of freedom."""
+    if not (ddof := real("ddof", value)) >= 0:
+        raise ValueError(f"ddof={ddof} must be 0 or more")
+    return ddof
+
+
 def flag(name: str, value: Any) -> bool:
     if value is True or value is False:
         return value

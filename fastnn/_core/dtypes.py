@@ -130,6 +130,13 @@ def working_float(*elements: Element) -> Element:
     return Element.FLOAT32 if all(element.fits_float32 for element in elements) else Element.FLOAT64
 
 
+def working_integer(element: Element) -> Element:
+    """The narrowest lanes that hold these integers as they are."""
+    if element.size < 4 or element == Element.INT32:
+        return Element.INT32
+    return Element.UINT64 if element == Element.UINT64 else Element.INT64
+
+
 def ordering_type(element: Element) -> Element:
     """A type to compare in, which holds every value of `element` exactly."""
     return element if element in (Element.INT64, Element.UINT64) else working_float(element)

@@ -40,6 +40,23 @@ class LrnPlan(Plan):
     joins_in_turn: bool = False  # so a pixel rounds alike in any tile, at some cost in speed
 
 
+class MovingOptions(NamedTuple):
+    min_count: float
+    ddof: float
+    skipna: bool
+    is_mean: bool  # of a sum
+    is_root: bool  # of a variance
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class MovingPlan(Plan):
+    engine = "window"
+    axes: tuple[tuple[int, int, int], ...]  # as LRN's
+    formula: str  # in _math/moving.hpp
+    value_type: Element  # that it takes and gives
+    options: MovingOptions
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class MapPlan(Plan):
     engine = "map"

@@ -45,10 +45,18 @@ struct Differences {
 
     static INLINE Differences identity() { return {Doubles{}, Doubles{}, splat(-0.0), splat(-0.0)}; }
     static INLINE Differences of(Doubles value) { return {value - value + 1, value, splat(-0.0), splat(-0.0)}; }
+    template <class Deviations> static INLINE Differences from(const Deviations& total) {
+        const Doubles sum = total.rest * total.count;
+        return {total.count, total.mean, sum, total.squares.result() + sum * total.rest};
+    }
     INLINE Differences join(Differences other) const {
         const Doubles common = count == 0 ? other.pivot : pivot;
         const Doubles shift = other.pivot - common, shifted = other.sum + other.count * shift;
         return {count + other.count, common, sum + shifted, squares + (other.squares + shift * (other.sum + shifted))};
+    }
+    INLINE Doubles variance(double ddof) const {
+        const Doubles spread = bound<true>(Doubles{}, count * squares - sum * sum);
+        return count > ddof ? spread / (count * (count - ddof)) : not_a_number<double>();
     }
     INLINE Differences times(Doubles ratio) const {
         return {count, pivot * ratio, sum * ratio, squares * ratio * ratio};
@@ -144,7 +152,7 @@ struct Variance {
     INLINE Doubles root() const { return square_root(scaled) * unit; }
 };
 
-INLINE Variance variance_of(const InUnits<Deviations>& state, double ddof) {
+template <class A> INLINE Variance variance_of(const InUnits<A>& state, double ddof) {
     return {state.scaled.variance(ddof), state.unit};
 }
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fastnn._core import dtypes
-from fastnn._core.arguments import Shape, axes_of, flag, integers, real
+from fastnn._core.arguments import Shape, axes_of, degrees, flag, integers
 from fastnn._core.backend import Array
 from fastnn._core.dtypes import DType, Element, Kind, element_of
 from fastnn._core.layout import Order, stand_in
@@ -29,9 +29,7 @@ class Reduce(Call):
 
     @staticmethod
     def parse(name: str, axis: Any, keepdims: Any, dtype: Any, skipna: Any = False, ddof: Any = 0) -> Options:
-        axis, ddof = None if axis is None else integers("axis", axis), real("ddof", ddof)
-        if not ddof >= 0:
-            raise ValueError(f"ddof={ddof} must be 0 or more")
+        axis, ddof = None if axis is None else integers("axis", axis), degrees(ddof)
         return name, axis, flag("keepdims", keepdims), dtypes.requested(dtype), flag("skipna", skipna), ddof
 
     def __init__(
@@ -48,10 +46,7 @@ class Reduce(Call):
     ) -> None:
         asked, shape = REDUCTIONS[name], x.shape
         self.name, self.input_shape, self.source = name, shape, element_of("x", x.dtype, asked.kinds)
-        default = asked.dtype(x.dtype)
-        lowest = self.source.kind if asked.for_integers else element_of("the result", default).kind
-        self.dtype = dtypes.result_dtype(dtype, default, lowest)
-        self.reduction = asked
+        self.reduction, self.dtype = asked, asked.result_dtype(x.dtype, dtype)
         if self.dtype.kind == "b" and asked.for_bools:
             self.reduction = REDUCTIONS[asked.for_bools]
         elif self.dtype.kind in "iu" and asked.for_integers:
@@ -187,9 +182,7 @@ def _value_type(source: Element, keeps_integers: bool) -> Element:
         return Element.COMPLEX128
     if source.kind == Kind.FLOATING or not keeps_integers:
         return dtypes.working_float(source)
-    if source.size < 4 or source == Element.INT32:
-        return Element.INT32
-    return Element.UINT64 if source == Element.UINT64 else Element.INT64
+    return dtypes.working_integer(source)
 
 
 def _merged(axes: list[tuple[int, int]], finds_place: bool) -> tuple[ReduceAxis, ...]:

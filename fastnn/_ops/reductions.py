@@ -24,6 +24,11 @@ class Reduction(NamedTuple):
     finds_place: bool = False
     gpu_load_bytes: int = 16  # of elements that a thread has the registers to keep a chain for each
 
+    def result_dtype(self, source: DType, asked: DType | None, highest: Kind = Kind.COMPLEX) -> DType:
+        default = self.dtype(source)
+        lowest = dtypes.element_of("x", source if self.for_integers else default).kind
+        return dtypes.result_dtype(asked, default, lowest, highest)
+
 
 def _widened(dtype: DType) -> DType:
     return np.dtype({"b": np.int64, "i": np.int64, "u": np.uint64}.get(dtype.kind, dtype))

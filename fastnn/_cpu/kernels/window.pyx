@@ -18,9 +18,9 @@ from fastnn._cpu.runtime.threads cimport Job, Scratch, Team, ceil_div, round_up
 from fastnn._cpu.tiles.boxes cimport (
     Box, copy_box, count_tiles, find_tile, locate, stride_of, volume, volume_between, write_box,
 )
-from fastnn._cpu.tiles.operand cimport FLOAT32, FLOAT64, MAX_RANK, ElementType, Operand, size_of
+from fastnn._cpu.tiles.operand cimport EXTENDED, MAX_RANK, ElementType, Operand, size_of
 from fastnn._cpu.tiles.window_tiles cimport (
-    Extended, Span, View, as_view, copy_part, in_place, is_slice, packed, read_runs, real, shaped, slice_of, typed,
+    Extended, Span, View, as_view, copy_part, flat, in_place, is_slice, packed, read_runs, real, shaped, slice_of, typed,
 )
 
 from math import prod
@@ -43,16 +43,22 @@ cdef extern from "window_rows.hpp" namespace "fastnn" nogil:
     cdef cppclass RowLoops:
         int fields
         bint joins_in_turn
-        RowLoops* of_halves
+        ElementType lane, stored
+        int64_t strip_size(int64_t lines, int64_t positions, int64_t columns, int64_t taps)
         void slide(const Target&, const View& source, Window, const View& strips)
         bint has_left_range()
     Target storing(View to)
-    int64_t strip_size(int64_t lines, int64_t positions, int64_t columns)
 
 cdef extern from "lrn_rows.hpp" namespace "fastnn":
     cdef struct LrnConstants "fastnn::Lrn<double>":
         double scale, bias, beta, head, tail, lowest, highest, weight
-    RowLoops* new_lrn_loops(ElementType precision, ElementType x_type, const LrnConstants&, bint is_gradient) except +
+    RowLoops* new_lrn_loops(ElementType precision, ElementType type, const LrnConstants&, bint is_gradient) except +
+
+cdef extern from "moving_rows.hpp" namespace "fastnn":
+    cdef struct MovingOptions:
+        double min_count, ddof
+        bint skipna, is_mean, is_root
+    RowLoops* new_moving_loops(const char* formula, ElementType type, const MovingOptions&, bint is_wider) except +
 
 LEAST_TILE = 16384  # elements, which make up for a tile's thousand cycles of bookkeeping
 ROW = {1: 4096, 2: 2048}  # side by side in a tile, by its rounds: a gradient must leave room for an epilogue
@@ -88,17 +94,33 @@ def lrn_grad(plan, Operand x, Operand grad, Operand out):
 
 cdef WindowJob lrn_job(plan, Operand x, Operand grad, Operand out):
     """The narrowest precision's job, which holds the next wider one's."""
-    job = None
+    job, rounds = None, 1 if grad is None else 2
+    are_alike = x.type == out.type and (grad is None or grad.type == x.type)
     for precision in reversed(plan.precisions):
-        loops = new_lrn_loops(precision, x.type, constants(plan, precision)._asdict(), grad is not None)
+        lrn = constants(plan, precision)._asdict()
+        loops = new_lrn_loops(precision, x.type if are_alike else precision, lrn, grad is not None)
         loops.joins_in_turn = plan.joins_in_turn
-        job = WindowJob(PyCapsule_New(loops, NULL, NULL), precision, plan.axes, x, grad, out, job)
+        job = WindowJob(PyCapsule_New(loops, NULL, NULL), plan.axes, ROW[rounds], LEAST_TILE, x, grad, out, job)
     return job
 
 
-cdef inline Span take(int64_t* used, int64_t length) noexcept:
-    cdef Span buffer = Span(used[0], used[0] + length)
-    used[0] += round_up(length, 16) + 16  # a row's last vector may overshoot
+def moving(plan, Operand x, Operand out):
+    import os
+    job, halos = None, [before + after for _, before, after in plan.axes if before or after]
+    row = int(os.environ.get("ROW", 0)) or min(max((1 << 15) // prod(halos), 32), 1024)
+    least = int(os.environ.get("LEAST", 0)) or LEAST_TILE * (4 if len(halos) < 2 else 1)
+    for is_wider in (True, False):
+        loops = new_moving_loops(plan.formula.encode(), plan.value_type, plan.options._asdict(), is_wider)
+        if loops:
+            job = WindowJob(PyCapsule_New(loops, NULL, NULL), plan.axes, row, least, x, None, out, job)
+    if job is None:
+        raise KeyError(f"there are no row loops for {plan.formula} of {plan.value_type.name}")
+    return job
+
+
+cdef inline Span take(int64_t* used, int64_t length, int64_t fields) noexcept:
+    cdef Span buffer = Span(used[0], round_up(length, 16) + 16, fields)  # a row's last vector may overshoot
+    used[0] += buffer.length * fields
     return buffer
 
 
@@ -106,15 +128,13 @@ cdef inline Span take(int64_t* used, int64_t length) noexcept:
 cdef class WindowJob(Job):
     """The work in one precision. It takes over the row loops in a capsule."""
 
-    cdef RowLoops* own_loops
-    cdef RowLoops* loops  # those, or their twins for half types
-    cdef ElementType precision, stored  # the second is the type of the arrays' tiles
+    cdef RowLoops* loops
     cdef Operand x, grad, out
     cdef WindowJob wider
     cdef tuple ample  # its tiling, if room was no concern: a narrower precision then needs no other
     cdef bint is_repair  # it replaces only what `out` holds as inf or NaN
     cdef bint has_marked, starts_marking  # any thread may set the first; the second, once a table has left the range
-    cdef bint has_long_pass, may_read_halves
+    cdef bint has_long_pass
     cdef Box whole, tile
     cdef Pass passes[MOST_PASSES]
     cdef int between, last  # the passes that end in a pointwise step
@@ -123,21 +143,20 @@ cdef class WindowJob(Job):
     cdef Scratch tables
     cdef int64_t table_bytes
 
-    def __cinit__(self, loops, ElementType precision, axes, Operand x, Operand grad, Operand out, WindowJob wider):
-        self.own_loops, self.precision = <RowLoops*>PyCapsule_GetPointer(loops, NULL), precision
+    def __cinit__(self, loops, axes, row, least_tile, Operand x, Operand grad, Operand out, WindowJob wider):
+        self.loops = <RowLoops*>PyCapsule_GetPointer(loops, NULL)
         self.x, self.grad, self.out, self.wider = x, grad, out, wider
         if wider is not None:
             wider.is_repair = True
-        size, state_bytes = prod([length for length, _, _ in axes]), self.own_loops.fields * size_of(precision)
-        table_room = (TABLE_BYTES + size * x.itemsize // 50) // state_bytes
-        rounds = 1 if grad is None else 2
-        candidates = tilings(axes, rounds, ROW[rounds], LEAST_TILE, table_room, SWAPPED_HALO)
+        size, lane_bytes = prod([length for length, _, _ in axes]), size_of(self.loops.lane)
+        table_room = (TABLE_BYTES + size * x.itemsize // 50) // (self.loops.fields * lane_bytes)
+        candidates = tilings(axes, 1 if grad is None else 2, row, least_tile, table_room, SWAPPED_HALO)
         if wider is not None and wider.ample:
             candidates = wider.ample
         is_first = True
         for tiling in candidates:
-            if prod(tiling.box) * state_bytes <= SCRATCH_BYTES:
-                self.lay_out(tiling, axes, size, state_bytes)
+            if prod(tiling.box) * lane_bytes <= SCRATCH_BYTES:
+                self.lay_out(tiling, axes, size, lane_bytes)
                 if self.scratch_bytes <= SCRATCH_BYTES:
                     break
             is_first = False
@@ -146,45 +165,41 @@ cdef class WindowJob(Job):
         self.whole.rank = self.tile.rank = len(axes)
         for axis, extent in enumerate(tiling.tile):
             self.whole.extent[axis], self.tile.extent[axis] = axes[axis][0], extent
-        # No tile of a half type is buffered, so each must be a slice of a dense array.
-        are_slices = len(axes) <= 2 or (len(axes) == 3 and not any(axes[0][1:]))
-        are_alike = x.type == out.type and (grad is None or grad.type == x.type)
-        self.may_read_halves = self.own_loops.of_halves != NULL and are_slices and are_alike
 
     def __dealloc__(self):
-        del self.own_loops
+        del self.loops
 
-    cdef int lay_out(self, tiling, axes, int64_t size, int64_t state_bytes) except -1:
+    cdef int lay_out(self, tiling, axes, int64_t size, int64_t lane_bytes) except -1:
         """Passes write to two buffers by turns. Their boxes only shrink, so the first two set the sizes."""
-        cdef int64_t used = 0, in_tables = 0, strip = 0, length, positions
+        cdef int64_t used = 0, in_tables = 0, strip = 0, fields = self.loops.fields, length, taps
         self.last, self.has_long_pass = len(tiling.passes) - 1, False
         self.between = -1 if self.grad is None else self.last // 2
         sizes = [prod(one.box) for one in tiling.passes]
-        cdef Span even = take(&used, sizes[0])
-        cdef Span odd = take(&used, sizes[0 if tiling.passes[0].is_long else min(self.last, 1)])
-        self.x_buffer = take(&used, prod(tiling.box))
+        holds_states = self.last > 0 or tiling.passes[0].is_long
+        cdef Span even = take(&used, sizes[0], fields if holds_states else 1)
+        cdef Span odd = take(&used, sizes[0 if tiling.passes[0].is_long else min(self.last, 1)], even.fields)
+        self.x_buffer = take(&used, prod(tiling.box), 1)
         if self.grad is not None:
-            self.grad_buffer, self.own_buffer = take(&used, sizes[self.between]), take(&used, sizes[self.between])
+            self.grad_buffer = take(&used, sizes[self.between], fields)
+            self.own_buffer = take(&used, sizes[self.between], fields)
         cdef Pass* p
         for number, planned in enumerate(tiling.passes):
             p = &self.passes[number]
             p.axis, p.before, p.after, box, p.is_long, p.block = planned
             p.source, p.results = (even, odd) if number % 2 else (odd, even)
             p.piece, length = box[p.axis], axes[p.axis][0]
-            positions = 2 * p.piece if p.is_long else p.piece + p.before + p.after
-            strip = max(strip, strip_size(prod(box[:p.axis]), positions, prod(box[p.axis + 1:])))
+            taps = p.piece if p.is_long else p.before + 1 + p.after
+            lines, columns = prod(box[:p.axis]), prod(box[p.axis + 1:])
+            strip = max(strip, self.loops.strip_size(lines, p.piece + taps, columns, taps))
             if p.is_long:
-                p.ends, self.has_long_pass = take(&used, 2 * sizes[number]), True
+                p.ends, self.has_long_pass = take(&used, 2 * sizes[number], fields), True
             if p.block:
-                p.table = take(&in_tables, size // length * ceil_div(length, p.block))
-        self.strips = take(&used, 3 * strip)
-        self.scratch_bytes, self.table_bytes = used * state_bytes, in_tables * state_bytes
+                p.table = take(&in_tables, size // length * ceil_div(length, p.block), fields)
+        self.strips = take(&used, 3 * strip, fields)
+        self.scratch_bytes, self.table_bytes = used * lane_bytes, in_tables * lane_bytes
         return 0
 
     cdef bint compute(self) noexcept nogil:
-        self.loops, self.stored = self.own_loops, self.precision
-        if self.may_read_halves and self.x.dense and self.out.dense and (self.grad is None or self.grad.dense):
-            self.loops, self.stored = self.own_loops.of_halves, self.x.type
         cdef uint8_t* memory = <uint8_t*>PyMem_RawMalloc(self.table_bytes) if self.table_bytes else NULL
         cdef bint has_run = memory != NULL or not self.table_bytes
         cdef int number
@@ -220,19 +235,20 @@ cdef class WindowJob(Job):
             self.take_tasks(team, member)
 
     cdef void work(self, int64_t first, int64_t last, Scratch scratch) noexcept nogil:
-        if self.precision == FLOAT32:
-            self.compute_tiles(first, last, typed(scratch, <float*>NULL, self.loops.fields))
-        elif self.precision == FLOAT64:
-            self.compute_tiles(first, last, typed(scratch, <double*>NULL, self.loops.fields))
+        """Integers are only moved here, so floats of their size stand for them."""
+        if self.loops.lane == EXTENDED:
+            self.compute_tiles(first, last, typed(scratch, <Extended*>NULL))
+        elif size_of(self.loops.lane) == 8:
+            self.compute_tiles(first, last, typed(scratch, <double*>NULL))
         else:
-            self.compute_tiles(first, last, typed(scratch, <Extended*>NULL, self.loops.fields))
+            self.compute_tiles(first, last, typed(scratch, <float*>NULL))
 
-    cdef void compute_tiles(self, int64_t first, int64_t last, real[:, ::1] scratch) noexcept nogil:
+    cdef void compute_tiles(self, int64_t first, int64_t last, real[::1] scratch) noexcept nogil:
         cdef Box whole, extents, tile
         cdef State state
         cdef int64_t number
         self.find_extents(self.filling, &whole, &extents)
-        state.strips = as_view(shaped(scratch, self.strips, 3, 1, (self.strips.stop - self.strips.start) // 3))
+        state.strips = as_view(shaped(scratch, self.strips, 3, 1, (self.strips.length - 16) // 3))
         state.x_box.start[0] = state.x_box.extent[0] = 0
         for number in range(first, last):
             find_tile(&tile, &whole, &extents, number)
@@ -243,7 +259,7 @@ cdef class WindowJob(Job):
                 state.is_marking = self.has_marked = True
                 self.compute_tile(&tile, &whole, scratch, &state)
 
-    cdef bint compute_tile(self, const Box* tile, const Box* whole, real[:, ::1] scratch, State* state) noexcept nogil:
+    cdef bint compute_tile(self, const Box* tile, const Box* whole, real[::1] scratch, State* state) noexcept nogil:
         """Returns False if values have left the range unmarked."""
         self.loops.has_left_range()
         state.keeps_own = True
@@ -255,7 +271,7 @@ cdef class WindowJob(Job):
             state.keeps_own = False
 
         cdef const Pass* p = &self.passes[self.last]
-        state.out = in_place(self.out, whole, tile, p.axis, self.stored)
+        state.out = in_place(self.out, whole, tile, p.axis, self.loops.stored)
         cdef bint is_buffered = self.is_repair or state.out.data == NULL
         if is_buffered:
             state.out = as_view(packed(scratch, p.results, tile, p.axis))
@@ -265,24 +281,24 @@ cdef class WindowJob(Job):
         if self.is_repair:
             self.keep_finite(tile, scratch, True)
         if is_buffered:
-            write_box(self.out, whole, tile, &scratch[0, p.results.start], self.precision)
+            write_box(self.out, whole, tile, &scratch[p.results.start], self.loops.stored)
         return True
 
-    cdef bint keep_finite(self, const Box* tile, real[:, ::1] scratch, bint has_results) noexcept nogil:
+    cdef bint keep_finite(self, const Box* tile, real[::1] scratch, bint has_results) noexcept nogil:
         """Puts the finite values of `out` in place of any new results. Returns whether it has others."""
         cdef const Pass* p = &self.passes[self.last]
-        cdef real[::1] earlier = scratch[0, p.source.start:p.source.stop]
+        cdef real[::1] earlier = scratch[p.source.start:p.source.start + p.source.length]
         cdef bint has_others = False
         cdef int64_t i
-        read_runs(self.out, &self.whole, tile, earlier, self.precision, self.precision)
+        read_runs(self.out, &self.whole, tile, earlier, self.loops.stored, self.loops.stored)
         for i in range(volume(tile)):
             if not isfinite(earlier[i].mantissa if real is Extended else earlier[i]):
                 has_others = True
             elif has_results:
-                scratch[0, p.results.start + i] = earlier[i]
+                scratch[p.results.start + i] = earlier[i]
         return has_others
 
-    cdef void evaluate(self, int number, const Box* box, real[:, ::1] scratch, State* state) noexcept nogil:
+    cdef void evaluate(self, int number, const Box* box, real[::1] scratch, State* state) noexcept nogil:
         """Takes a box through a pass, and through the pointwise step if one follows."""
         cdef const Pass* p = &self.passes[number]
         cdef int axis = p.axis
@@ -314,7 +330,7 @@ cdef class WindowJob(Job):
             target.upcoming[1] = self.x.address(offset)
         self.loops.slide(target, source, window, state.strips)
 
-    cdef View source(self, int number, const Box* box, real[:, ::1] scratch, State* state) noexcept nogil:
+    cdef View source(self, int number, const Box* box, real[::1] scratch, State* state) noexcept nogil:
         """What a pass joins."""
         if number == 0:
             return self.fetch_x(box, self.passes[0].axis, scratch, state)
@@ -327,31 +343,34 @@ cdef class WindowJob(Job):
         to.start[axis] = max(start, 0)
         to.extent[axis] = max(min(stop, self.whole.extent[axis]) - to.start[axis], 0)
 
-    cdef View fetch_x(self, const Box* box, int axis, real[:, ::1] scratch, State* state) noexcept nogil:
-        cdef View x = in_place(self.x, &self.whole, box, axis, self.stored)
+    cdef View fetch_x(self, const Box* box, int axis, real[::1] scratch, State* state) noexcept nogil:
+        cdef View x = in_place(self.x, &self.whole, box, axis, self.loops.stored)
         if x.data:
             return x
         if not is_slice(box, &state.x_box, axis):
-            read_runs(self.x, &self.whole, box, scratch[0, self.x_buffer.start:], self.precision, self.precision)
+            read_runs(self.x, &self.whole, box, scratch[self.x_buffer.start:], self.loops.stored, self.loops.stored)
             copy_box(&state.x_box, box)
-        return as_view(slice_of(scratch, self.x_buffer, &state.x_box, box, axis))
+        x = as_view(slice_of(scratch, self.x_buffer, &state.x_box, box, axis))
+        cdef real* first = &scratch[self.x_buffer.start]
+        x.data = <char*>first + (<real*>x.data - first) * size_of(self.loops.stored)  # which may be narrower than a lane
+        return x
 
-    cdef View fetch_grad(self, const Box* box, int axis, real[:, ::1] scratch) noexcept nogil:
+    cdef View fetch_grad(self, const Box* box, int axis, real[::1] scratch) noexcept nogil:
         """It is rounded to the result's type first."""
-        cdef View grad = in_place(self.grad, &self.whole, box, axis, self.stored)
-        if grad.data and self.out.type == self.stored:
+        cdef View grad = in_place(self.grad, &self.whole, box, axis, self.loops.stored)
+        if grad.data and self.out.type == self.loops.stored:
             return grad
-        read_runs(self.grad, &self.whole, box, scratch[0, self.grad_buffer.start:], self.out.type, self.precision)
+        read_runs(self.grad, &self.whole, box, scratch[self.grad_buffer.start:], self.out.type, self.loops.stored)
         return as_view(packed(scratch, self.grad_buffer, box, axis))
 
-    cdef View fetch_own(self, const Box* box, int axis, real[:, ::1] scratch, State* state) noexcept nogil:
+    cdef View fetch_own(self, const Box* box, int axis, real[::1] scratch, State* state) noexcept nogil:
         if is_slice(box, &state.own_box, axis):
             return as_view(slice_of(scratch, self.own_buffer, &state.own_box, box, axis))
-        copy_part(scratch[:, self.grad_buffer.start:], box, scratch[:, self.own_buffer.start:], &state.own_box, box)
+        copy_part(flat(scratch, self.grad_buffer), box, flat(scratch, self.own_buffer), &state.own_box, box)
         return as_view(packed(scratch, self.grad_buffer, box, axis))
 
     cdef real[:, :, :, ::1] shortened_source(
-        self, int number, const Box* box, Window* window, real[:, ::1] scratch, State* state
+        self, int number, const Box* box, Window* window, real[::1] scratch, State* state
     ) noexcept nogil:
         """For a long pass. The positions that all the windows of a box hold become one, between those that some hold.
 
@@ -390,7 +409,7 @@ cdef class WindowJob(Job):
 
     cdef void join_pieces(
         self, Target* total, int number, const Box* box, int64_t start, int64_t stop, bint from_table,
-        real[:, ::1] scratch, State* state,
+        real[::1] scratch, State* state,
     ) noexcept nogil:
         """Joins the positions from start to stop of a pass's source, or of its table, into one."""
         cdef const Pass* p = &self.passes[number]
@@ -400,7 +419,7 @@ cdef class WindowJob(Job):
             self.clip(&piece, box, p.axis, start, min(start + p.piece, stop))
             if from_table:
                 self.find_extents(number, &table, &unused)
-                copy_part(scratch[:, p.source.start:], &piece, self.table_of(p, scratch), &table, &piece)
+                copy_part(flat(scratch, p.source), &piece, self.table_of(p, scratch), &table, &piece)
                 source = as_view(packed(scratch, p.source, &piece, p.axis))
             else:
                 source = self.source(number, &piece, scratch, state)
@@ -408,12 +427,12 @@ cdef class WindowJob(Job):
             self.loops.slide(total[0], source, everything, state.strips)
             total.step, start = JOIN_INTO, start + source.positions
 
-    cdef void fill_table(self, const Box* tile, const Box* table, real[:, ::1] scratch, State* state) noexcept nogil:
+    cdef void fill_table(self, const Box* tile, const Box* table, real[::1] scratch, State* state) noexcept nogil:
         cdef const Pass* p = &self.passes[self.filling]
         cdef Target total = storing(as_view(packed(scratch, p.ends, tile, p.axis)))
         cdef int64_t start = tile.start[p.axis] * p.block, stop = min(start + p.block, self.whole.extent[p.axis])
         self.join_pieces(&total, self.filling, tile, start, stop, False, scratch, state)
-        copy_part(self.table_of(p, scratch), table, scratch[:, p.ends.start:], tile, tile)
+        copy_part(self.table_of(p, scratch), table, flat(scratch, p.ends), tile, tile)
 
-    cdef real[:, ::1] table_of(self, const Pass* p, real[:, ::1] like) noexcept nogil:
-        return typed(self.tables, &like[0, 0], self.loops.fields)[:, p.table.start:p.table.stop]
+    cdef real[:, :, :, ::1] table_of(self, const Pass* p, real[::1] like) noexcept nogil:
+        return flat(typed(self.tables, &like[0]), p.table)

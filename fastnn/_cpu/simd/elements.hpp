@@ -7,6 +7,14 @@ namespace fastnn {
 
 template <class T> constexpr bool is_whole = same<T, Bool> || std::is_integral_v<T>;
 
+template <class T> ElementType type_of() {
+    for (int type = 0;; type++) {
+        bool is_it = false;
+        with_type(ElementType(type), [&](auto element) { is_it = same<decltype(element), T>; });
+        if (is_it || type == EXTENDED) return ElementType(type);
+    }
+}
+
 template <int N> INLINE Vec<float, N> decode(const BFloat* from) {
     return (Vec<float, N>)(cast<uint32_t>(load<uint16_t, N>(&from->bits)) << 16);
 }

@@ -119,14 +119,14 @@ template <class T, class S = T> struct LrnLoops : RowLoopsOf<SumOfSquares<T>, S>
     }
 };
 
-inline RowLoops* new_lrn_loops(ElementType precision, ElementType x_type, const Lrn<double>& c, bool is_gradient) {
+// `type` is that of the arrays, if they have only one.
+inline RowLoops* new_lrn_loops(ElementType precision, ElementType type, const Lrn<double>& c, bool is_gradient) {
     if (precision == EXTENDED) return new LrnLoops<Extended>(c, is_gradient);
     if (precision == FLOAT64) return new LrnLoops<double>(c, is_gradient);
-    RowLoops* const loops = new LrnLoops<float>(c, is_gradient);
     // With a small bias, rounding to float16 can raise the flags that the steps are watched by.
-    if (x_type == FLOAT16 && c.bias >= 1) loops->of_halves = new LrnLoops<float, Half>(c, is_gradient);
-    if (x_type == BFLOAT16) loops->of_halves = new LrnLoops<float, BFloat>(c, is_gradient);
-    return loops;
+    if (type == FLOAT16 && c.bias >= 1) return new LrnLoops<float, Half>(c, is_gradient);
+    if (type == BFLOAT16) return new LrnLoops<float, BFloat>(c, is_gradient);
+    return new LrnLoops<float>(c, is_gradient);
 }
 
 }  // namespace fastnn

@@ -34,14 +34,6 @@ struct Reducer {
     void (*store_states)(Table states, Table, int64_t outputs, const Request&);
 };
 
-template <class T> ElementType type_of() {
-    for (int type = 0;; type++) {
-        bool is_it = false;
-        with_type(ElementType(type), [&](auto element) { is_it = same<decltype(element), T>; });
-        if (is_it) return ElementType(type);
-    }
-}
-
 template <class R, class Total> INLINE auto state_at(Table totals, int64_t i, int64_t count) {
     const auto total = with_count<typename R::Total>(total_at<Total>(totals, i), count);
     return widened<typename R::State>(total);

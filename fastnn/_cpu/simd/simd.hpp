@@ -86,6 +86,15 @@ template <class T, int N = lanes<T>> INLINE Vec<T, N> load(const T* from) {
 }
 template <class T, class V> INLINE void store(T* to, V v) { ((Unaligned<V>*)to)->value = v; }
 
+// Each 16 bytes of it from an address of their own.
+template <class T, class From> INLINE Vec<T> load_blocks(From from) {
+#ifdef FASTNN_AVX2
+    return (Vec<T>)_mm256_loadu2_m128((const float*)from(1), (const float*)from(0));
+#else
+    return load(from(0));
+#endif
+}
+
 // Asks for the cache line `bytes` beyond an address. It need not exist.
 INLINE void prefetch(const void* address, int64_t bytes = 0) {
     __builtin_prefetch((const void*)(uintptr_t(address) + bytes));
@@ -324,6 +333,15 @@ template <class V, class Order> INLINE V permute(V v, Order order) {
     return __builtin_shufflevector(v, order);
 #else
     return __builtin_shuffle(v, order);
+#endif
+}
+
+// Lane i is lane order(i) of a and then b.
+template <class V, class Order> INLINE V shuffle(V a, V b, Order order) {
+#ifdef __clang__
+    return build<LaneOf<V>>([&](int i) INLINED { return (order(i) < width_of<V> ? a : b)[order(i) % width_of<V>]; });
+#else
+    return __builtin_shuffle(a, b, build<Int<LaneOf<V>>>(order));
 #endif
 }
 

@@ -39,19 +39,22 @@ struct Target {
 };
 inline Target storing(View to) { return {STORE, false, to, to, to, to, {}}; }
 
-// The room for each of three strips, with lines of so many positions, their halo included.
-inline i64 strip_size(i64 lines, i64 positions, i64 columns) {
-    const i64 all = lines * (positions * columns + NARROW),
-              one_band = positions * std::min(columns, STRIP_COLUMNS) + NARROW;
-    return std::max(std::min(all, STRIP), one_band) / NARROW * NARROW + 4 * NARROW;
+// Accumulators in a buffer.
+template <class A, class At> INLINE A read_state(At at, const typename A::Lane* row, i64 field_step) {
+    return from_fields<A>([&](int field) INLINED { return at(row + field * field_step); });
+}
+template <class A, class At> INLINE void write_state(At at, typename A::Lane* row, i64 field_step, A state) {
+    unrolled(FIELDS<A>, [&](int field) INLINED { at.put(row + field * field_step, field_of(state, field)); });
 }
 
 // An operation in one precision.
 struct RowLoops {
     int fields;
-    bool joins_in_turn = false;     // a short window's taps, however wide the rows are
-    RowLoops* of_halves = nullptr;  // perhaps the same for tiles of a half type
-    virtual ~RowLoops() { delete of_halves; }
+    ElementType lane, stored;    // of those fields, and of the arrays' tiles
+    bool joins_in_turn = false;  // a short window's taps, however wide the rows are
+    virtual ~RowLoops() {}
+    // The room for each of three strips, with lines of so many positions, their halo included.
+    virtual i64 strip_size(i64 lines, i64 positions, i64 columns, i64 taps) const = 0;
     virtual void slide(const Target&, const View& source, Window, const View& strips) const = 0;
     virtual bool has_left_range() const { return false; }  // since the last look
 };
@@ -67,7 +70,13 @@ template <class A, class S = typename A::Lane> struct RowLoopsOf : RowLoops {
         S *x, *grad, *out;
     };
 
-    RowLoopsOf() { fields = FIELDS<A>; }
+    RowLoopsOf() { fields = FIELDS<A>, lane = type_of<T>(), stored = type_of<S>(); }
+
+    i64 strip_size(i64 lines, i64 positions, i64 columns, i64) const override {
+        const i64 all = lines * (positions * columns + NARROW);
+        const i64 one_band = positions * std::min(columns, STRIP_COLUMNS) + NARROW;
+        return std::max(std::min(all, STRIP), one_band) / NARROW * NARROW + 4 * NARROW;
+    }
 
     // Short windows across wide rows are joined where they lie, on their way to the step. The others go through strips.
     void slide(const Target& target, const View& source, Window w, const View& strips) const override {
@@ -120,7 +129,7 @@ template <class A, class S = typename A::Lane> struct RowLoopsOf : RowLoops {
 
     virtual void compute_windows(const Target& t, const View& source, const Window& w) const {
         for_each_window<0>(t, source, w, [step = t.to.field_step](auto& states, auto& rows, auto at) INLINED {
-            unrolled(std::size(states), [&](int v) INLINED { write(at, rows[v].to, step, states[v]); });
+            unrolled(std::size(states), [&](int v) INLINED { write_state(at, rows[v].to, step, states[v]); });
         });
     }
 
@@ -156,7 +165,7 @@ template <class A, class S = typename A::Lane> struct RowLoopsOf : RowLoops {
                             unrolled(count, [&](int v) INLINED { states[v] = states[v].join(tap(k * step + v * L)); });
                     };
                     const auto from_elements = [&](i64 i) INLINED { return A::of(element(at, elements + i)); };
-                    const auto from_states = [&](i64 i) INLINED { return read(at, stored + i, field_step); };
+                    const auto from_states = [&](i64 i) INLINED { return read_state<A>(at, stored + i, field_step); };
                     if (!is_stack && __builtin_expect(is_joined, true)) join_taps(1, from_states);
                     else if (w.of_elements) join_taps(taps, from_elements);
                     else join_taps(taps, from_states);
@@ -227,7 +236,7 @@ template <class A, class S = typename A::Lane> struct RowLoopsOf : RowLoops {
             for (i64 position = 0; position < positions; position++)
                 for_each_vector<T>(length, [&, row = to.row<T>(line, position)](auto at) INLINED {
                     const A state = term(at, source, line, position, of_elements);
-                    write(at, row, to.field_step, step == JOIN_INTO ? read(at, row, to.field_step).join(state) : state);
+                    write_state(at, row, to.field_step, step == JOIN_INTO ? read_state<A>(at, row, to.field_step).join(state) : state);
                 });
     }
 
@@ -239,7 +248,7 @@ template <class A, class S = typename A::Lane> struct RowLoopsOf : RowLoops {
         T* to = strip.row<T>(0, 0);
         const auto fill_up_to = [&](T* end) INLINED {
             for (; to < end; to += L) {
-                write(Whole{0}, to, strip.field_step, A::identity());
+                write_state(Whole{0}, to, strip.field_step, A::identity());
                 asm volatile("");  // often one vector: too short for the call of memset that this would become
             }
             to = end;
@@ -248,7 +257,7 @@ template <class A, class S = typename A::Lane> struct RowLoopsOf : RowLoops {
             fill_up_to(strip.row<T>(line, -w.first));
             for (i64 run = 0; run < runs; run++, to += length) {
                 const auto move = [&](auto at) INLINED {
-                    write(Whole{at.offset}, to, strip.field_step, term(at, source, line, run, w.of_elements));
+                    write_state(Whole{at.offset}, to, strip.field_step, term(at, source, line, run, w.of_elements));
                 };
 #pragma GCC unroll 2
                 for (i64 i = 0; i < length - L; i += L) move(Whole{i});
@@ -268,9 +277,9 @@ template <class A, class S = typename A::Lane> struct RowLoopsOf : RowLoops {
         T *const values = strip.row<T>(0, 0), *later = nullptr;
         const auto join_taps = [&](auto n, T* to, const T* from, const T* more, i64 length) INLINED {
             for (Whole at{0}; at.offset < length; at.offset += L) {
-                A state = read(at, from, step);
-                unrolled(n - 1, [&](int k) INLINED { state = state.join(read(at, from + (k + 1) * stride, step)); });
-                write(at, to, step, more ? state.join(read(at, more, step)) : state);
+                A state = read_state<A>(at, from, step);
+                unrolled(n - 1, [&](int k) INLINED { state = state.join(read_state<A>(at, from + (k + 1) * stride, step)); });
+                write_state(at, to, step, more ? state.join(read_state<A>(at, more, step)) : state);
             }
         };
         for (; taps > 7; taps /= 4, stride *= 4) {
@@ -321,7 +330,7 @@ template <class A, class S = typename A::Lane> struct RowLoopsOf : RowLoops {
             Whole at{0};
             const auto advance = [&](A next) INLINED {
                 shift_in(next);
-                write(at, joined.row<T>(line, 0), joined.field_step, join_around<TAPS>(from));
+                write_state(at, joined.row<T>(line, 0), joined.field_step, join_around<TAPS>(from));
                 at.offset += L;
             };
 #pragma GCC unroll 2
@@ -347,14 +356,8 @@ template <class A, class S = typename A::Lane> struct RowLoopsOf : RowLoops {
 
     // In each block of N lanes, those of `low` from lane `by` on, and then those of `high`.
     template <int N> static INLINE A shifted(A low, A high, int by) {
-        const auto order = build<Int<T>>([&](int i) INLINED { return i % N + by < N ? i + by : L + i + by - N; });
-        return from_fields<A>([&](int f) INLINED {
-#ifdef __clang__
-            return build<T>([&](int i) INLINED { return field_of(order[i] < L ? low : high, f)[order[i] % L]; });
-#else
-            return __builtin_shuffle(field_of(low, f), field_of(high, f), order);
-#endif
-        });
+        const auto order = [&](int i) INLINED { return i % N + by < N ? i + by : L + i + by - N; };
+        return from_fields<A>([&](int f) INLINED { return shuffle(field_of(low, f), field_of(high, f), order); });
     }
 
     // Several lines share a vector, so masks cut the windows. Vectors that are `length` vectors apart have the same.
@@ -362,7 +365,7 @@ template <class A, class S = typename A::Lane> struct RowLoopsOf : RowLoops {
         const int length = strip.line_step, count = strip.lines * length, stride = strip.columns;
         copy(strip, source, w.of_elements, STORE);
         for (int i = 0; i < 2 * NARROW; i += L)
-            write(Whole{count + i}, strip.row<T>(0, 0), strip.field_step, A::identity());
+            write_state(Whole{count + i}, strip.row<T>(0, 0), strip.field_step, A::identity());
         if constexpr (L > 1)
             with_taps<5>(w.taps, [&](auto taps) INLINED {
                 for (int first = 0; first < std::min(L * length, count); first += L) {
@@ -374,22 +377,15 @@ template <class A, class S = typename A::Lane> struct RowLoopsOf : RowLoops {
                         A state = A::identity();
                         for (int k = 0; k < taps; k++)
                             state = state.join(only_where(holds[k], term(at, strip, 0, w.first + k, false)));
-                        write(at, joined.row<T>(0, 0), joined.field_step, state);
+                        write_state(at, joined.row<T>(0, 0), joined.field_step, state);
                     }
                 }
             });
     }
 
-    // Accumulators in a buffer, and elements in an array.
-    template <class At> static INLINE A read(At at, const T* row, i64 field_step) {
-        return from_fields<A>([&](int field) INLINED { return at(row + field * field_step); });
-    }
-    template <class At> static INLINE void write(At at, T* row, i64 field_step, A state) {
-        unrolled(FIELDS<A>, [&](int field) INLINED { at.put(row + field * field_step, field_of(state, field)); });
-    }
     template <class At> static INLINE A term(At at, const View& tile, i64 line, i64 position, bool of_elements) {
         if (of_elements) return A::of(element(at, tile.row<S>(line, position)));
-        return read(at, tile.row<T>(line, position), tile.field_step);
+        return read_state<A>(at, tile.row<T>(line, position), tile.field_step);
     }
     static INLINE Vec<T> element(Whole at, const S* row) { return load_as<T>(row + at.offset); }
     static INLINE Vec<T> element(Part at, const S* row) {

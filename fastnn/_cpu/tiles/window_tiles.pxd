@@ -1,11 +1,11 @@
-# The window engine's tiles. A thread's scratch is a memoryview of [field, element]. A box is seen along one of its
-# axes, as [field, line, position, column]: the axes before that one make the lines, and those after it the columns.
+# The window engine's tiles. A thread's scratch is a memoryview. A box in it is seen along one of its axes,
+# as [field, line, position, column]: the axes before that one make the lines, and those after it the columns.
 
 from libc.stdint cimport int64_t
 
 from fastnn._cpu.runtime.threads cimport Scratch
 from fastnn._cpu.tiles.boxes cimport Box, locate, run_length, stride_of, volume, volume_between
-from fastnn._cpu.tiles.operand cimport ElementType, Operand, Rows
+from fastnn._cpu.tiles.operand cimport ElementType, Operand, Rows, size_of
 
 
 cdef extern from "window_rows.hpp" namespace "fastnn" nogil:
@@ -21,35 +21,37 @@ ctypedef fused real:
     double
     Extended
 
-# A buffer's part of the scratch.
+# A buffer's part of the scratch: so many fields of this length, one after the other.
 cdef struct Span:
-    int64_t start, stop
+    int64_t start, length, fields
 
 
-cdef inline real[:, ::1] typed(Scratch memory, real* like, int fields) noexcept nogil:
-    cdef real[:, ::1] view = None
+cdef inline real[::1] typed(Scratch memory, real* like) noexcept nogil:
+    cdef real[::1] view = None
     view._data = <char*>memory.next
-    view.shape[0], view.shape[1] = fields, (memory.end - memory.next) // fields // sizeof(real)
-    view.strides[0], view.strides[1] = view.shape[1] * sizeof(real), sizeof(real)
-    view.suboffsets[0] = view.suboffsets[1] = -1
+    view.shape[0], view.strides[0], view.suboffsets[0] = (memory.end - memory.next) // sizeof(real), sizeof(real), -1
     return view
 
 
 cdef inline real[:, :, :, ::1] shaped(
-    real[:, ::1] scratch, Span buffer, int64_t lines, int64_t positions, int64_t columns
+    real[::1] scratch, Span buffer, int64_t lines, int64_t positions, int64_t columns
 ) noexcept nogil:
     """A build that checks bounds checks that it fits the buffer."""
-    cdef int64_t last = lines * positions * columns - 1, size = sizeof(real)
+    cdef int64_t last = (buffer.fields - 1) * buffer.length + lines * positions * columns - 1, size = sizeof(real)
     cdef real[:, :, :, ::1] tile = None
-    tile._data = <char*>(&scratch[:, buffer.start:buffer.stop][0, last] - last)
-    tile.shape[0], tile.shape[1], tile.shape[2], tile.shape[3] = scratch.shape[0], lines, positions, columns
-    tile.strides[0], tile.strides[1] = scratch.strides[0], positions * columns * size
+    tile._data = <char*>(&scratch[buffer.start:buffer.start + buffer.fields * buffer.length][last] - last)
+    tile.shape[0], tile.shape[1], tile.shape[2], tile.shape[3] = buffer.fields, lines, positions, columns
+    tile.strides[0], tile.strides[1] = buffer.length * size, positions * columns * size
     tile.strides[2], tile.strides[3] = columns * size, size
     tile.suboffsets[0] = tile.suboffsets[1] = tile.suboffsets[2] = tile.suboffsets[3] = -1
     return tile
 
 
-cdef inline real[:, :, :, ::1] packed(real[:, ::1] scratch, Span buffer, const Box* box, int axis) noexcept nogil:
+cdef inline real[:, :, :, ::1] flat(real[::1] scratch, Span buffer) noexcept nogil:
+    return shaped(scratch, buffer, 1, 1, buffer.length)
+
+
+cdef inline real[:, :, :, ::1] packed(real[::1] scratch, Span buffer, const Box* box, int axis) noexcept nogil:
     return shaped(scratch, buffer, volume_between(box, 0, axis), box.extent[axis], stride_of(box, axis))
 
 
@@ -75,7 +77,7 @@ cdef inline bint is_slice(const Box* box, const Box* around, int axis) noexcept 
 
 
 cdef inline real[:, :, :, ::1] slice_of(
-    real[:, ::1] scratch, Span buffer, const Box* around, const Box* box, int axis
+    real[::1] scratch, Span buffer, const Box* around, const Box* box, int axis
 ) noexcept nogil:
     cdef int64_t offset = locate(box, 0, around), position = box.start[axis] - around.start[axis]
     cdef int64_t line = offset // volume_between(around, axis, box.rank), column = offset % stride_of(around, axis)
@@ -85,14 +87,14 @@ cdef inline real[:, :, :, ::1] slice_of(
 
 
 cdef inline void copy_part(
-    real[:, ::1] to, const Box* to_box, real[:, ::1] source, const Box* source_box, const Box* part
+    real[:, :, :, ::1] to, const Box* to_box, real[:, :, :, ::1] source, const Box* source_box, const Box* part
 ) noexcept nogil:
     cdef int64_t length = min(run_length(part, to_box), run_length(part, source_box)), run, field, i, to_start, start
     for run in range(volume(part) // length):
         to_start, start = locate(part, run * length, to_box), locate(part, run * length, source_box)
         for field in range(to.shape[0]):
             for i in range(length):
-                to[field, to_start + i] = source[field, start + i]
+                to[field, 0, 0, to_start + i] = source[field, 0, 0, start + i]
 
 
 cdef inline View in_place(Operand array, const Box* whole, const Box* box, int axis, ElementType type) noexcept nogil:
@@ -120,6 +122,8 @@ cdef inline View in_place(Operand array, const Box* whole, const Box* box, int a
 cdef inline void read_runs(
     Operand array, const Box* whole, const Box* box, real[::1] to, ElementType via, ElementType type
 ) noexcept nogil:
+    """The type may be narrower than the buffer's."""
     cdef int64_t length = run_length(box, whole), run
+    cdef char* first = <char*>(&to[volume(box) - 1] - (volume(box) - 1))
     for run in range(volume(box) // length):
-        array.read_via(via, locate(box, run * length, whole), length, &to[run * length], type)
+        array.read_via(via, locate(box, run * length, whole), length, first + run * length * size_of(type), type)

@@ -1,0 +1,74 @@
+"""Moving statistics: a reduction over each element's window."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from fastnn._core import dtypes
+from fastnn._core.arguments import degrees, flag, integer, integers, shown
+from fastnn._core.backend import Array
+from fastnn._core.dtypes import REALS_AND_BOOL, DType, Element, Kind, element_of
+from fastnn._core.layout import Order
+from fastnn._core.plans import MovingOptions, MovingPlan
+from fastnn._ops.call import Options
+from fastnn._ops.local import Segment, with_halo
+from fastnn._ops.reductions import REDUCTIONS
+from fastnn._ops.window import Ints, WindowCall
+
+_MOST_AXES = 3
+_MOST_NARROW_TERMS = 2**17  # that float32's cheaper accumulators have the digits for
+
+
+class Moving(WindowCall):
+    @staticmethod
+    def parse(name: str, size: Any, axis: Any, origin: Any, min_count: Any, dtype: Any, skipna: Any, ddof: Any) -> Options:
+        if not isinstance(origin, str):
+            origin = integers("origin", origin)
+        elif origin != "trailing":
+            raise ValueError(f"origin={shown(origin)} must be 'trailing', an integer, or one for each axis")
+        window = integers("size", size), integers("axis", axis), origin
+        counting = integer("min_count", min_count), flag("skipna", skipna), degrees(ddof)
+        return name, window, counting, dtypes.requested(dtype)
+
+    def __init__(
+        self, x: Array, name: str, window: tuple[Ints, Ints, Ints | str], counting: tuple[int, bool, float], dtype: DType | None
+    ) -> None:
+        self.name, self.shape, (min_count, skipna, ddof) = name, x.shape, counting
+        source = element_of("x", x.dtype, REALS_AND_BOOL)
+        self.dtype = REDUCTIONS[name].result_dtype(x.dtype, dtype, Kind.FLOATING)
+        self.types = source, element_of("the result", self.dtype)
+        self.set_window(*window)
+        if len(self.sizes) > _MOST_AXES:
+            raise ValueError(f"axis={shown(window[1])} must name at most {_MOST_AXES} axes")
+        if not 0 <= min_count <= (size := math.prod(self.sizes)):
+            raise ValueError(f"min_count={shown(min_count)} must be from 0 to the window's size, {shown(size)}")
+        if min_count > 1 and self.types[1].kind < Kind.FLOATING:
+            raise ValueError(f"min_count={shown(min_count)} gives NaN, so it needs a floating dtype, not {self.dtype}")
+        skipna = skipna and source.kind == Kind.FLOATING
+        self.options = MovingOptions(min(min_count, 2**63), ddof, skipna, name == "mean", name == "std")
+
+    def segments(self, axis: int, chunks: Sequence[int]) -> list[Segment]:
+        """Chunks that are shorter than the halo are taken together, or most of the work would be thrown away."""
+        halo, edges = sum(self.reach[axis]), [0]
+        for edge in itertools.accumulate(chunks):
+            if edge - edges[-1] >= halo or edge == self.shape[axis]:
+                edges.append(edge)
+        return with_halo([stop - start for start, stop in itertools.pairwise(edges)], *self.reach[axis])
+
+    def plan(self, order: Order) -> MovingPlan:
+        return MovingPlan("moving", self.types, self.merged_axes(order), *self._formula(), self.options)
+
+    def _formula(self) -> tuple[str, Element]:
+        (source, result), is_sum = self.types, self.name in ("sum", "mean")
+        if is_sum and result.kind != Kind.BOOL:
+            return ("MovingSum", dtypes.working_float(source, result)) if result.kind == Kind.FLOATING else ("MovingWrappingSum", Element.UINT64)
+        extreme = "Min" if self.name == "min" else "Max"  # which is also the sum of bools
+        if result.kind != Kind.FLOATING:
+            return f"Moving{extreme}", dtypes.working_integer(source)
+        value_type = dtypes.working_float(source, result)
+        if self.name in ("min", "max") and not self.options.skipna and self.options.min_count <= 1:
+            return f"Moving{extreme}", value_type
+        if self.terms > _MOST_NARROW_TERMS:
+            value_type = Element.FLOAT64
+        return f"MovingCounted{extreme}" if self.name in ("min", "max") else "MovingVariance", value_type
