@@ -13,8 +13,15 @@ Origin = Integers | Literal["trailing"]
 
 
 def moving_sum(
-    x: Array, size: Integers, *, axis: Integers, origin: Origin = 0, min_count: int = 1,
-    dtype: DTypeLike | None = None, skipna: bool = False, out: Array | None = None,
+    x: Array,
+    size: Integers,
+    *,
+    axis: Integers,
+    origin: Origin = 0,
+    min_count: int = 1,
+    dtype: DTypeLike | None = None,
+    skipna: bool = False,
+    out: Array | None = None,
 ) -> Array:
     """The `reduce_sum` of each element's window. A window is cut at the array's ends.
 
@@ -46,8 +53,15 @@ def moving_sum(
 
 
 def moving_mean(
-    x: Array, size: Integers, *, axis: Integers, origin: Origin = 0, min_count: int = 1, 
-    dtype: DTypeLike | None = None, skipna: bool = False, out: Array | None = None,
+    x: Array,
+    size: Integers,
+    *,
+    axis: Integers,
+    origin: Origin = 0,
+    min_count: int = 1,
+    dtype: DTypeLike | None = None,
+    skipna: bool = False,
+    out: Array | None = None,
 ) -> Array:
     """The `reduce_mean` of each element's window. The arguments are those of `moving_sum`.
 
@@ -60,8 +74,15 @@ def moving_mean(
 
 
 def moving_min(
-    x: Array, size: Integers, *, axis: Integers, origin: Origin = 0, min_count: int = 1, 
-    dtype: DTypeLike | None = None, skipna: bool = False, out: Array | None = None,
+    x: Array,
+    size: Integers,
+    *,
+    axis: Integers,
+    origin: Origin = 0,
+    min_count: int = 1,
+    dtype: DTypeLike | None = None,
+    skipna: bool = False,
+    out: Array | None = None,
 ) -> Array:
     """The `reduce_min` of each element's window. The arguments are those of `moving_sum`.
 
@@ -74,8 +95,15 @@ def moving_min(
 
 
 def moving_max(
-    x: Array, size: Integers, *, axis: Integers, origin: Origin = 0, min_count: int = 1, 
-    dtype: DTypeLike | None = None, skipna: bool = False, out: Array | None = None,
+    x: Array,
+    size: Integers,
+    *,
+    axis: Integers,
+    origin: Origin = 0,
+    min_count: int = 1,
+    dtype: DTypeLike | None = None,
+    skipna: bool = False,
+    out: Array | None = None,
 ) -> Array:
     """The `reduce_max` of each element's window. The arguments are those of `moving_sum`.
 
@@ -88,8 +116,16 @@ def moving_max(
 
 
 def moving_var(
-    x: Array, size: Integers, *, axis: Integers, origin: Origin = 0, min_count: int = 1, ddof: float = 0,
-    dtype: DTypeLike | None = None, skipna: bool = False, out: Array | None = None,
+    x: Array,
+    size: Integers,
+    *,
+    axis: Integers,
+    origin: Origin = 0,
+    min_count: int = 1,
+    ddof: float = 0,
+    dtype: DTypeLike | None = None,
+    skipna: bool = False,
+    out: Array | None = None,
 ) -> Array:
     """The `reduce_var` of each element's window, with its `ddof`. The other arguments are those of `moving_sum`.
 
@@ -102,8 +138,16 @@ def moving_var(
 
 
 def moving_std(
-    x: Array, size: Integers, *, axis: Integers, origin: Origin = 0, min_count: int = 1, ddof: float = 0,
-    dtype: DTypeLike | None = None, skipna: bool = False, out: Array | None = None,
+    x: Array,
+    size: Integers,
+    *,
+    axis: Integers,
+    origin: Origin = 0,
+    min_count: int = 1,
+    ddof: float = 0,
+    dtype: DTypeLike | None = None,
+    skipna: bool = False,
+    out: Array | None = None,
 ) -> Array:
     """The `reduce_std` of each element's window, with its `ddof`. The other arguments are those of `moving_sum`.
 

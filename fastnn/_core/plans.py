@@ -41,9 +41,8 @@ class LrnPlan(Plan):
 
 
 class MovingOptions(NamedTuple):
-    min_count: float
+    min_count: float  # the fewest values that give a number
     ddof: float
-    skipna: bool
     is_mean: bool  # of a sum
     is_root: bool  # of a variance
 
@@ -55,6 +54,7 @@ class MovingPlan(Plan):
     formula: str  # in _math/moving.hpp
     value_type: Element  # that it takes and gives
     options: MovingOptions
+    skipna: bool
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -5,13 +5,14 @@ mirrored. A short pass needs its box and the halo. In a long pass, all the windo
 is joined once, piece by piece. So it needs no more at a time than the box itself, however long the window is. If there
 is room, a table has the totals of that middle's whole blocks, and then the time does not follow the window either.
 
-For example, on 4000 x 4000 elements a window of 21 x 21 gets tiles of 160 x 160, eight times its halo. If one of
-1001 x 1001 must do with boxes of 150,000, its tiles shrink to 1000 x 1000, and then by halves to 63 x 1000: the first
-pass is long, and the second short, with a box of 63 x 2000.
+For example, on 4000 x 4000 elements a window of 21 x 21 gets tiles of 160 x 160, eight times its halo. If that is too
+much, as for 1001 x 1001, the whole array is halved again and again, each time along the axis where that costs least.
+With boxes of 150,000 it ends at 32 x 4000: the first pass is long, and the second short.
 """
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 Axes = Sequence[tuple[int, int, int]]  # each one's length, and the window's reach before and after an index
@@ -47,7 +48,7 @@ def tilings(axes: Axes, rounds: int, row: int, least: int, table_room: int, swap
     halos = [rounds * (before + after) for _, before, after in axes]
     least_block = math.prod(lengths) // max(table_room, 1) + 1  # for one table
 
-    for times in (8, 4, 2, 1):
+    for times in (8, 4):
         tile = [min(times * halo, length) or 1 for halo, length in zip(halos, lengths, strict=True)]
         tile[-1] = max(tile[-1], min(row, lengths[-1]))
         for axis in reversed(range(len(axes))):
@@ -56,12 +57,23 @@ def tilings(axes: Axes, rounds: int, row: int, least: int, table_room: int, swap
             tile[axis] = -(-lengths[axis] // pieces)
         yield _tiling(tile, lengths, passes, least_block)
 
-    # Each long axis multiplies the time, so as few as possible are cut; but first only as far as blocks stay useful.
-    for shortest in (max(4 * rounds * least_block, 32), 1):
-        for axis in range(len(axes)):
-            while tile[axis] > shortest:
-                tile[axis] = (tile[axis] + 1) // 2
-                yield _tiling(tile, lengths, passes, least_block)
+    tile = lengths
+    while halved := [[*tile[:axis], (n + 1) // 2, *tile[axis + 1 :]] for axis, n in enumerate(tile) if n > 1]:
+        tiling = min((_tiling(one, lengths, passes, least_block) for one in halved), key=partial(_cost, lengths))
+        tile = list(tiling.tile)
+        yield tiling
+
+
+def _cost(lengths: list[int], tiling: Tiling) -> float:
+    """Roughly the joins for each result. Every position that a pass reads costs the passes before it again."""
+    cost = 1.0
+    for axis, before, after, box, is_long, block in tiling.passes:
+        reads = min(box[axis] + before + after, lengths[axis]) / box[axis]
+        if block:  # the head, the tail and the table's own filling; the blocks that are cut, and its entries
+            reads = 3 + (block + (before + after) / block) / box[axis]
+        cost = reads * (cost + 1) + (6 if is_long else 3)
+    cut = max(axis for axis, length in enumerate(lengths) if tiling.tile[axis] < length)
+    return cost * (1 + 8 / math.prod(tiling.tile[cut:]))  # short runs waste memory's time
 
 
 def _tiling(tile: list[int], lengths: list[int], passes: Axes, least_block: int) -> Tiling:

@@ -51,12 +51,9 @@ struct Differences {
     }
     INLINE Differences join(Differences other) const {
         const Doubles common = count == 0 ? other.pivot : pivot;
-        const Doubles shift = other.pivot - common, shifted = other.sum + other.count * shift;
-        return {count + other.count, common, sum + shifted, squares + (other.squares + shift * (other.sum + shifted))};
-    }
-    INLINE Doubles variance(double ddof) const {
-        const Doubles spread = bound<true>(Doubles{}, count * squares - sum * sum);
-        return count > ddof ? spread / (count * (count - ddof)) : not_a_number<double>();
+        const Doubles shift = other.pivot - common, shifted = mul_add(other.count, shift, other.sum);
+        return {count + other.count, common, sum + shifted,
+                mul_add(shift, other.sum + shifted, squares + other.squares)};
     }
     INLINE Differences times(Doubles ratio) const {
         return {count, pivot * ratio, sum * ratio, squares * ratio * ratio};
@@ -152,7 +149,7 @@ struct Variance {
     INLINE Doubles root() const { return square_root(scaled) * unit; }
 };
 
-template <class A> INLINE Variance variance_of(const InUnits<A>& state, double ddof) {
+INLINE Variance variance_of(const InUnits<Deviations>& state, double ddof) {
     return {state.scaled.variance(ddof), state.unit};
 }
 

@@ -16,13 +16,16 @@ from fastnn._ops.local import Segment, with_halo
 from fastnn._ops.reductions import REDUCTIONS
 from fastnn._ops.window import Ints, WindowCall
 
+_FORMULAS = {"sum": "MovingSum", "mean": "MovingSum", "min": "MovingMin", "max": "MovingMax"}
+_FORMULAS |= {"var": "MovingVariance", "std": "MovingVariance"}
 _MOST_AXES = 3
-_MOST_NARROW_TERMS = 2**17  # that float32's cheaper accumulators have the digits for
 
 
 class Moving(WindowCall):
     @staticmethod
-    def parse(name: str, size: Any, axis: Any, origin: Any, min_count: Any, dtype: Any, skipna: Any, ddof: Any) -> Options:
+    def parse(
+        name: str, size: Any, axis: Any, origin: Any, min_count: Any, dtype: Any, skipna: Any, ddof: Any
+    ) -> Options:
         if not isinstance(origin, str):
             origin = integers("origin", origin)
         elif origin != "trailing":
@@ -32,7 +35,12 @@ class Moving(WindowCall):
         return name, window, counting, dtypes.requested(dtype)
 
     def __init__(
-        self, x: Array, name: str, window: tuple[Ints, Ints, Ints | str], counting: tuple[int, bool, float], dtype: DType | None
+        self,
+        x: Array,
+        name: str,
+        window: tuple[Ints, Ints, Ints | str],
+        counting: tuple[int, bool, float],
+        dtype: DType | None,
     ) -> None:
         self.name, self.shape, (min_count, skipna, ddof) = name, x.shape, counting
         source = element_of("x", x.dtype, REALS_AND_BOOL)
@@ -45,8 +53,9 @@ class Moving(WindowCall):
             raise ValueError(f"min_count={shown(min_count)} must be from 0 to the window's size, {shown(size)}")
         if min_count > 1 and self.types[1].kind < Kind.FLOATING:
             raise ValueError(f"min_count={shown(min_count)} gives NaN, so it needs a floating dtype, not {self.dtype}")
-        skipna = skipna and source.kind == Kind.FLOATING
-        self.options = MovingOptions(min(min_count, 2**63), ddof, skipna, name == "mean", name == "std")
+        least = min(max(min_count, 0 if name == "sum" else int(min(ddof, 2**63)) + 1), 2.0**63)
+        self.options = MovingOptions(least, ddof, name == "mean", name == "std")
+        self.skipna = skipna and source.kind == Kind.FLOATING
 
     def segments(self, axis: int, chunks: Sequence[int]) -> list[Segment]:
         """Chunks that are shorter than the halo are taken together, or most of the work would be thrown away."""
@@ -57,18 +66,14 @@ class Moving(WindowCall):
         return with_halo([stop - start for start, stop in itertools.pairwise(edges)], *self.reach[axis])
 
     def plan(self, order: Order) -> MovingPlan:
-        return MovingPlan("moving", self.types, self.merged_axes(order), *self._formula(), self.options)
-
-    def _formula(self) -> tuple[str, Element]:
-        (source, result), is_sum = self.types, self.name in ("sum", "mean")
-        if is_sum and result.kind != Kind.BOOL:
-            return ("MovingSum", dtypes.working_float(source, result)) if result.kind == Kind.FLOATING else ("MovingWrappingSum", Element.UINT64)
-        extreme = "Min" if self.name == "min" else "Max"  # which is also the sum of bools
-        if result.kind != Kind.FLOATING:
-            return f"Moving{extreme}", dtypes.working_integer(source)
-        value_type = dtypes.working_float(source, result)
-        if self.name in ("min", "max") and not self.options.skipna and self.options.min_count <= 1:
-            return f"Moving{extreme}", value_type
-        if self.terms > _MOST_NARROW_TERMS:
-            value_type = Element.FLOAT64
-        return f"MovingCounted{extreme}" if self.name in ("min", "max") else "MovingVariance", value_type
+        (source, result), formula = self.types, _FORMULAS[self.name]
+        if result.kind == Kind.FLOATING:
+            # A float32 variance can lose its terms times its depth of joins, in units of float64's last digit.
+            depth = 128 + max(map(sum, self.reach)) // 32
+            is_short = formula == "MovingSum" or self.terms * depth <= 2**29
+            value_type = dtypes.working_float(source, result) if is_short else Element.FLOAT64
+        elif formula == "MovingSum" and result.kind == Kind.INTEGER:
+            formula, value_type = "MovingWrappingSum", Element.UINT64
+        else:  # bools add up to their maximum
+            formula, value_type = formula.replace("Sum", "Max"), dtypes.working_integer(source)
+        return MovingPlan("moving", self.types, self.merged_axes(order), formula, value_type, self.options, self.skipna)

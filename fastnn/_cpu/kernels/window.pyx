@@ -20,7 +20,8 @@ from fastnn._cpu.tiles.boxes cimport (
 )
 from fastnn._cpu.tiles.operand cimport EXTENDED, MAX_RANK, ElementType, Operand, size_of
 from fastnn._cpu.tiles.window_tiles cimport (
-    Extended, Span, View, as_view, copy_part, flat, in_place, is_slice, packed, read_runs, real, shaped, slice_of, typed,
+    NARROW, Extended, Span, View, as_view, copy_part, flat, in_place, is_slice, packed, read_runs, real, shaped,
+    slice_of, typed,
 )
 
 from math import prod
@@ -35,11 +36,15 @@ cdef extern from "window_rows.hpp" namespace "fastnn" nogil:
         bint of_elements
     cdef enum Step:
         STORE, JOIN_INTO, BETWEEN_ROUNDS, FINISH
+    cdef struct BoxAxis:
+        int64_t length, before, after, start, extent
     cdef struct Target:
         Step step
         bint is_marking
         View to, x, grad, own
         const void* upcoming[2]
+        const BoxAxis* axes
+        int rank, axis
     cdef cppclass RowLoops:
         int fields
         bint joins_in_turn
@@ -57,12 +62,13 @@ cdef extern from "lrn_rows.hpp" namespace "fastnn":
 cdef extern from "moving_rows.hpp" namespace "fastnn":
     cdef struct MovingOptions:
         double min_count, ddof
-        bint skipna, is_mean, is_root
-    RowLoops* new_moving_loops(const char* formula, ElementType type, const MovingOptions&, bint is_wider) except +
+        bint is_mean, is_root
+    RowLoops* new_moving_loops(const char* formula, ElementType type, const MovingOptions&, bint has_gaps, bint is_wider) except +
 
 LEAST_TILE = 16384  # elements, which make up for a tile's thousand cycles of bookkeeping
 ROW = {1: 4096, 2: 2048}  # side by side in a tile, by its rounds: a gradient must leave room for an epilogue
 SWAPPED_HALO = 14  # up to which a box ends with a pass across rows, whose loop takes the step along
+MOVING_HALO = 1 << 15  # elements in front of a tile, from which a moving statistic takes shorter rows
 SCRATCH_BYTES = 5900 << 10  # for each thread, so that the promised bound allows two
 TABLE_BYTES = 3 << 20  # plus a 50th of the input
 
@@ -81,6 +87,7 @@ cdef struct Pass:
 cdef struct State:
     Box x_box, own_box  # that their buffers hold
     View out, strips
+    BoxAxis axes[MAX_RANK]
     bint is_marking, keeps_own
 
 
@@ -105,14 +112,16 @@ cdef WindowJob lrn_job(plan, Operand x, Operand grad, Operand out):
 
 
 def moving(plan, Operand x, Operand out):
-    import os
-    job, halos = None, [before + after for _, before, after in plan.axes if before or after]
-    row = int(os.environ.get("ROW", 0)) or min(max((1 << 15) // prod(halos), 32), 1024)
-    least = int(os.environ.get("LEAST", 0)) or LEAST_TILE * (4 if len(halos) < 2 else 1)
+    """A tile's first windows cost a halo's worth of joins in each lane, so tiles are long rather than wide."""
+    job, halos = None, [max(before + after, 1) for _, before, after in plan.axes]
+    row = min(max(MOVING_HALO // prod(halos[:len(halos) - 1]), 32), 1024)
+    least_tile = LEAST_TILE
+    if max(halos) == prod(halos):  # no second pass needs the tile to stay in the cache
+        least_tile = min(max(prod([length for length, _, _ in plan.axes]) // 64, LEAST_TILE), 8 * LEAST_TILE)
     for is_wider in (True, False):
-        loops = new_moving_loops(plan.formula.encode(), plan.value_type, plan.options._asdict(), is_wider)
+        loops = new_moving_loops(plan.formula.encode(), plan.value_type, plan.options._asdict(), plan.skipna, is_wider)
         if loops:
-            job = WindowJob(PyCapsule_New(loops, NULL, NULL), plan.axes, row, least, x, None, out, job)
+            job = WindowJob(PyCapsule_New(loops, NULL, NULL), plan.axes, row, least_tile, x, None, out, job)
     if job is None:
         raise KeyError(f"there are no row loops for {plan.formula} of {plan.value_type.name}")
     return job
@@ -136,6 +145,7 @@ cdef class WindowJob(Job):
     cdef bint has_marked, starts_marking  # any thread may set the first; the second, once a table has left the range
     cdef bint has_long_pass
     cdef Box whole, tile
+    cdef BoxAxis axes[MAX_RANK]
     cdef Pass passes[MOST_PASSES]
     cdef int between, last  # the passes that end in a pointwise step
     cdef int filling  # what the threads are computing: a pass's table, or the RESULT
@@ -165,6 +175,7 @@ cdef class WindowJob(Job):
         self.whole.rank = self.tile.rank = len(axes)
         for axis, extent in enumerate(tiling.tile):
             self.whole.extent[axis], self.tile.extent[axis] = axes[axis][0], extent
+            self.axes[axis].length, self.axes[axis].before, self.axes[axis].after = axes[axis]
 
     def __dealloc__(self):
         del self.loops
@@ -190,6 +201,7 @@ cdef class WindowJob(Job):
             p.piece, length = box[p.axis], axes[p.axis][0]
             taps = p.piece if p.is_long else p.before + 1 + p.after
             lines, columns = prod(box[:p.axis]), prod(box[p.axis + 1:])
+            columns *= NARROW if p.is_long and columns < NARROW else 1
             strip = max(strip, self.loops.strip_size(lines, p.piece + taps, columns, taps))
             if p.is_long:
                 p.ends, self.has_long_pass = take(&used, 2 * sizes[number], fields), True
@@ -275,6 +287,9 @@ cdef class WindowJob(Job):
         cdef bint is_buffered = self.is_repair or state.out.data == NULL
         if is_buffered:
             state.out = as_view(packed(scratch, p.results, tile, p.axis))
+        for axis in range(tile.rank):
+            state.axes[axis] = self.axes[axis]
+            state.axes[axis].start, state.axes[axis].extent = tile.start[axis], tile.extent[axis]
         self.evaluate(self.last, tile, scratch, state)
         if self.loops.has_left_range() and not state.is_marking:
             return False
@@ -323,6 +338,7 @@ cdef class WindowJob(Job):
                 copy_box(&state.own_box, box)
         elif number == self.last:
             target.step, target.upcoming[0] = FINISH, self.out.address(offset)
+            target.axes, target.rank, target.axis = state.axes, box.rank, axis
             if self.grad is not None:
                 target.own = self.fetch_own(box, axis, scratch, state)
         if target.step != STORE:
@@ -414,6 +430,8 @@ cdef class WindowJob(Job):
         """Joins the positions from start to stop of a pass's source, or of its table, into one."""
         cdef const Pass* p = &self.passes[number]
         cdef Box piece, table, unused
+        cdef int64_t rows
+        cdef bint is_narrow
         cdef View source
         while start < stop:
             self.clip(&piece, box, p.axis, start, min(start + p.piece, stop))
@@ -423,9 +441,18 @@ cdef class WindowJob(Job):
                 source = as_view(packed(scratch, p.source, &piece, p.axis))
             else:
                 source = self.source(number, &piece, scratch, state)
+            # Narrow rows are taken several as one, to fill the lanes.
+            is_narrow = source.columns == stride_of(&self.whole, p.axis) < NARROW <= source.positions
+            piece.extent[p.axis] = rows = NARROW if is_narrow else 1
+            source.positions //= rows
+            source.columns, source.position_step = rows * source.columns, rows * source.position_step
+            parts = as_view(shaped(scratch, p.results, source.lines, 1, source.columns))
             everything = Window(0, source.positions, number == 0 and not from_table)
-            self.loops.slide(total[0], source, everything, state.strips)
-            total.step, start = JOIN_INTO, start + source.positions
+            self.loops.slide(storing(parts), source, everything, state.strips)
+            parts = as_view(packed(scratch, p.results, &piece, p.axis))
+            self.loops.slide(total[0], parts, Window(0, rows, False), state.strips)
+            start += rows * source.positions
+            total.step = JOIN_INTO
 
     cdef void fill_table(self, const Box* tile, const Box* table, real[::1] scratch, State* state) noexcept nogil:
         cdef const Pass* p = &self.passes[self.filling]

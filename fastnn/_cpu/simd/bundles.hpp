@@ -6,128 +6,135 @@
 
 namespace fastnn {
 
+struct Place {
+    i64 line, position, column;
+};
+
 template <int W> struct Bundle {
-    i64 start[W];          // of each lane's position 0, in elements
-    i64 begin[W], end[W];  // the positions that it has
-    i64 shared_begin, shared_end, any_begin, any_end;  // those that all the lanes have, and that any has
+    i64 start[W];                                          // of each lane's position 0, in elements
+    i64 begin[W], end[W];                                  // the positions that it has
+    i64 shared_begin = INT64_MIN, shared_end = INT64_MAX;  // those that all have
     i64 step, field_step;
     bool is_adjacent = true;
 
-    // lane(i) gives a line, the position from which it counts, and a column.
-    template <class Lane> INLINE Bundle(const View& tile, i64 first, i64 most, Lane lane)
+    // A lane's position 0 is `first` beyond its place, and it has none from `most` on.
+    Bundle(const View& tile, const Place* places, i64 first, i64 most)
         : step(tile.position_step), field_step(tile.field_step) {
         for (int i = 0; i < W; i++) {
-            const auto [line, position, column] = lane(i);
+            const auto [line, position, column] = places[i];
             start[i] = tile.start + line * tile.line_step + (first + position) * step + column;
             begin[i] = -first - position, end[i] = std::min(begin[i] + tile.positions, most);
+            shared_begin = std::max(shared_begin, begin[i]), shared_end = std::min(shared_end, end[i]);
             is_adjacent &= start[i] == start[0] + i && begin[i] == begin[0];
         }
-        shared_begin = *std::max_element(begin, begin + W), shared_end = *std::min_element(end, end + W);
-        any_begin = *std::min_element(begin, begin + W), any_end = *std::max_element(end, end + W);
     }
     INLINE bool has(i64 first, i64 count) const { return first >= shared_begin && first + count <= shared_end; }
 };
 
-// Reads 16 bytes from each of a vector's worth of rows, and writes each of their columns as a vector.
-template <class E, class From, class To> INLINE void transpose(From from, To to) {
+// Moves 16 bytes of each of a vector's worth of lines to as many rows of W as they have elements, or back.
+template <bool READING, int W, class E> INLINE void transpose(E* rows, E* const* lines, i64 position) {
     constexpr int L = lanes<E>, BLOCK = 16 / sizeof(E);
-    Vec<E> rows[BLOCK], next[BLOCK];
-    unrolled(BLOCK, [&](int i) INLINED { rows[i] = load_blocks<E>([&](int b) INLINED { return from(b * BLOCK + i); }); });
+    Vec<E> vectors[BLOCK], zipped[BLOCK];
+    const auto blocks = [&](int i) INLINED { return [=](int b) INLINED { return lines[b * BLOCK + i] + position; }; };
+    unrolled(BLOCK, [&](int i) INLINED { vectors[i] = READING ? load_blocks<E>(blocks(i)) : load(rows + i * W); });
     unrolled(BLOCK / 2, [&](int) INLINED {
         unrolled(BLOCK, [&](int i) INLINED {
-            next[i] = shuffle(rows[i / 2], rows[i / 2 + BLOCK / 2], [&](int lane) INLINED {
+            zipped[i] = shuffle(vectors[i / 2], vectors[i / 2 + BLOCK / 2], [&](int lane) INLINED {
                 return lane % 2 * L + lane / BLOCK * BLOCK + i % 2 * BLOCK / 2 + lane % BLOCK / 2;
             });
         });
-        unrolled(BLOCK, [&](int i) INLINED { rows[i] = next[i]; });
+        unrolled(BLOCK, [&](int i) INLINED { vectors[i] = zipped[i]; });
     });
-    unrolled(BLOCK, [&](int i) INLINED { store(to(i), rows[i]); });
+    unrolled(BLOCK,
+             [&](int i) INLINED { READING ? store(rows + i * W, vectors[i]) : store_blocks(blocks(i), vectors[i]); });
 }
 
-// Copies so many positions of a bundle into rows of W, or back. Those that a lane lacks are read as zeros.
+// Copies so many positions of a bundle into rows of W, or back. Those that a lane lacks are read as the filler.
 template <bool READING, class E, int W>
-NOT_INLINED void copy_bundle(E* rows, E* data, const Bundle<W>& bundle, i64 first, i64 count) {
-    constexpr int L = lanes<E>, BLOCK = 16 / sizeof(E), ALONG = READING ? BLOCK : L, ACROSS = READING ? L : BLOCK;
-    const i64 step = bundle.step, last = first + count;
-    i64 low = std::max(first, bundle.shared_begin), high = std::min(last, bundle.shared_end);
-    if (!(bundle.is_adjacent ? high > low : step == 1 && high - low >= ALONG)) low = high = last;
+NOT_INLINED void copy_bundle(E* rows, E* data, const Bundle<W>& bundle, i64 first, i64 count, E filler) {
+    constexpr int L = lanes<E>, BLOCK = 16 / sizeof(E), ACROSS = std::min(W, 8);
     const auto row = [&](i64 position) INLINED { return rows + (position - first) * W; };
-    if (bundle.is_adjacent)
-        for (i64 position = low; position < high; position++) {
-            E* const there = data + bundle.start[0] + position * step;
-            std::memcpy(READING ? row(position) : there, READING ? there : row(position), W * sizeof(E));
-        }
-    else
-        for (int lane = 0; lane < W; lane += ACROSS) {
-            i64 starts[ACROSS];
-            std::copy_n(bundle.start + lane, ACROSS, starts);
-            for (i64 next = low; next < high; next += ALONG) {
-                const i64 position = std::min(next, high - ALONG);
-                const auto in_lines = [&](int i) INLINED { return data + starts[i] + position; };
-                const auto in_rows = [&](int i) INLINED { return row(position + i) + lane; };
-                READING ? transpose<E>(in_lines, in_rows) : transpose<E>(in_rows, in_lines);
-            }
-        }
+    const auto copy = [](E& in_row, E& in_line) INLINED { READING ? in_row = in_line : in_line = in_row; };
+    // All the lanes have the positions from low to high.
+    const i64 step = bundle.step, last = first + count, low = std::clamp(bundle.shared_begin, first, last);
+    const i64 high = std::clamp(bundle.shared_end, low, last);
+    for (int lane = 0; lane < W; lane += ACROSS) {
+        E* lines[ACROSS];
+        unrolled(ACROSS, [&](int i) INLINED { lines[i] = data + bundle.start[lane + i]; });
+        i64 at = low;
+#pragma GCC unroll 2
+        for (const i64 end = step == 1 ? high - BLOCK : low - 1; at <= end; at += BLOCK)
+            unrolled(ACROSS / L,
+                     [&](int v) INLINED { transpose<READING, W>(row(at) + lane + v * L, lines + v * L, at); });
+        for (; at < high; at++) unrolled(ACROSS, [&](int i) INLINED { copy(row(at)[lane + i], lines[i][at * step]); });
+    }
     for (const auto& [from, to] : {std::pair{first, low}, std::pair{high, last}}) {
-        if (from == to) continue;
-        if (READING && !bundle.has(from, to - from)) std::fill(row(from), row(to), E{});
-        if (to <= bundle.any_begin || from >= bundle.any_end) continue;
-        for (int lane = 0; lane < W; lane++) {
-            E* const line = data + bundle.start[lane];
-            for (i64 position = std::max(from, bundle.begin[lane]), end = std::min(to, bundle.end[lane]); position < end; position++)
-                (READING ? row(position)[lane] : line[position * step]) = READING ? line[position * step] : row(position)[lane];
-        }
+        if (READING) std::fill(row(from), row(to), filler);
+        for (int lane = 0; lane < W && from < to; lane++)
+            for (i64 at = std::max(from, bundle.begin[lane]), end = std::min(to, bundle.end[lane]); at < end; at++)
+                copy(row(at)[lane], data[bundle.start[lane] + at * step]);
     }
 }
 
-// Rows of W lanes, with N fields each.
 template <class E> struct BundleRows {
     E* first;
     i64 step, field_step;
-    INLINE E* operator[](i64 position) const { return first + position * step; }
+    i64 ahead, ahead_step;  // addresses to prefetch, one with each row
+    INLINE E* operator[](i64 k) const { return first + k * step; }
+    INLINE void look_ahead(i64 k) const { prefetch(nullptr, ahead + k * ahead_step); }
 };
 
-// Goes along a bundle, and hands out rows: where they lie, or from its buffer.
-template <class E, int N, int W> struct Cursor {
-    static constexpr int CHUNK = N > 2 ? 64 : 128;  // positions
-    using Word = Either<sizeof(E) == 4, float, double>;
-    const Bundle<W>& bundle;
-    E* const data;
-    i64 first = INT64_MIN / 2, held = 0;  // the positions in the buffer
-    alignas(64) E buffer[N][CHUNK][W];
+// Goes along a bundle whose positions have N fields, and hands out their rows: where they lie, or in its buffer.
+template <class E, int N, int W> class Cursor {
+  public:
+    E fillers[N];
 
-    INLINE Cursor(const Bundle<W>& bundle, void* data) : bundle(bundle), data((E*)data) {}
+    INLINE Cursor(const Bundle<W>& bundle) : bundle(bundle) {}
+    INLINE void start_at(E* origin) { data = origin, held = 0; }
 
     // A new chunk takes as many runs of this length as fit, but none from `end` on.
     INLINE BundleRows<E> read(i64 position, i64 count, i64 end) {
         if (bundle.is_adjacent && bundle.has(position, count)) return in_place(position);
         if (position < first || position + count > first + held) {
-            first = position, held = bundle.is_adjacent ? count : std::min<i64>(CHUNK / int(count) * count, end - position);
+            first = position,
+            held = bundle.is_adjacent ? count : std::clamp<i64>(end - position, count, CHUNK / int(count) * count);
             copy<true>();
         }
-        return {buffer[0][position - first], W, CHUNK * W};
+        return in_buffer(position, count);
     }
     INLINE BundleRows<E> write(i64 position, i64 count) {
-        if (bundle.is_adjacent && bundle.has(position, count)) return in_place(position);
+        if (bundle.is_adjacent) return in_place(position);
         if (held + count > CHUNK) flush();
         first = position - held, held += count;
-        return {buffer[0][position - first], W, CHUNK * W};
+        return in_buffer(position, count);
     }
     INLINE void flush() { copy<false>(), held = 0; }
 
-    // Called for each position, it has the lines of a later chunk or bundle fetched.
-    INLINE void look_ahead(i64 position) const {
-        const i64 ahead = bundle.is_adjacent ? 256 / sizeof(E) : CHUNK * bundle.step;
-        prefetch(data, (bundle.start[position & (W - 1)] + position * bundle.step + ahead) * sizeof(E));
-    }
-
   private:
+    static constexpr int CHUNK = N > 2 ? 64 : 128;
+    using Word = Either<sizeof(E) == 4, float, double>;
+    const Bundle<W>& bundle;
+    E* data;
+    i64 first = 0, held = 0;  // the positions in the buffer
+    unsigned turn = 0;
+    alignas(64) E buffer[N][CHUNK][W];
+
+    INLINE i64 address(int lane, i64 position) const {
+        return i64(data) + (bundle.start[lane] + position * bundle.step) * i64(sizeof(E));
+    }
+    // A later bundle's part of these rows is prefetched; or else, by turns, a longer stretch of one lane.
     INLINE BundleRows<E> in_place(i64 position) const {
-        return {data + bundle.start[0] + position * bundle.step, bundle.step, bundle.field_step};
+        const i64 there = address(0, position);
+        return {(E*)there, bundle.step, bundle.field_step, there + 128, bundle.step * i64(sizeof(E))};
+    }
+    INLINE BundleRows<E> in_buffer(i64 position, i64 count) {
+        const i64 ahead = address(turn++ % W, position + CHUNK);
+        return {buffer[0][position - first], W, CHUNK * W, ahead, W * bundle.step * i64(sizeof(E))};
     }
     template <bool READING> INLINE void copy() {
-        for (int f = 0; f < N; f++)
-            copy_bundle<READING>((Word*)buffer[f], (Word*)data + f * bundle.field_step, bundle, first, held);
+        for (int f = 0; f < N && held; f++)
+            copy_bundle<READING>((Word*)buffer[f], (Word*)data + f * bundle.field_step, bundle, first, held,
+                                 reinterpret<Word>(READING ? fillers[f] : 0));
     }
 };
 

@@ -95,6 +95,14 @@ template <class T, class From> INLINE Vec<T> load_blocks(From from) {
 #endif
 }
 
+template <class To, class V> INLINE void store_blocks(To to, V v) {
+#ifdef FASTNN_AVX2
+    _mm256_storeu2_m128((float*)to(1), (float*)to(0), (__m256)v);
+#else
+    store(to(0), v);
+#endif
+}
+
 // Asks for the cache line `bytes` beyond an address. It need not exist.
 INLINE void prefetch(const void* address, int64_t bytes = 0) {
     __builtin_prefetch((const void*)(uintptr_t(address) + bytes));
@@ -308,6 +316,8 @@ template <class V> INLINE V exceeds(V a, V b) {
 
 // v, with NaN in the lanes of the mask.
 template <class V, class M> INLINE V nan_where(M mask, V v) { return (V)((M)v | mask); }
+
+template <class V, class M> INLINE V zero_unless(M mask, V v) { return (V)((M)v & mask); }
 
 // The larger (or smaller) of each pair of lanes, and b where either is NaN, as x86 has it.
 template <bool LARGER, class V> INLINE V bound(V a, V b) {

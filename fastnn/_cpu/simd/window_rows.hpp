@@ -29,6 +29,11 @@ struct Window {
     bool of_elements;  // the source holds those, and not yet accumulators
 };
 
+// One axis of the array, and a tile's part of it.
+struct BoxAxis {
+    i64 length, before, after, start, extent;
+};
+
 // What becomes of a window's accumulator. The last two are the operation's pointwise steps.
 enum Step { STORE, JOIN_INTO, BETWEEN_ROUNDS, FINISH };
 struct Target {
@@ -36,6 +41,26 @@ struct Target {
     bool is_marking;  // a result that may have left the range is to be NaN
     View to, x, grad, own;
     const void* upcoming[2];  // to prefetch: the array that the step is the first to use, and x, where the box starts
+    const BoxAxis* axes;      // at FINISH
+    int rank, axis;
+
+    bool is_box() const {
+        return std::count_if(axes, axes + rank, [](auto& one) { return one.before + one.after; }) > 1;
+    }
+
+    // The elements that a window holds at each of its positions.
+    i64 count_across(unsigned line, unsigned column) const {
+        i64 count = 1;
+        for (int other = rank - 1; other >= 0; other--) {
+            const BoxAxis& one = axes[other];
+            unsigned& rest = other > axis ? column : line;
+            if (other == axis) continue;
+            const i64 position = one.start + rest % unsigned(one.extent);
+            rest /= unsigned(one.extent);
+            count *= std::min(one.before, position) + 1 + std::min(one.after, one.length - 1 - position);
+        }
+        return count;
+    }
 };
 inline Target storing(View to) { return {STORE, false, to, to, to, to, {}}; }
 
@@ -236,7 +261,8 @@ template <class A, class S = typename A::Lane> struct RowLoopsOf : RowLoops {
             for (i64 position = 0; position < positions; position++)
                 for_each_vector<T>(length, [&, row = to.row<T>(line, position)](auto at) INLINED {
                     const A state = term(at, source, line, position, of_elements);
-                    write_state(at, row, to.field_step, step == JOIN_INTO ? read_state<A>(at, row, to.field_step).join(state) : state);
+                    write_state(at, row, to.field_step,
+                                step == JOIN_INTO ? read_state<A>(at, row, to.field_step).join(state) : state);
                 });
     }
 
@@ -278,7 +304,8 @@ template <class A, class S = typename A::Lane> struct RowLoopsOf : RowLoops {
         const auto join_taps = [&](auto n, T* to, const T* from, const T* more, i64 length) INLINED {
             for (Whole at{0}; at.offset < length; at.offset += L) {
                 A state = read_state<A>(at, from, step);
-                unrolled(n - 1, [&](int k) INLINED { state = state.join(read_state<A>(at, from + (k + 1) * stride, step)); });
+                unrolled(n - 1,
+                         [&](int k) INLINED { state = state.join(read_state<A>(at, from + (k + 1) * stride, step)); });
                 write_state(at, to, step, more ? state.join(read_state<A>(at, more, step)) : state);
             }
         };
