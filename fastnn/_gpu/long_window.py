@@ -14,26 +14,37 @@ import numpy as np
 
 from fastnn._core.arguments import Shape
 from fastnn._core.backend import Array, Kernel
-from fastnn._core.windows import Pass, Tiling
-from fastnn._gpu.arguments import axes, divisor, merged, strides_of
+from fastnn._core.limits import scratch_limit
+from fastnn._core.windows import Axes, Pass, Tiling, tilings
+from fastnn._gpu.arguments import Operand, axes, divisor, merged, strides_of
 from fastnn._gpu.declarations import Fields, Variant, constant
 from fastnn._gpu.driver import Driver, blocks_for, ceil_div
 
 DIRECT_TAPS, _RADIX = constant("window.cuh", "DIRECT_TAPS"), constant("window.cuh", "RADIX")
+_TABLES_SHARE = 1 / 4  # of the scratch
+_ROW = 32  # adjacent elements, which make a warp's access coalesced
 
 Step = Enum("Step", ["STATES", "SHARED_TERMS", "RESULTS"])
 Box = tuple[range, ...]
 Source = Callable[[Box], Array]
 
 
-def buffers(tiling: Tiling) -> int:
+def prepare(driver: Driver, build: Variant, fields: Fields, axes: Axes, rounds: int, x: Operand, size: int) -> Kernel:
+    """`size` is the bytes of a state. No tiling fits if windows of two or three elements span a dozen axes."""
+    room = scratch_limit(x.size * x.type.size) // size
+    for_tables = int(room * _TABLES_SHARE)
+    choices = list(tilings(axes, rounds, _ROW, room // 10, for_tables))
+    tiling = next((one for one in choices if math.prod(one.box) * _buffers(one) <= room - for_tables), choices[0])
+    return partial(LongWindow(driver, build, fields, tuple(length for length, _, _ in axes), tiling, size).run, rounds)
+
+
+def _buffers(tiling: Tiling) -> int:
     """A piece, its subtotals, its totals and the other round's; and the totals of each long pass under way."""
     return 4 + sum(one.is_long for one in tiling.passes)
 
 
 class LongWindow:
     def __init__(self, driver: Driver, build: Variant, fields: Fields, shape: Shape, tiling: Tiling, size: int) -> None:
-        """`size` is the bytes of a state."""
         self.driver, self.build, self.fields, self.tiling, self.size = driver, build, fields, tiling, size
         self.whole, self.strides = tuple(map(range, shape)), strides_of(shape)
         self.step_launch, self.pass_launch = lru_cache(64)(self.bind_step), lru_cache(1024)(self.bind_pass)

@@ -6,22 +6,17 @@ from typing import Any
 
 from fastnn._core.backend import Kernel
 from fastnn._core.dtypes import Element
-from fastnn._core.limits import scratch_limit
-from fastnn._core.plans import LrnPlan
-from fastnn._core.windows import Tiling, tilings
-from fastnn._gpu import boxes
+from fastnn._core.plans import LrnPlan, MovingPlan
+from fastnn._gpu import boxes, long_window, moving
 from fastnn._gpu.arguments import Operand, activation_fields, divisor, storage_of, strides_of
 from fastnn._gpu.declarations import Fields
 from fastnn._gpu.driver import THREADS, Driver, ceil_div
-from fastnn._gpu.long_window import LongWindow, buffers
 from fastnn._gpu.lrn import formulas
 from fastnn._gpu.variants import NARROW_FLOATS, Storage, own_build, variant
 
 _REACHES = {1: (2, 4, 5, 8), 2: (2, 4, 5)}  # to either side, that small_window.cu has builds for, by rounds
 _MOST_TERMS = 7**4  # of a result in a box
 _RUN = 7  # windows that a thread of window.cu joins at once; an odd number spreads a warp over all the banks
-_TABLES_SHARE = 1 / 4  # of the scratch
-_ROW = 32  # adjacent elements, which make a warp's access coalesced
 
 
 def is_small(plan: LrnPlan) -> bool:
@@ -40,8 +35,10 @@ def _rounds(plan: LrnPlan) -> int:
     return 2 if plan.kernel.endswith("grad") else 1
 
 
-def prepare(driver: Driver, plan: LrnPlan, *operands: Operand) -> Kernel:
+def prepare(driver: Driver, plan: LrnPlan | MovingPlan, *operands: Operand) -> Kernel:
     """Without a gradient or a bias, x stands for it."""
+    if isinstance(plan, MovingPlan):
+        return moving.prepare(driver, plan, *operands)
     launch = _bound(driver, plan, operands[0], *operands[-2:])
     return lambda *arrays: launch(arrays[0], *arrays[-2:])
 
@@ -49,7 +46,7 @@ def prepare(driver: Driver, plan: LrnPlan, *operands: Operand) -> Kernel:
 def _bound(driver: Driver, plan: LrnPlan, *operands: Operand) -> Kernel:
     """Of x, the gradient or the bias, and the result."""
     (x, grad, out), (quick, wide) = operands, formulas(plan)
-    shape, rounds = tuple(length for length, _, _ in plan.axes), _rounds(plan)
+    rounds = _rounds(plan)
     fields: dict[str, Any] = {"x": x.format, "grad": grad.format, "out": out.format, "wide": wide.fields}
     build = partial(variant, WIDE=wide.name, GRADIENT=rounds > 1)
     if quick and is_small(plan):
@@ -68,9 +65,7 @@ def _bound(driver: Driver, plan: LrnPlan, *operands: Operand) -> Kernel:
         general = build("window.cu", storage, QUICK=quick.name, RUN=run)
         return driver.bind(general, "window", box.tiles, fields, box.bytes)
 
-    tiling = _in_scratch(plan, rounds, scratch_limit(x.size * x.type.size) // wide.state_bytes)
-    steps = LongWindow(driver, build("long_window.cu", Storage()), fields, shape, tiling, wide.state_bytes)
-    return partial(steps.run, rounds)
+    return long_window.prepare(driver, build("long_window.cu", Storage()), fields, plan.axes, rounds, x, wide.state_bytes)
 
 
 def _runs(plan: LrnPlan, rounds: int, storage: Storage) -> tuple[dict[str, int], int, Fields]:
@@ -102,10 +97,3 @@ def _runs(plan: LrnPlan, rounds: int, storage: Storage) -> tuple[dict[str, int],
     fields |= {"size": size, "threads": threads, "margin": margin, "wrapped_halo": -reach * (rounds - 1) % length}
     macros = {"REACH": reach, "RUN": run, "ADJACENT": inner == 1, "WHOLE": is_whole, "BOX": bool(second)}
     return macros, ceil_div(threads, THREADS - 2 * margin), fields
-
-
-def _in_scratch(plan: LrnPlan, rounds: int, room: int) -> Tiling:
-    """None fits if windows of two or three elements span a dozen axes."""
-    for_tables = int(room * _TABLES_SHARE)
-    choices = list(tilings(plan.axes, rounds, _ROW, room // 10, for_tables))
-    return next((one for one in choices if math.prod(one.box) * buffers(one) <= room - for_tables), choices[0])

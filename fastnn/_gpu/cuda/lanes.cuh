@@ -16,6 +16,7 @@ template <class T> INLINE bool is_finite(T value) { return value - value == 0; }
 template <class T> INLINE T magnitude(T value) { return fabs(value); }
 template <class T> INLINE T square_root(T value) { return sqrt(value); }
 template <class T> INLINE T mul_add(T a, T b, T c) { return fma(a, b, c); }
+template <class T> INLINE T zero_unless(bool mask, T value) { return mask ? value : 0; }
 INLINE bool any(bool mask) { return mask; }
 INLINE bool opposite(bool mask) { return !mask; }
 
@@ -29,6 +30,8 @@ template <class T> INLINE T load(const T* from) { return same_bits<T>(from); }
 template <class T> INLINE void store(T* to, T value) { memcpy(to, &value, sizeof value); }
 template <class T> INLINE UInt<T> bits_of(T value) { return same_bits<UInt<T>>(&value); }
 template <class T> INLINE T from_bits(UInt<T> bits) { return same_bits<T>(&bits); }
+
+template <class T> INLINE T nan_where(bool mask, T value) { return mask ? from_bits<T>(UInt<T>(-1)) : value; }
 
 // The larger or the smaller, and b where either is NaN.
 template <bool LARGER, class T> INLINE T bound(T a, T b) { return (LARGER ? a > b : a < b) ? a : b; }

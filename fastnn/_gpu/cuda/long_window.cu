@@ -1,5 +1,8 @@
 // The steps that long_window.py takes on a box of states in scratch, with a thread for each. They work in WIDE alone.
 #include "window.cuh"
+#ifdef FORMULA
+#include "moving.cuh"
+#endif
 
 constexpr int RESIDENT_BLOCKS = 1, MOST_AXES = 64;
 
