@@ -65,7 +65,9 @@ def _bound(driver: Driver, plan: LrnPlan, *operands: Operand) -> Kernel:
         general = build("window.cu", storage, QUICK=quick.name, RUN=run)
         return driver.bind(general, "window", box.tiles, fields, box.bytes)
 
-    return long_window.prepare(driver, build("long_window.cu", Storage()), fields, plan.axes, rounds, x, wide.state_bytes)
+    return long_window.prepare(
+        driver, build("long_window.cu", Storage()), fields, plan.axes, rounds, x, wide.state_bytes
+    )
 
 
 def _runs(plan: LrnPlan, rounds: int, storage: Storage) -> tuple[dict[str, int], int, Fields]:

@@ -32,9 +32,9 @@ template <class F> struct Tally {
 
     INLINE Tally(Vec<T> count, const MovingOptions& options)
         : count(count), divisor(F::divisor(count, options)), is_too_few(count < T(options.min_count)) {
-        if constexpr (INVERTS && same<T, double>) divisor = 1 / divisor;
+        if constexpr (INVERTS && same<T, double>) divisor = rough_inverse(divisor);
     }
-    INLINE Doubles divided(Doubles value) const { return INVERTS ? value * divisor : value / divisor; }
+    INLINE Doubles divided(Doubles value) const { return INVERTS ? value * divisor : quotient(value, divisor); }
 
     template <class A> INLINE Vec<T> result(const A& state, const MovingOptions& options) const {
         if constexpr (!same<Uncounted<A>, A>) return result(state.values, options);
@@ -44,15 +44,17 @@ template <class F> struct Tally {
 };
 
 template <class S, class A> struct MovingAsIs : Moving<S, CountedIfFloating<S, A>> {
-    template <class Tally> static INLINE Vec<S> result(A state, Tally, MovingOptions) { return state.result(); }
+    template <class Tally> static INLINE Vec<S> result(A state, Tally, const MovingOptions&) { return state.result(); }
 };
 template <class S> using MovingWrappingSum = MovingAsIs<S, Sum<S>>;
 template <class S> using MovingMin = MovingAsIs<S, Extreme<S, false>>;
 template <class S> using MovingMax = MovingAsIs<S, Extreme<S, true>>;
 
 template <class S, class A, class Wider> struct MovingSumIn : Moving<S, Counted<A>, Counted<A>, Wider> {
-    static INLINE Doubles divisor(Doubles count, MovingOptions options) { return options.is_mean ? count : splat(1.0); }
-    template <class Tally> static INLINE Doubles result(A state, const Tally& tally, MovingOptions) {
+    static INLINE Doubles divisor(Doubles count, const MovingOptions& options) {
+        return options.is_mean ? count : splat(1.0);
+    }
+    template <class Tally> static INLINE Doubles result(A state, const Tally& tally, const MovingOptions&) {
         if constexpr (same<A, Sum<double>>) return tally.divided(state.sum);
         else return state.over(tally.divisor);
     }
@@ -60,17 +62,19 @@ template <class S, class A, class Wider> struct MovingSumIn : Moving<S, Counted<
 template <class S> using MovingSum = MovingSumIn<S, Sum<double>, MovingSumIn<double, WideSum<Sum<double>>, void>>;
 
 template <class S, class Chain, class Total, class Wider> struct MovingVarianceIn : Moving<S, Chain, Total, Wider> {
-    static constexpr double LEAST = same<S, double> && same<Chain, Differences> ? TINY_SIZE : 0;
-    static INLINE Doubles divisor(Doubles count, MovingOptions options) { return count * (count - options.ddof); }
+    static constexpr double LEAST = same<S, double> && same<Chain, Differences> ? 0x1p-450 : 0;
+    static INLINE Doubles divisor(Doubles count, const MovingOptions& options) {
+        return count * (count - options.ddof);
+    }
     template <class A, class Tally>
-    static INLINE Doubles result(const A& state, const Tally& tally, MovingOptions options) {
+    static INLINE Doubles result(const A& state, const Tally& tally, const MovingOptions& options) {
         const Differences chain = widened<Differences>(state);
         const Doubles spread = mul_add(-chain.sum, chain.sum, tally.count * chain.squares);
         const Doubles variance = tally.divided(bound<true>(Doubles{}, spread));
-        return options.is_root ? square_root(variance) : variance;
+        return !options.is_root ? variance : same<S, float> ? rough_root(variance) : square_root(variance);
     }
     template <class A, class Tally>
-    static INLINE Doubles result(const InUnits<A>& state, const Tally& tally, MovingOptions options) {
+    static INLINE Doubles result(const InUnits<A>& state, const Tally& tally, const MovingOptions& options) {
         const Doubles in_units = result(state.scaled, tally, options) * state.unit;
         return options.is_root ? in_units : in_units * state.unit;
     }

@@ -216,6 +216,8 @@ inline float roughly(double exact, float value) {
 inline float quick_rsqrt(float value) { return roughly(1 / std::sqrt(double(flushed(value))), value); }
 inline float quick_sqrt(float value) { return roughly(std::sqrt(double(flushed(value))), value); }
 inline float quick_reciprocal(float value) { return roughly(1 / double(flushed(value)), value); }
+inline double quick_reciprocal(double value) { return (1 + 0x1p-20) / value; }
+inline double quick_rsqrt(double value) { return (1 - 0x1p-20) / std::sqrt(value); }
 inline float quick_exp2(float value) { return roughly(std::exp2(double(value)), value); }
 inline float quick_log2(float value) {
     return std::log2(double(flushed(value))) + 0x1p-22 * (int(__float_as_uint(value) % 3) - 1);

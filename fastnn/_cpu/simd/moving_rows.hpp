@@ -12,7 +12,7 @@ template <class F, bool HAS_GAPS> struct MovingLoops : RowLoops {
     static constexpr int W = OfStates::W;
     static constexpr bool ARE_STATES = FIELDS<Total> == 1 && same<typename F::Input, T>;  // the elements
     // Short windows of one field are joined tap by tap, unless their counts are needed.
-    static constexpr bool HAS_SHORT = FIELDS<Total> == 1 && (is_floating<T> || sizeof(T) == 4);
+    static constexpr bool HAS_SHORT = FIELDS<Total> == 1 && (same<typename F::Input, double> || sizeof(T) == 4);
     Either<HAS_SHORT, RowLoopsOf<Total, typename F::Input>, char> of_short;
     MovingOptions options;
 

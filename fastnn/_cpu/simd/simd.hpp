@@ -263,6 +263,11 @@ template <class V> INLINE V square_root(V v) {
 #endif
 }
 
+// A GPU has quicker forms of these. The rough ones need only 36 bits.
+INLINE Vec<double> quotient(Vec<double> a, Vec<double> b) { return a / b; }
+INLINE Vec<double> rough_inverse(Vec<double> v) { return 1 / v; }
+INLINE Vec<double> rough_root(Vec<double> v) { return square_root(v); }
+
 // 1 / sqrt(v) to 11 bits or better.
 INLINE Vec<float> estimate_inverse_root(Vec<float> v) {
 #ifdef FASTNN_AVX2

@@ -34,6 +34,16 @@ APPROXIMATE(quick_reciprocal, "rcp")
 APPROXIMATE(quick_log2, "lg2")
 APPROXIMATE(quick_exp2, "ex2")
 
+// The same in float64, to about 2**-20.
+__device__ inline double quick_reciprocal(double value) {
+    asm("rcp.approx.ftz.f64 %0, %0;" : "+d"(value));
+    return value;
+}
+__device__ inline double quick_rsqrt(double value) {
+    asm("rsqrt.approx.ftz.f64 %0, %0;" : "+d"(value));
+    return value;
+}
+
 __device__ inline float larger_or_nan(float a, float b) {
 #if __CUDA_ARCH__ >= 800
     asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));

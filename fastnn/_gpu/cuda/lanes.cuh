@@ -20,6 +20,22 @@ template <class T> INLINE T zero_unless(bool mask, T value) { return mask ? valu
 INLINE bool any(bool mask) { return mask; }
 INLINE bool opposite(bool mask) { return !mask; }
 
+// To 36 bits or better, by a step of Newton's. The value is normal, or for the root 0.
+INLINE double rough_inverse(double value) {
+    const double guess = quick_reciprocal(value);
+    return fma(guess, fma(-value, guess, 1.0), guess);
+}
+INLINE double rough_root(double value) {
+    const double inverse = quick_rsqrt(value + 0x1p-1000), guess = value * inverse;
+    return fma(guess, fma(-0.5 * inverse, guess, 0.5), guess);
+}
+
+// As a / b, which would call a subroutine and could not share the work on b.
+INLINE double quotient(double a, double b) {
+    const double inverse = rough_inverse(b), guess = a * inverse;
+    return is_finite(guess) ? fma(inverse, fma(-guess, b, a), guess) : guess;
+}
+
 // As bytes, since the fields of an accumulator may have other types than its Lane.
 template <class To, class From> INLINE To same_bits(const From* from) {
     To value;

@@ -1,238 +1,275 @@
-// Moving statistics in one launch. A block takes a tile, in one pass for each of the window's axes, outermost first.
-// The first pass reads x where it lies, and the states between passes are in shared memory. If the tile's rows are
-// narrow, neighbouring threads work far apart; so STAGED values, and a BOX's results, go through shared memory too.
+// Moving statistics in one launch. A block copies a tile and its halo to shared memory, joins the windows there in one
+// pass for each of their axes, and copies the results out. A pass finds its own axis contiguous, and beyond the array
+// terms that change nothing. So it reads at constant offsets, and tests no bounds.
 //
 // A thread joins a run of windows at once. They all hold one middle, and each adds a suffix of what lies before that
-// and a prefix of what follows (van Herk; Gil and Werman). A long middle is made of the totals of whole runs, in the same way.
+// and a prefix of what follows (van Herk; Gil and Werman). A long middle is made of the runs' totals in the same way.
+// An odd RUN, and odd steps between lines, spread a warp over all the banks.
 #include "moving.cuh"
+#include "window.cuh"
 
-constexpr int RESIDENT_BLOCKS = RESIDENT, MOST_AXES = 7, RUN = 7;  // an odd run spreads a warp over all the banks
+using Chain = Held<FORMULA::Chain>;
+using Total = Held<FORMULA::Total>;
+static_assert(sizeof(Total) == STATE_BYTES, "moving.py has the wrong size for these states");
+constexpr int RUN = 7, BATCH = sizeof(Value) > 4 ? 4 : 8;
+constexpr bool HAS_UNITS = !same<FORMULA::Wider, void>, IS_USUAL = !STRIDED && sizeof(Index) == 4 && RANK == 3;
+constexpr int RESIDENT_BLOCKS = !IS_USUAL || STATE_BYTES > 16 ? 1 + IS_USUAL : STATE_BYTES > 8 || HAS_UNITS ? 4 : 6;
 
 struct MovingAxis {
     i64 length, stride;  // in the array
     int tile, before, after;
-    Divisor inner_tiles, tiles;
+    Divisor tiles;
 
-    INLINE Index tile_start() const {
-        int rest = inner_tiles.quotient(int(blockIdx.x));
-        return tiles.peel(rest) * Index(tile);
+    INLINE int count_at(Index position) const {
+        return lesser<Index>(before, position) + 1 + lesser<Index>(after, Index(length) - 1 - position);
     }
-    INLINE Index halo_start() const { return tile < length ? greater<Index>(tile_start() - before, 0) : 0; }
-    INLINE int count_at(Index position) const { return lesser<Index>(before, position) + 1 + lesser<Index>(after, length - 1 - position); }
 };
 
-struct PassAxis {
-    Divisor tasks;
-    int from, to, totals;  // the steps of its buffers
-    bool has_halo;         // in the pass's results
+using Corner = Pack<Index, RANK>;  // of the block's tile
+using Place = Pack<int, RANK>;
+
+// Turns a task's place into an offset.
+struct Steps {
+    int of[RANK];
+    INLINE int operator()(const Place& place) const {
+        int offset = 0;
+        unrolled(RANK, [&](int a) { offset += place[a] * of[a]; });
+        return offset;
+    }
 };
 
-// A pass or a copy, along one axis of a box.
+// A box of tasks.
+struct Tasks {
+    int count;
+    Divisor extents[RANK];
+    INLINE Place place_of(int task) const {
+        Place place{task};
+        UNROLL for (int a = RANK - 1; a > 0; a--) place[a] = extents[a].peel(place[0]);
+        return place;
+    }
+    template <class Body> INLINE void operator()(Body body) const {
+#pragma unroll 1
+        for (int task = threadIdx.x; task < count; task += THREADS) body(place_of(task));
+        __syncthreads();
+    }
+};
+
+// So many tasks take the positions of each line along the main axis by turns.
+struct Copy {
+    i64 stride;                              // from one of a task's positions to the next, as `step` is in the buffer
+    int axis, extent, sharers, step, start;  // the last is the buffer's, in bytes
+    Tasks tasks;
+    Steps slots;
+};
+
+// On its own axis, a task's place is its run; or for a scan, twice its period and its direction.
 struct Pass {
-    int axis, tasks;
-    int from, to;  // where its buffers start, in bytes
-    int period, periods;  // the totals that a middle holds, or 0; and how many times so many a line has
-    PassAxis axes[MOST_AXES];
+    MovingAxis axis;
+    int taps, source, target, target_step, totals_step;
+    int period, runs;  // the totals that a middle holds, or 0; and how many there are
+    Tasks folds, scans, windows;
+    Steps run, terms, results, totals;
 };
 
 struct Parameters {
     Format x, out;
     MovingOptions options;
-    int rank, passes, suffixes, prefixes;  // the last two say where the totals' buffers start
-    MovingAxis axes[MOST_AXES];
-    Pass copy_in, copy_out, pass[3];
-};
-
-// A line of a box, which `sharers` tasks take by turns.
-struct Task {
-    Index number = 0;  // of its element at position 0 of the array
-    int from = 0, to = 0, totals = 0, turn, sharers;
-    int across = 1;  // the elements that its windows hold at each position
-    bool is_outside = false;
+    bool skipna;
+    int last, suffixes, prefixes;  // the last pass; and where the totals' buffers start
+    MovingAxis axes[RANK];
+    Copy copy_in, copy_out;
+    Pass passes[3];
 };
 
 template <class T> INLINE T* shared(int start) { return (T*)(dynamic_shared_memory() + start); }
 
-template <bool COUNTS, class Body> INLINE void for_each_task(const Parameters& p, const Pass& pass, Body body) {
+// Fills each slot with body(value, is_held); or else calls body(cursor, is_held, slot).
+template <bool READING, class Body>
+INLINE void copy(const Parameters& p, const Corner& corner, const Copy& copy, Array<ELEMENT> array, Body body) {
+    copy.tasks([&](const Place& place) {
+        i64 number = 0;
+        int turn = 0, begin = 0, held = 0;  // the last two are of the line's positions
+        bool is_outside = false;
+        unrolled(RANK, [&](int a) {
+            const Index first = corner[a] - (READING ? p.axes[a].before : 0), length = p.axes[a].length;
+            number += i64(first + place[a]) * Index(p.axes[a].stride);
+            if (a != copy.axis) is_outside |= !is_below(first + place[a], length);
+            else
+                turn = place[a], begin = greater<Index>(-first, 0),
+                held = lesser<Index>(length - first, copy.extent) - begin;
+        });
+        Cursor cursor{array, number, Index(copy.stride)};
+        Value* slot = shared<Value>(copy.start) + copy.slots(place);
 #pragma unroll 1
-    for (int number = threadIdx.x; number < pass.tasks; number += THREADS) {
-        Task task;
-#pragma unroll 1
-        for (int a = p.rank - 1, rest = number; a >= 0; a--) {
-            const MovingAxis& axis = p.axes[a];
-            const PassAxis& steps = pass.axes[a];
-            const int coordinate = steps.tasks.peel(rest);
-            if (a == pass.axis) {
-                task.turn = coordinate, task.sharers = steps.tasks.value;
-                continue;
-            }
-            const Index position = (steps.has_halo ? axis.halo_start() : axis.tile_start()) + coordinate;
-            task.number += position * Index(axis.stride), task.is_outside |= position >= axis.length;
-            task.from += coordinate * steps.from, task.to += coordinate * steps.to, task.totals += coordinate * steps.totals;
-            if (COUNTS && BOX) task.across *= axis.count_at(position);
-        }
-        if (!task.is_outside) body(task);
-    }
-    __syncthreads();
-}
-
-// Views and mixed types take many instructions for an element, which are not worth repeating.
-#if STRIDED
-#define ELEMENT_ACCESS __device__ __attribute__((noinline))
-#else
-#define ELEMENT_ACCESS INLINE
-#endif
-ELEMENT_ACCESS Value get(Array<ELEMENT> x, Index number) { return x.get<Value>(number); }
-ELEMENT_ACCESS void set(Array<ELEMENT> out, Index number, Value value) { out.set(number, value); }
-
-template <bool READING> INLINE void copy(const Parameters& p, const Pass& pass, Array<ELEMENT> array) {
-    const MovingAxis& axis = p.axes[pass.axis];
-    const Index start = READING ? axis.halo_start() : axis.tile_start(), stride = axis.stride;
-    const int count = lesser<Index>(axis.tile_start() + axis.tile + (READING ? axis.after : 0), axis.length) - start;
-    const int step = pass.axes[pass.axis].to;
-    for_each_task<false>(p, pass, [&](const Task& task) {
-#pragma unroll 1
-        for (int first = task.turn; first < count; first += RUN * task.sharers) {
-            const Index number = task.number + (start + first) * stride;
-            Value *const slot = shared<Value>(pass.to) + task.to + first * step, values[RUN];
-            const auto for_each = [&](auto move) {
-                unrolled(RUN, [&](int k) {
-                    if (k * task.sharers < count - first) move(values[k], slot[k * task.sharers * step], number + k * task.sharers * stride);
+        for (; turn < copy.extent; turn += BATCH * copy.sharers) {
+            const auto move = [&](bool is_whole) {
+                const auto is_held = [&](int k) {
+                    return !is_outside && (is_whole || is_below(turn - begin + k * copy.sharers, held));
+                };
+                Pack<Value, BATCH> values;
+                if (READING) unrolled(BATCH, [&](int k) { values[k] = cursor.next<Value>(is_held(k)); });
+                unrolled(BATCH, [&](int k) {
+                    if constexpr (!READING) body(cursor, is_held(k), is_held(k) ? *slot : 0);
+                    else if (is_whole || turn + k * copy.sharers < copy.extent) *slot = body(values[k], is_held(k));
+                    slot += copy.step;
                 });
             };
-            for_each([&](Value& value, Value& held, Index at) { READING ? void(value = get(array, at)) : set(array, at, held); });
-            if (READING) for_each([&](Value& value, Value& held, Index) { held = value; });
+            if (turn >= begin && turn - begin + (BATCH - 1) * copy.sharers < held) move(true);
+            else move(false);
         }
     });
 }
 
-// The terms of a line, by their positions from where the tile's first window starts.
-template <bool OF_VALUES> struct Terms {
-    using State = Either<OF_VALUES, Chain, Total>;
-    using Term = Either<OF_VALUES, Value, Total>;
-    Array<ELEMENT> x;
-    const Term* buffer;
-    Index origin, step;
-    int begin, end;  // of those that the array has
+INLINE Total with_term(const Total& state, const Total& term) { return state.join(term); }
+INLINE Chain with_term(const Chain& state, Value term) {
+    if constexpr (GAPS) return term == term ? added(state, Lane(term), true) : state;
+    else return state.join(Chain::of(term));
+}
 
-    INLINE Terms(const Parameters& p, const Pass& pass, const Task& task, Array<ELEMENT> x) : x(x), buffer(shared<Term>(pass.from)) {
-        const MovingAxis& axis = p.axes[pass.axis];
-        const Index first = axis.tile_start() - axis.before;
-        begin = greater<Index>(-first, 0), end = lesser<Index>(axis.length - first, axis.tile + axis.before + axis.after);
-        if (OF_VALUES && !STAGED) step = axis.stride, origin = task.number + first * step;
-        else step = pass.axes[pass.axis].from, origin = task.from + (first - axis.halo_start()) * step;
-    }
+template <int N, class State, class Term> INLINE State with_terms(State state, const Term* terms) {
+    unrolled(N, [&](int k) { state = with_term(state, terms[k]); });
+    return state;
+}
 
-    // Calls body(k, add) for N terms from `first` on, up to `last`. add(state) is the state with term k.
-    template <int N, bool BACKWARDS = false, class Body> INLINE void for_each(int first, int last, Body body) const {
-        const int low = begin - first, high = lesser(end, last) - first;
-        const unsigned held = (1u << clamped(high, 0, N)) - 1 & ~0u << clamped(low, 0, N);
-        Pack<Value, N> values{};
-        if constexpr (OF_VALUES)
-            unrolled(N, [&](int k) {
-                if (held >> k & 1) values[k] = STAGED ? buffer[origin + (first + k) * step] : get(x, origin + (first + k) * step);
-            });
-        unrolled(N, [&](int i) {
-            const int k = BACKWARDS ? N - 1 - i : i;
-            body(k, [&](const State& state) {
-                if constexpr (OF_VALUES) return added(state, Lane(values[k]), (held >> k & 1) && (!GAPS || values[k] == values[k]));
-                else return held >> k & 1 ? state.join(buffer[origin + (first + k) * step]) : state;
-            });
-        });
-    }
-    INLINE State join(State state, int first, int last) const {
-#pragma unroll 1
-        for (; first < last; first += RUN) for_each<RUN>(first, last, [&](int, auto add) { state = add(state); });
-        return state;
-    }
-};
-
-// Leaves the suffixes and the prefixes of each period of totals. A prefix stops short of its own run.
-template <bool OF_VALUES> INLINE void make_totals(const Parameters& p, const Pass& pass, Array<ELEMENT> x) {
-    const int step = pass.axes[pass.axis].totals;
+// The totals of the runs from the second on, as suffixes and prefixes of their periods. A prefix lacks its own.
+template <class State, class Term> INLINE void make_totals(const Parameters& p, const Pass& pass) {
     Total *const suffixes = shared<Total>(p.suffixes), *const prefixes = shared<Total>(p.prefixes);
-    for_each_task<false>(p, pass, [&](const Task& task) {
-        const Terms<OF_VALUES> terms(p, pass, task, x);
-#pragma unroll 1
-        for (int run = task.turn; run < pass.periods; run += task.sharers) {
-            const auto chain = terms.join(Terms<OF_VALUES>::State::identity(), (run + 1) * RUN, (run + 2) * RUN);
-            suffixes[task.totals + run * step] = prefixes[task.totals + run * step] = widened<Total>(chain);
-        }
+    pass.folds([&](const Place& place) {
+        const State chain = with_terms<RUN>(State::identity(), shared<Term>(pass.source) + pass.terms(place) + RUN);
+        suffixes[pass.totals(place)] = prefixes[pass.totals(place)] = widened<Total>(chain);
     });
-    // Lines lie side by side there, so the first few warps have all the work.
-    const int scans = 2 * step * ((pass.periods + pass.period - 1) / pass.period);
-#pragma unroll 1
-    for (int scan = threadIdx.x; scan < scans; scan += THREADS) {
-        const bool is_suffix = scan % 2;
-        const int first = scan / 2 / step * pass.period, count = lesser(pass.period, pass.periods - first);
-        Total* next = (is_suffix ? suffixes + (count - 1) * step : prefixes) + first * step + scan / 2 % step;
+    pass.scans([&](const Place& place) {
+        const int turn = pass.run(place), first = turn / 2 * pass.period,
+                  count = lesser(pass.period, pass.runs - first);
+        const bool is_suffix = turn % 2;
+        Total* next = (is_suffix ? suffixes : prefixes) + pass.totals(place);
+        next += (first + (is_suffix ? count - 1 : 0) - turn) * pass.totals_step;
         Total total = Total::identity();
 #pragma unroll 1
-        for (int run = 0; run < count; run++, next += is_suffix ? -step : step) {
+        for (int run = 0; run < count; run++, next += is_suffix ? -pass.totals_step : pass.totals_step) {
             const Total earlier = total;
             total = total.join(*next);
             *next = is_suffix ? total : earlier;
         }
+    });
+}
+
+template <class State, class Term>
+INLINE Pack<State, RUN> join_run(const Parameters& p, const Pass& pass, const Place& place) {
+    const Term* const terms = shared<Term>(pass.source) + pass.terms(place);
+    Pack<State, RUN> windows;
+    State state = State::identity();
+    if (pass.taps < RUN) {
+        unrolled(RUN, [&](int k) { windows[k] = with_term(state, terms[k]); });
+        UNROLL for (int tap = 1; tap < RUN - 1 && tap < pass.taps; tap++)
+            unrolled(RUN, [&](int k) { windows[k] = with_term(windows[k], terms[tap + k]); });
+        return windows;
+    }
+    if (pass.period) {
+        const int own = pass.totals(place), later = own + pass.period * pass.totals_step;
+        state = widened<State>(shared<Total>(p.suffixes)[own].join(shared<Total>(p.prefixes)[later]));
+    }
+    const Term *middle = terms + (pass.period + 1) * RUN, *const end = terms + pass.taps;
+#pragma unroll 1
+    for (; middle + RUN <= end; middle += RUN) state = with_terms<RUN>(state, middle);
+    UNROLL for (int k = 0; k < RUN - 1 && middle + k < end; k++) state = with_term(state, middle[k]);
+    UNROLL for (int k = RUN - 1; k >= 0; k--) windows[k] = state = with_term(state, terms[k]);
+    state = State::identity();
+    UNROLL for (int k = 1; k < RUN; k++) state = with_term(state, end[k - 1]), windows[k] = windows[k].join(state);
+    return windows;
+}
+
+template <bool IS_FIRST, bool IS_LAST>
+INLINE void join_windows(const Parameters& p, const Corner& corner, const Pass& pass) {
+    using State = Either<IS_FIRST, Chain, Total>;
+    using Term = Either<IS_FIRST, Value, Total>;
+    if (pass.period) make_totals<State, Term>(p, pass);
+#pragma unroll 1
+    for (int round = 0; round < pass.windows.count; round += THREADS) {
+        const bool has_task = round + threadIdx.x < pass.windows.count;
+        const Place place = pass.windows.place_of(round + threadIdx.x);
+        Pack<State, RUN> windows;
+        if (has_task) windows = join_run<State, Term>(p, pass, place);
+        if (!BOX) __syncthreads();  // since its results replace terms, which no later round needs
+        if (!has_task) continue;
+        auto* const results = shared<Either<IS_LAST, Value, Total>>(pass.target) + pass.results(place);
+        const auto finish = [&](auto count) {
+            if constexpr (IS_LAST)
+                unrolled(RUN, [&](int k) {
+                    results[k] = Tally<FORMULA>(count(k), p.options).result(windows[k], p.options);
+                });
+        };
+        if constexpr (!IS_LAST) {
+            unrolled(RUN, [&](int k) { results[k * pass.target_step] = widened<Total>(windows[k]); });
+        } else if constexpr (GAPS) {
+            finish([&](int k) { return count_of(windows[k]); });
+        } else if (!p.options.is_mean && p.options.min_count <= 1) {
+            finish([&](int) { return Lane(1); });
+        } else {
+            int across = 1;
+            Index first = 0;
+            unrolled(RANK, [&](int a) {
+                if (pass.run.of[a]) first = corner[a] + place[a] * RUN;
+                else if (BOX) across *= p.axes[a].count_at(corner[a] + place[a]);
+            });
+            const MovingAxis& axis = pass.axis;
+            if (first >= axis.before && first + RUN + axis.after <= Index(axis.length))
+                finish([&](int) { return Lane(across * pass.taps); });
+            else finish([&](int k) { return Lane(across * axis.count_at(first + k)); });
+        }
     }
     __syncthreads();
 }
 
-template <bool OF_VALUES, bool FINISHES>
-INLINE void join_windows(const Parameters& p, const Pass& pass, Array<ELEMENT> x, Array<ELEMENT> out) {
-    using State = typename Terms<OF_VALUES>::State;
-    const MovingAxis& axis = p.axes[pass.axis];
-    const PassAxis& steps = pass.axes[pass.axis];
-    const Index start = axis.tile_start();
-    const int taps = axis.before + 1 + axis.after, count = lesser<Index>(axis.tile, axis.length - start);
-    if (pass.period) make_totals<OF_VALUES>(p, pass, x);
-    for_each_task<FINISHES && !GAPS>(p, pass, [&](const Task& task) {
-        const Terms<OF_VALUES> terms(p, pass, task, x);
-        const Tally<Formula> whole(Lane(task.across) * taps, p.options);
-#pragma unroll 1
-        for (int run = task.turn, first; (first = run * RUN) < count; run += task.sharers) {
-            Pack<State, RUN> windows;
-            State state = State::identity(), prefix = state;
-            if (taps < RUN) {
-                unrolled(RUN, [&](int k) { windows[k] = state; });
-#pragma unroll 1
-                for (int tap = first; tap < first + taps; tap++)
-                    terms.template for_each<RUN>(tap, terms.end, [&](int k, auto add) { windows[k] = add(windows[k]); });
-            } else {
-                if (const int at = task.totals + run * steps.totals; pass.period)
-                    state = widened<State>(shared<Total>(p.suffixes)[at].join(shared<Total>(p.prefixes)[at + pass.period * steps.totals]));
-                state = terms.join(state, first + (pass.period + 1) * RUN, first + taps);
-                terms.template for_each<RUN, true>(first, terms.end, [&](int k, auto add) { windows[k] = state = add(state); });
-                terms.template for_each<RUN - 1>(first + taps, terms.end, [&](int k, auto add) {
-                    prefix = add(prefix), windows[k + 1] = windows[k + 1].join(prefix);
-                });
-            }
-            const bool is_whole = first >= terms.begin && first + RUN - 1 + taps <= terms.end;
-            unrolled(RUN, [&](int k) {
-                const int slot = task.to + (first + k) * steps.to;
-                if (first + k >= count) return;
-                if constexpr (FINISHES) {
-                    auto tally = whole;
-                    if constexpr (GAPS) tally = {count_of(windows[k]), p.options};
-                    else if (!is_whole) tally = {Lane(task.across) * axis.count_at(start + first + k), p.options};
-                    const Value result = tally.result(windows[k], p.options);
-                    if (STAGED || BOX) shared<Value>(pass.to)[slot] = result;
-                    else set(out, task.number + (start + first + k) * Index(axis.stride), result);
-                } else {
-                    shared<Total>(pass.to)[slot] = widened<Total>(windows[k]);
-                }
-            });
-        }
+// Only float64 can leave the range. A tile with huge or tiny values is computed again in two other units, for the
+// results that those have spoilt. An exponent says which: 0 at first.
+constexpr int UNIT_EXPONENT = 600;
+
+INLINE double power_of_two(int exponent) { return from_bits<double>(u64(1023 + exponent) << 52); }
+
+INLINE bool is_unusual(double value) {
+    const unsigned exponent = bits_of(value) >> 52 & 0x7ff;
+    return (exponent > 1023 + 400 && exponent < 0x7ff) || (FORMULA::LEAST > 0 && exponent < 1023 - 300 && value != 0);
+}
+
+// Returns whether this thread has met an unusual value.
+INLINE bool compute(const Parameters& p, const Corner& corner, Array<ELEMENT> x, Array<ELEMENT> out, int exponent) {
+    bool has_unusual = false;
+    copy<true>(p, corner, p.copy_in, x, [&](Value value, bool is_held) -> Value {
+        if constexpr (HAS_UNITS) has_unusual |= is_unusual(value), value *= power_of_two(-exponent);
+        // A variance always has gaps, beyond the array. An inf spoils it as a NaN should.
+        if constexpr (FIELDS<Total> > 2) value = value != value && !p.skipna ? infinity<Value>() : value;
+        if constexpr (GAPS) return is_held ? value : not_a_number<Value>();
+        else return is_held ? value : Value(field_of(Chain::identity(), 0));
     });
+    join_windows<true, !BOX>(p, corner, p.passes[0]);
+    if constexpr (BOX) {
+        if (p.last > 1) join_windows<false, false>(p, corner, p.passes[1]);
+        join_windows<false, true>(p, corner, p.passes[2]);
+    }
+    copy<false>(p, corner, p.copy_out, out, [&](Cursor& cursor, bool is_wanted, Value result) {
+        if constexpr (HAS_UNITS)
+            if (exponent) {
+                const double earlier = Cursor(cursor).next<double>(is_wanted), unit = power_of_two(exponent);
+                is_wanted &=
+                    is_finite(result) && (exponent < 0 ? magnitude(earlier) < FORMULA::LEAST : !is_finite(earlier));
+                result = FIELDS<Total> > 2 && !p.options.is_root ? result * unit * unit : result * unit;
+            }
+        cursor.put(is_wanted, result);
+    });
+    return has_unusual;
 }
 
 KERNEL moving(const void* x_data, void* out_data, BY_VALUE Parameters p) {
     ARRAY(x);
     ARRAY(out);
-    if (STAGED) copy<true>(p, p.copy_in, x);
-    join_windows<true, !BOX>(p, p.pass[0], x, out);
-    if constexpr (BOX) {
-        if (p.passes > 2) join_windows<false, false>(p, p.pass[1], x, out);
-        join_windows<false, true>(p, p.pass[p.passes - 1], x, out);
+    Corner corner;
+    int rest = blockIdx.x;
+    UNROLL for (int a = RANK - 1; a >= 0; a--) corner[a] =
+        computed_here(a ? p.axes[a].tiles.peel(rest) : rest) * Index(p.axes[a].tile);
+#pragma unroll 1
+    for (int exponent = 0;; exponent = exponent ? UNIT_EXPONENT : -UNIT_EXPONENT) {
+        const bool has_unusual = compute(p, corner, x, out, exponent);
+        if (!HAS_UNITS || exponent > 0 || !__syncthreads_or(has_unusual)) return;
     }
-    if (STAGED || BOX) copy<false>(p, p.copy_out, out);
 }
