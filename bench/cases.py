@@ -70,6 +70,7 @@ class Case(NamedTuple):
 
 NCHW_POOL = {"ratio": math.sqrt(2), "axis": (2, 3), "overlapping": True}
 NHWC_POOL = NCHW_POOL | {"axis": (1, 2)}
+TRAILING = {"origin": "trailing"}
 ALEXNET_BLOCK, VGG_BLOCK = {"lrn": {}, "overlapping": True}, {"lrn": None, "overlapping": False}  # of stride 2
 
 CASES = [
@@ -130,4 +131,12 @@ CASES = [
     Case("reduce_mean", "skipping NaN", (365, 180, 256), {"axis": (0,), "skipna": True}),
     Case("reduce_std", "skipping NaN", (365, 180, 256), {"axis": (1, 2), "skipna": True}),
     Case("reduce_mean", "with a mask", (365, 180, 256), {"axis": (1, 2), "where": (180, 256)}),
+    Case("moving_mean", "31 days, skipping NaN", (730, 90, 120), {"size": 31, "axis": 0, "skipna": True} | TRAILING),
+    Case("moving_sum", "float64 rows", (500, 8000), {"size": 50, "axis": 1} | TRAILING, "float64"),
+    Case("moving_std", "rows", (1000, 8000), {"size": 21, "axis": 1} | TRAILING),
+    Case("moving_var", "float64 table", (200_000, 20), {"size": 250, "axis": 0, "skipna": True} | TRAILING, "float64"),
+    Case("moving_max", "one float64 series", (4_000_000,), {"size": 1000, "axis": 0} | TRAILING, "float64"),
+    Case("moving_mean", "31 x 31 box", (2000, 2000), {"size": 31, "axis": (0, 1)}),
+    Case("moving_max", "15 x 15 box", (2000, 2000), {"size": 15, "axis": (0, 1)}),
+    Case("moving_min", "uint8 5 x 5 box", (2000, 2000), {"size": 5, "axis": (0, 1)}, "uint8"),
 ]

@@ -88,11 +88,24 @@ def bottleneck_call(case: Case) -> Timed:
     import bottleneck
 
     name, axes = reduction(case), case.options["axis"]
+    if case.operation.startswith("moving"):
+        move = getattr(bottleneck, case.operation.replace("moving", "move"))
+        return partial(move, case.random(), case.options["size"], 1, axes) if isinstance(axes, int) else None
     if name not in ("var", "std", "argmin", "argmax") and "skipna" not in case.options:
         return None
     x = case.random()
     x = x.reshape(len(x), -1) if axes == (1, 2) else x  # it takes one axis
     return partial(getattr(bottleneck, f"nan{name}"), x, axes[0])
+
+
+def scipy_call(case: Case) -> Timed:
+    """Its filters fill the edges, and cannot leave NaNs out."""
+    from scipy import ndimage
+
+    name = {"moving_mean": "uniform", "moving_min": "minimum", "moving_max": "maximum"}.get(case.operation)
+    if name is None or "skipna" in case.options:
+        return None
+    return partial(getattr(ndimage, f"{name}_filter"), case.random(), case.options["size"], axes=case.options["axis"])
 
 
 def torch_reduction(case: Case, name: str, x: Any) -> Timed:
@@ -201,6 +214,10 @@ def onnxruntime_call(case: Case) -> Timed:
 def opencv_call(case: Case) -> Timed:
     import cv2
 
+    if case.operation.startswith("moving") and case.options["axis"] == (0, 1):
+        box = (case.options["size"],) * 2
+        function = {"moving_mean": cv2.blur, "moving_min": cv2.erode, "moving_max": cv2.dilate}[case.operation]
+        return partial(function, case.random(), box if function is cv2.blur else np.ones(box, np.uint8))
     region = {1: "ACROSS_CHANNELS", (2, 3): "WITHIN_CHANNEL"}.get(case.options["axis"])
     if case.operation != "lrn" or region is None:
         return None
@@ -238,6 +255,7 @@ CONTENDERS: dict[str, tuple[str, Callable[[Case], Timed]]] = {
     "unfused": ("fastnn", separate_calls),
     "NumPy": ("numpy", numpy_call),
     "bottleneck": ("bottleneck", bottleneck_call),
+    "SciPy": ("scipy", scipy_call),
     "PyTorch": ("torch", torch_call),
     "TensorFlow": ("tensorflow", tensorflow_call),
     "ONNX Runtime": ("onnxruntime", onnxruntime_call),

@@ -1,4 +1,4 @@
-"""Measures the errors of fastnn, NumPy and PyTorch on hard reductions, and writes the table in the docs."""
+"""Measures the errors of fastnn and other libraries on hard inputs, and writes the tables in the docs."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -6,7 +6,9 @@ from fractions import Fraction
 from functools import partial
 from typing import Any
 
+import bottleneck
 import numpy as np
+import pandas
 import torch
 from pages import publish, table
 
@@ -26,6 +28,24 @@ LIBRARIES: dict[str, dict[str, Callable[..., Any]]] = {
         "mean without NaN": lambda x, axis: torch.from_numpy(x).nanmean(axis),
     },
 }
+MOVING: dict[str, Callable[[str, np.ndarray, int], Any]] = {
+    "fastnn": lambda name, x, size: getattr(fastnn, f"moving_{name}")(x, size, axis=0, origin="trailing"),
+    "bottleneck": lambda name, x, size: getattr(bottleneck, f"move_{name}")(x, size),
+    "pandas": lambda name, x, size: getattr(pandas.Series(x).rolling(size), name)(
+        **{"ddof": 0} if name in ("var", "std") else {}
+    ).to_numpy(x.dtype),
+}
+
+
+def hard_series() -> Iterator[tuple[str, str, np.ndarray, int]]:
+    rng = np.random.default_rng(0)
+    spiked = np.r_[3e9, rng.random(10_000)]
+    yield "mean", "1M values near 1,000", rng.normal(1000, 1, 1_000_000).astype(np.float32), 31
+    yield "sum", "3e9, then uniform values", spiked.astype(np.float32), 10
+    yield "sum", "1M uniform values", rng.random(1_000_000), 1000
+    yield "var", "3e9, then uniform values", spiked, 10
+    yield "std", "1M values near 1,000", rng.normal(1000, 1, 1_000_000).astype(np.float32), 21
+    yield "std", "1M values near 1e12", rng.normal(1e12, 1, 1_000_000), 250
 
 
 def hard_inputs() -> Iterator[tuple[str, str, np.ndarray, int]]:
@@ -62,8 +82,8 @@ def truth(operation: str, values: list[float]) -> Fraction:
 
 
 def worst_error(results: np.ndarray, truths: list[Fraction]) -> str:
-    if not (np.isfinite(results) & (results != 0)).all():
-        return f"gives {results[0]:g}"
+    if (lost := results[~np.isfinite(results) | (results == 0)]).size:
+        return f"gives {lost[0]:g}"
     errors = [
         abs(Fraction(float(result)) - true) / Fraction(float(np.spacing(abs(results.dtype.type(true)))))
         for result, true in zip(results, truths, strict=True)
@@ -80,6 +100,14 @@ def main() -> None:
         rows.append([f"{x.dtype} {operation}", label, *errors])
     versions = f"NumPy {np.__version__}, PyTorch {torch.__version__}."
     publish("errors", f"{table(['operation', 'input', *LIBRARIES], rows)}\n\n{versions}")
+
+    rows = []
+    for operation, label, x, size in hard_series():
+        truths = [truth(operation, x[end - size : end].tolist()) for end in range(len(x) - 99, len(x) + 1)]
+        errors = [worst_error(call(operation, x, size)[-100:], truths) for call in MOVING.values()]
+        rows.append([f"{x.dtype} {operation} of {size:,}", label, *errors])
+    versions = f"bottleneck {bottleneck.__version__}, pandas {pandas.__version__}."
+    publish("moving-errors", f"{table(['moving', 'input', *MOVING], rows)}\n\n{versions}")
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 from matplotlib.figure import Figure
-from pages import ROOT, publish
+from pages import ROOT, publish, table
 
 import fastnn
 
@@ -37,6 +37,13 @@ VIEWS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "swapped": lambda x: x.astype(x.dtype.newbyteorder()),
     "::-1": lambda x: x[..., ::-1],
     "::2": lambda x: x[..., ::2],
+}
+MOVING_SIZES = {
+    ((4_000_000,), 0): [3, 31, 1000, 100_000, 1_000_000],
+    ((200_000, 20), 0): [3, 250, 20_000],
+    ((1000, 4000), 0): [31, 365],
+    ((2000, 2000), (0, 1)): [3, 31, 101, 501],
+    ((160, 160, 160), (0, 1, 2)): [3, 9, 31, 75],
 }
 CACHES = 10**8  # bytes that are surely beyond them
 SECOND_LOOKS = 5  # a real cliff survives them all; a shared machine's slow spell lasts for seconds
@@ -174,7 +181,20 @@ def cliffs(values: list[Any], costs: list[float]) -> list[int]:
     return [i for i in range(1, len(costs) - 1) if costs[i] > 2 * max(costs[i - 1], costs[i + 1])]
 
 
+def publish_moving_sizes() -> None:
+    columns = [(name, dtype) for name in ("mean", "max", "std") for dtype in ("float32", "float64")]
+    rows = []
+    for (shape, axis), sizes in MOVING_SIZES.items():
+        for size in sizes:
+            calls = (timed(f"moving_{name}", array(*shape, dtype=t)[0], size=size, axis=axis) for name, t in columns)
+            rows.append(
+                [str(shape), str(axis), f"{size:,}", *(f"{nanoseconds_per_element(*one):.2g}" for one in calls)]
+            )
+    publish("moving-sizes", table(["shape", "axis", "size", *map(" ".join, columns)], rows))
+
+
 def main() -> int:
+    publish_moving_sizes()
     figure, found, points = Figure(figsize=(16, 12), layout="constrained"), [], 0
     for number, (title, (given, lines)) in enumerate(PANELS.items(), 1):
         axes, values = figure.add_subplot(3, 3, number), list(given)

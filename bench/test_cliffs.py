@@ -105,6 +105,21 @@ def test_time_does_not_follow_the_window(name, shape, dtype, small, large, facto
     assert_costs_at_most(factor, partial(call, size=large), partial(call, size=small))
 
 
+@pytest.mark.parametrize("name", ["moving_mean", "moving_std", "moving_max"])
+@pytest.mark.parametrize(
+    ("shape", "axis", "sizes"),
+    [((2_000_000,), 0, (3, 1000, 10_000)), ((100_000, 20), 0, (3, 250, 2000)), ((1400, 1400), (0, 1), (3, 101))],
+)
+def test_a_moving_windows_time_follows_neither_its_size_nor_its_values(name, shape, axis, sizes):
+    x = random(shape)
+    call = partial(getattr(fastnn, name), x, axis=axis, skipna=True, out=x.copy())
+    for size in sizes:
+        assert_costs_at_most(2, partial(call, size), partial(call, 31))
+    time_of, unordered = partial(seconds_with, partial(call, 31), x), x.copy()
+    for values in np.sort(x, 0), -np.sort(x, 0), np.where(x > 0, np.nan, x), np.nan:
+        assert_costs_at_most(1.5, values, unordered, time_of)
+
+
 def test_products_tiny_blocks_and_a_strided_result_keep_up_with_numpy():
     factors, blocks = 1 + random((1024, 1024)) / 1000, random((131072, 2, 2, 2))
     x, bias, out = random((20_000, 64)), random(64), np.empty((20_000, 128), "f4")[:, :64]

@@ -31,6 +31,7 @@ def main() -> int:
     steps = {"axis": 1, "lrn": {"alpha": 1.0}, "regions": regions}
     calls |= {"epilogue": ([x, grad[0, :, 0, 0]], steps), "epilogue_grad": ([pooled_grad, x, grad[0, :, 0, 0]], steps)}
     calls |= {name: ([x], {"axis": 1}) for name in fastnn.__all__ if name.startswith("reduce_")}
+    calls |= {name: ([x], {"size": 9, "axis": 1}) for name in fastnn.__all__ if name.startswith("moving_")}
 
     print(f"\n{f'float32 {x.shape}':26}{'fastnn':>11}{'NumPy':>11}")
     all_right = True

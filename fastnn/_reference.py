@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from fastnn._core.arguments import as_tuple, for_each_axis
@@ -250,3 +251,24 @@ reduce_min, reduce_max = _reduction(partial(_extreme, False)), _reduction(partia
 reduce_minmax = _reduction(lambda *tables: (_extreme(False, *tables), _extreme(True, *tables)))
 reduce_argmin, reduce_argmax = _reduction(partial(_place, False)), _reduction(partial(_place, True))
 reduce_count = _reduction(lambda rows, counts: np.sum((rows == rows) & counts, 1, np.int64))
+
+
+def _moving(reduce: Callable[..., Any]) -> Callable[..., Any]:
+    def moving(
+        x: Values, size: Ints, *, axis: Ints, origin: Any = 0, min_count: int = 1, skipna: bool = False, **more: Any
+    ) -> Any:
+        axes, padding = [one % x.ndim for one in as_tuple(axis)], [(0, 0)] * x.ndim
+        for one, taps, shift in zip(axes, *(for_each_axis("", v, len(axes)) for v in (size, origin)), strict=True):
+            before = taps - 1 if shift == "trailing" else taps // 2 + shift
+            padding[one] = min(before, x.shape[one] - 1), min(taps - 1 - before, x.shape[one] - 1)
+        box, own = [sum(pair) + 1 for pair in padding], tuple(range(-x.ndim, 0))
+        values, held = (sliding_window_view(np.pad(one, padding), box) for one in (x, (x == x) | (not skipna)))
+        results = reduce(values, own, where=held, **more)
+        return np.where(held.sum(own) < min_count, np.nan, results) if results.dtype.kind == "f" else results
+
+    return moving
+
+
+moving_sum, moving_mean, moving_min, moving_max, moving_var, moving_std = map(
+    _moving, (reduce_sum, reduce_mean, reduce_min, reduce_max, reduce_var, reduce_std)
+)

@@ -9,6 +9,7 @@ from arrays import random
 import fastnn
 
 REDUCTIONS = [name for name in fastnn.__all__ if name.startswith("reduce_")]
+MOVING = [name for name in fastnn.__all__ if name.startswith("moving_")]
 PAIRS = ["reduce_minmax", "reduce_moments"]  # test_statistics.py has the rules for these
 
 
@@ -60,6 +61,9 @@ OPERATIONS = {
     "fractional_avg_pool_grad": lambda x: ([x, spreading_regions(x.shape)], {}),
 } | {name: lambda x: ([x], {"axis": 2}) for name in REDUCTIONS if name not in PAIRS}
 OPERATIONS["reduce_var"] = lambda x: ([x], {"axis": 2, "skipna": True})
+OPERATIONS |= {name: lambda x: ([x], {"size": 5, "axis": 1}) for name in ("moving_sum", "moving_min")}
+OPERATIONS |= {name: lambda x: ([x], {"size": 3, "axis": (1, -1)}) for name in ("moving_mean", "moving_max")}
+OPERATIONS["moving_std"] = lambda x: ([x], {"size": 19, "axis": -1, "skipna": True})
 
 
 def taking(dtype):

@@ -58,6 +58,7 @@ def test_nothing_touches_the_pages_round_an_array(cpu, data, shape, dtype, at_en
         ("fractional_avg_pool_grad", [grad], {"regions": regions}),
         ("epilogue", [x, random(shape[axis[0]], dtype)], {"axis": axis[0], "lrn": {"size": size}}),
         *((name, [x], {"axis": axis}) for name in OPERATIONS if name.startswith("reduce")),
+        *((name, [x], {"axis": axis[:3], "size": size}) for name in OPERATIONS if name.startswith("moving")),
     ]
     for name, arrays, options in calls:
         if name in taking(dtype):

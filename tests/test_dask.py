@@ -12,7 +12,8 @@ from devices import emulated
 from hypothesis import given
 from hypothesis import strategies as st
 from interpreters import output
-from operations import OPERATIONS, REDUCTIONS, bind, dtypes_of, suited_to
+from operations import MOVING, OPERATIONS, REDUCTIONS, bind, dtypes_of, suited_to
+from test_moving import windows, with_gaps
 from test_views import peak_bytes
 
 import fastnn
@@ -56,6 +57,22 @@ def check(data, function, *arrays, **options):
 
 
 SHAPES, DTYPES = ar.shapes(max_rank=3, size=150), st.sampled_from([*ar.FLOATS, np.dtype("i1")])
+
+
+@given(st.data(), SHAPES, DTYPES, st.sampled_from(MOVING))
+def test_moving_statistics(data, shape, dtype, name):
+    x, options = random(shape, dtype), data.draw(windows(shape))
+    if dtype.kind != "i":
+        options |= {"skipna": data.draw(st.booleans()), "min_count": data.draw(st.integers(0, max(options["size"])))}
+        x = with_gaps(x, 0.1)
+    check(data, getattr(fastnn, name), x, **options)
+
+
+def test_chunks_that_are_shorter_than_a_moving_window_are_taken_together():
+    x = random((100, 6), "f8")
+    lazy = fastnn.moving_mean(da.from_array(x, (1, 4)), 31, axis=0, origin="trailing")
+    assert lazy.chunks == ((30, 30, 30, 10), (4, 2))
+    np.testing.assert_allclose(computed(lazy), fastnn.moving_mean(x, 31, axis=0, origin="trailing"), atol=1e-15)
 
 
 @given(st.data(), SHAPES, DTYPES)

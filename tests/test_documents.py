@@ -145,6 +145,15 @@ def test_standardised_images_have_no_mean_and_unit_spread():
     assert list(map(float, re.findall(r"-?\d[\d.e+-]*", after))) == pytest.approx([0, 0, 0, 1, 1, 1], abs=1e-5)
 
 
+def test_local_contrast_evens_out_the_lighting_and_keeps_the_gaps():
+    for module in ("sklearn", "PIL"):
+        pytest.importorskip(module)
+    lines = run_example("local_contrast.py").splitlines()
+    before, after = (list(map(float, re.findall(r"-?[\d.]+", line))) for line in lines)
+    assert before[0] - before[1] > 50
+    assert after == pytest.approx([0, 0, before[2]], abs=0.1)
+
+
 def test_the_netcdf_example():
     pytest.importorskip("netCDF4")
     assert "Both equal numpy.ma's" in run_example("netcdf_gaps.py")

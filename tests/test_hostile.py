@@ -31,6 +31,9 @@ def good_call(name, seed):
         good = {"axis": 1, "keepdims": False, "dtype": None, "ddof": 0, "skipna": False, "where": None}
         taken = good.keys() & inspect.signature(getattr(fastnn, name)).parameters
         return {"x": x} | {key: good[key] for key in sorted(taken)}, oracles.reduction(name)
+    if name.startswith("moving"):
+        good = {"size": 3, "axis": 1, "origin": 0, "min_count": 1, "dtype": None, "skipna": False}
+        return {"x": x} | good | ({"ddof": 0} if name == "moving_std" else {}), oracles.moving(name)
     return {
         "lrn": lambda: ({"x": x} | LRN, oracles.lrn),
         "lrn_grad": lambda: ({"x": x, "grad": sample(seed + 1)} | LRN, oracles.lrn),

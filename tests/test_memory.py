@@ -90,6 +90,10 @@ def test_scratch_is_bounded_for_any_window(shape, axis, size):
     x.flat[0] = 3e38  # which has its windows computed again, in a wider precision
     assert_scratch_is_bounded(lambda out: fastnn.lrn(x, size, axis=axis, out=out), x, out)
     assert_scratch_is_bounded(lambda out: fastnn.lrn_grad(x, x, size, axis=axis, out=out), x, out)
+    if np.size(axis) <= 3:
+        x, out = x.astype("f8"), out.astype("f8")
+        x.flat[0] = 1e300
+        assert_scratch_is_bounded(lambda out: fastnn.moving_std(x, size, axis=axis, out=out), x, out)
 
 
 @pytest.mark.parametrize(("shape", "axis"), [((6_000_000,), 0), ((4096, 4096), (0, 1)), ((90, 90, 90, 9), (0, 1, 2))])

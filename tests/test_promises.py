@@ -40,6 +40,9 @@ for names, own in {
     "all any count": "keepdims=False",
 }.items():
     RELEASED |= {f"reduce_{name}": f"x, axis=None, *, {own}, where=None, out=None" for name in names.split()}
+for names, own in {"sum mean min max": "", "var std": "ddof=0, "}.items():
+    signature = f"x, size, *, axis, origin=0, min_count=1, {own}dtype=None, skipna=False, out=None"
+    RELEASED |= {f"moving_{name}": signature for name in names.split()}
 
 TF_LRN, TF_POOL = "depth_radius=5, bias=1, alpha=1, beta=0.5, name=None", "value, pooling_ratio, pseudo_random=False"
 TF_SEQUENCES = "out_backprop, row_pooling_sequence, col_pooling_sequence, overlapping=False, name=None"

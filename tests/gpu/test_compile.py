@@ -7,7 +7,7 @@ import struct
 import arrays as ar
 import numpy as np
 import pytest
-from operations import REDUCTIONS
+from operations import MOVING, REDUCTIONS
 from sampling import covering
 
 import fastnn
@@ -55,6 +55,7 @@ def every_call(x, other):
     yield from block_calls(x, other)
     if x.dtype == other.dtype:
         yield from reduction_calls(x.dtype)
+        yield from moving_calls(x.dtype)
     yield fastnn.reduce_sum, [x], out
     yield fastnn.reduce_prod, [x], out
 
@@ -66,6 +67,18 @@ def reduction_calls(dtype):
         REDUCTIONS, gaps, [(8, 0), (8192, 1), (32768, 0), (1 << 18, 0)]
     ):
         yield getattr(fastnn, name), [np.empty((rows, 8), dtype).view(DeviceArray), axis], options
+
+
+def moving_calls(dtype):
+    """One axis, a box, a box among many axes, and a long window."""
+    cases = [
+        ((8, 8), 0, 3),
+        ((8, 8), (0, 1), 3),
+        ((2, 3, 4, 5), (1, 2), 3),
+        ((99_999,), 0, 50_000),
+    ]
+    for name, skipna, (shape, axis, size) in itertools.product(MOVING, (False, True), cases):
+        yield getattr(fastnn, name), [np.empty(shape, dtype).view(DeviceArray), size], {"axis": axis, "skipna": skipna}
 
 
 def pool_calls(like, other):
@@ -144,6 +157,8 @@ def budget(build):
         return 255 if not (is_narrow and is_usual) else 80 if needs_more else 64
     if not is_narrow or macros["STRIDED"] == "1" or macros.get("QUICK") == "Float64Lrn":
         return 255
+    if build.file == "moving.cu":
+        return 255 if macros["RANK"] != "3" else {"4": 40, "8": 40, "16": 64, "32": 128}[macros["STATE_BYTES"]]
     if build.file == "small_pool.cu" and macros["GRADIENT"] == "0":
         has_half_winners = macros["WINNERS"] == "1" and macros["ELEMENT"] != "float"
         if macros["ACTIVATES"] == "1":

@@ -119,6 +119,7 @@ def test_more_than_two_to_the_31_elements(cupy):
     end, regions = x[-2:].copy(), fastnn.Regions([range(0, 65, 2)], axis=1)
     for call in (
         lambda a: fastnn.lrn(a, axis=1),
+        lambda a: fastnn.moving_max(a, 9, axis=1),
         lambda a: fastnn.bias_add(a, end[0], axis=1),
         lambda a: fastnn.fractional_max_pool(a, regions),
         lambda a: fastnn.fractional_max_pool_grad(fastnn.fractional_avg_pool(a, regions), a, regions),

@@ -43,6 +43,11 @@ def lrn(shape, axis, size=5, dtype="f4", **options):
     fastnn.lrn(x, size, axis=axis, **options), fastnn.lrn_grad(x, x, size, axis=axis, **options)
 
 
+def moving(shape, axis, size, dtype="f4"):
+    x = blank(shape, dtype)
+    fastnn.moving_max(x, size, axis=axis), fastnn.moving_std(x, size, axis=axis, skipna=True)
+
+
 def pool(shape, axis, ratio=1.44, dtype="f4"):
     x, regions = blank(shape, dtype), fastnn.fractional_regions(shape, ratio, axis=axis, overlapping=True, rng=0)
     fastnn.fractional_max_pool_grad(fastnn.fractional_max_pool(x, regions), x, regions)
@@ -69,6 +74,11 @@ SMALL_POOL, GENERAL_POOL = ["small_pool"] * 4, ["pool", "pool", "pool_gradient",
         (lrn, [(16, 96, 9, 9), (1, 2, 3), 3], GENERAL_LRN),
         (lrn, [(16, 96, 9, 9), 1, 5, "f8"], GENERAL_LRN),
         (lrn, [(2, 50_000), 1, 9001], [*LONG_PASS, "apply", *LONG_PASS, *LONG_PASS, *LONG_PASS, "apply"]),
+        (moving, [(1000, 90, 180), 0, 365], ["moving"] * 2),
+        (moving, [(100_000,), 0, 1000, "f8"], ["moving"] * 2),
+        (moving, [(4, 300, 300, 3), (1, 2), 31], ["moving"] * 2),
+        (moving, [(50, 50, 50), (0, 1, 2), 5, "f2"], ["moving"] * 2),
+        (moving, [(50_000,), 0, 20_000], [*LONG_PASS[:2], *LONG_PASS[1:], "apply"] * 2),
         (pool, [(64, 96, 60, 60), (2, 3)], SMALL_POOL),
         (pool, [(16, 60, 60, 3), (1, 2), 2.5, "f2"], SMALL_POOL),
         (pool, [(16, 9000), 1], SMALL_POOL),
@@ -397,7 +407,12 @@ def test_scratch_is_bounded_for_any_window(function, shape, axis, size):
     assert 0 < usage_of(function, shape, axis, size)[0] <= (16 << 20) + 4 * np.prod(shape) / 20
 
 
-@pytest.mark.parametrize("function", [fastnn.lrn, fastnn.lrn_grad])
+@pytest.mark.parametrize(("shape", "axis"), [((8_000_000,), 0), ((2500, 2500), (0, 1)), ((150, 150, 150), (0, 1, 2))])
+def test_scratch_is_bounded_for_any_moving_window(shape, axis):
+    assert 0 < usage_of(fastnn.moving_std, shape, axis, shape[0] // 4)[0] <= (16 << 20) + 4 * np.prod(shape) / 20
+
+
+@pytest.mark.parametrize("function", [fastnn.lrn, fastnn.lrn_grad, fastnn.moving_mean])
 def test_the_work_does_not_follow_a_long_window(function):
     work = [usage_of(function, (30_000_000,), 0, size)[1] for size in (10**6, 10**7, 10**8)]
     assert max(work) < 2 * work[0]
