@@ -1,6 +1,7 @@
 """Statistics of each element's window."""
 
-from typing import Literal
+from collections.abc import Sequence
+from typing import Literal, SupportsIndex
 
 from numpy.typing import DTypeLike
 
@@ -9,7 +10,7 @@ from fastnn._core.backend import Array
 from fastnn._dispatch import dispatch
 from fastnn._ops.moving import Moving
 
-Origin = Integers | Literal["trailing"]
+Origin = SupportsIndex | Literal["trailing"] | Sequence[SupportsIndex | Literal["trailing"]]
 
 
 def moving_sum(
@@ -32,7 +33,7 @@ def moving_sum(
         The window's length.
     axis : int or tuple
         One to three axes; several make a box.
-    origin : "trailing", or an int, or one for each axis
+    origin : "trailing" or an int, or one of those for each axis
         A trailing window ends at its element. Otherwise that of index i runs from ``i - size//2 - origin`` to
         ``i + (size-1)//2 - origin``, and must hold i.
     min_count : int

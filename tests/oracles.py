@@ -106,7 +106,7 @@ def moving(name):
     def verify(result, x, size, axis, origin, min_count, dtype, skipna, **ddof):
         dtype = converted(result, dtype)
         x = exact(values(x)) if dtype.kind not in "biu" else values(x)
-        options = {"axis": integers(axis), "origin": origin if isinstance(origin, str) else integers(origin)}
+        options = {"axis": integers(axis), "origin": integers(origin)}
         options |= {"min_count": min(integers(min_count), 2**62), "skipna": bool(skipna)}
         options |= {key: real(key, ddof[key]) for key in ddof}
         expected = getattr(reference, name)(x, integers(size), **options) if x.size else x

@@ -13,6 +13,7 @@ from operations import MOVING
 
 import fastnn
 from fastnn import _reference as reference
+from fastnn._core.windows import tilings
 from fastnn._ops.execution import CACHE
 
 NAN, INF = np.nan, np.inf
@@ -54,7 +55,7 @@ def windows(draw, shape, terms=300_000):
     for one in axis:
         most = max(min(terms // math.prod([*shape, *sizes]), 2 * shape[one] + 2), 1)
         sizes.append(min(draw(st.integers(1, 9) | st.integers(1, most)), most))
-        origins.append(draw(st.integers(0, sizes[-1] - 1)) - sizes[-1] // 2)
+        origins.append(draw(st.integers(-(sizes[-1] // 2), (sizes[-1] - 1) // 2) | st.just("trailing")))
     return {"size": tuple(sizes), "axis": axis, "origin": draw(st.sampled_from([0, "trailing", tuple(origins)]))}
 
 
@@ -115,7 +116,10 @@ def test_many_tiles_runs_and_segments(nn, name, shape, axis, size, dtype, skipna
 )
 @pytest.mark.sampled(together=2)
 def test_windows_that_scratch_has_no_room_for(cpu, monkeypatch, name, shape, axis, size, table_bytes, skipna):
-    monkeypatch.setattr(cpu.modules["window"], "SCRATCH_BYTES", 12_000)
+    def lean_tilings(*arguments):
+        return (one for one in tilings(*arguments) if math.prod(one.tile) <= 200)
+
+    monkeypatch.setattr(cpu.modules["window"], "tilings", lean_tilings)
     monkeypatch.setattr(cpu.modules["window"], "TABLE_BYTES", table_bytes)
     CACHE.clear()
     x = with_gaps(random(shape, "f8") + 1000, 0.2 * skipna)
@@ -193,8 +197,10 @@ def test_known_windows(nn, name, values, size, options, full_windows):
 @pytest.mark.sampled
 def test_values_at_the_ends_of_the_range(nn, name, size, axis, skipna):
     ar.skip_unless_exact_is_wider("f8")
-    scales = np.repeat([1e-305, 1e-160, 1e-140, 1e-70, 0, 1, 1e150, 1e160, 4e307], 90)
-    check(nn, name, with_gaps(random((12, 810), "f8") * scales, 0.1 * skipna), size, axis=axis, skipna=skipna)
+    scales = np.repeat([1e-305, 1e-160, 1e-140, 1e-70, 0, 1, 1e25, 1e150, 1e160, 4e307], 90)
+    x = with_gaps(random((12, 900), "f8") * scales, 0.1 * skipna)
+    for dtype in "f8", "f4":
+        check(nn, name, x, size, dtype, axis=axis, skipna=skipna)
 
 
 @pytest.mark.parametrize("dtype", ar.FLOATS, ids=str)

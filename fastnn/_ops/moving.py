@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fastnn._core import dtypes
-from fastnn._core.arguments import degrees, flag, integer, integers, shown
+from fastnn._core.arguments import degrees, flag, integer, integers, is_sequence, shown
 from fastnn._core.backend import Array
 from fastnn._core.dtypes import REALS_AND_BOOL, DType, Element, Kind, element_of
 from fastnn._core.layout import Order
@@ -14,11 +14,12 @@ from fastnn._core.plans import MovingOptions, MovingPlan
 from fastnn._ops.call import Options
 from fastnn._ops.local import Segment, with_halo
 from fastnn._ops.reductions import REDUCTIONS
-from fastnn._ops.window import Ints, WindowCall
+from fastnn._ops.window import Ints, Origins, WindowCall
 
 _FORMULAS = {"sum": "MovingSum", "mean": "MovingSum", "min": "MovingMin", "max": "MovingMax"}
 _FORMULAS |= {"var": "MovingVariance", "std": "MovingVariance"}
 _MOST_AXES = 3
+_ANY_COUNT = 2.0**63  # is below this
 
 
 class Moving(WindowCall):
@@ -26,10 +27,11 @@ class Moving(WindowCall):
     def parse(
         name: str, size: Any, axis: Any, origin: Any, min_count: Any, dtype: Any, skipna: Any, ddof: Any
     ) -> Options:
-        if not isinstance(origin, str):
-            origin = integers("origin", origin)
-        elif origin != "trailing":
-            raise ValueError(f"origin={shown(origin)} must be 'trailing', an integer, or one for each axis")
+        origin = (
+            tuple(map(_origin, origin))
+            if is_sequence(origin) and len(origin[: _MOST_AXES + 1]) <= _MOST_AXES
+            else _origin(origin)
+        )
         window = integers("size", size), integers("axis", axis), origin
         counting = integer("min_count", min_count), flag("skipna", skipna), degrees(ddof)
         return name, window, counting, dtypes.requested(dtype)
@@ -38,7 +40,7 @@ class Moving(WindowCall):
         self,
         x: Array,
         name: str,
-        window: tuple[Ints, Ints, Ints | str],
+        window: tuple[Ints, Ints, Origins],
         counting: tuple[int, bool, float],
         dtype: DType | None,
     ) -> None:
@@ -53,8 +55,8 @@ class Moving(WindowCall):
             raise ValueError(f"min_count={shown(min_count)} must be from 0 to the window's size, {shown(size)}")
         if min_count > 1 and self.types[1].kind < Kind.FLOATING:
             raise ValueError(f"min_count={shown(min_count)} gives NaN, so it needs a floating dtype, not {self.dtype}")
-        least = min(max(min_count, 0 if name == "sum" else int(min(ddof, 2**63)) + 1), 2.0**63)
-        self.options = MovingOptions(least, ddof, name == "mean", name == "std")
+        defined_from = 0 if name == "sum" else int(min(ddof, _ANY_COUNT)) + 1
+        self.options = MovingOptions(min(max(min_count, defined_from), _ANY_COUNT), ddof, name == "mean", name == "std")
         self.skipna = skipna and source.kind == Kind.FLOATING
 
     def segments(self, axis: int, chunks: Sequence[int]) -> list[Segment]:
@@ -75,5 +77,11 @@ class Moving(WindowCall):
         elif formula == "MovingSum" and result.kind == Kind.INTEGER:
             formula, value_type = "MovingWrappingSum", Element.UINT64
         else:  # bools add up to their maximum
-            formula, value_type = formula.replace("Sum", "Max"), dtypes.working_integer(source)
+            formula, value_type = "MovingMin" if self.name == "min" else "MovingMax", dtypes.working_integer(source)
         return MovingPlan("moving", self.types, self.merged_axes(order), formula, value_type, self.options, self.skipna)
+
+
+def _origin(value: Any) -> int | str:
+    if isinstance(value, str) and value != "trailing":
+        raise ValueError(f"origin={shown(value)} must be 'trailing', an integer, or one of those for each axis")
+    return "trailing" if isinstance(value, str) else integer("origin", value)

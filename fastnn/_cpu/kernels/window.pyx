@@ -63,7 +63,7 @@ cdef extern from "moving_rows.hpp" namespace "fastnn":
     cdef struct MovingOptions:
         double min_count, ddof
         bint is_mean, is_root
-    RowLoops* new_moving_loops(const char* formula, ElementType type, const MovingOptions&, bint has_gaps, bint is_wider) except +
+    RowLoops* new_moving_loops(const char*, ElementType, const MovingOptions&, bint has_gaps, bint is_wider) except +
 
 LEAST_TILE = 16384  # elements, which make up for a tile's thousand cycles of bookkeeping
 ROW = {1: 4096, 2: 2048}  # side by side in a tile, by its rounds: a gradient must leave room for an epilogue
@@ -368,7 +368,7 @@ cdef class WindowJob(Job):
             copy_box(&state.x_box, box)
         x = as_view(slice_of(scratch, self.x_buffer, &state.x_box, box, axis))
         cdef real* first = &scratch[self.x_buffer.start]
-        x.data = <char*>first + (<real*>x.data - first) * size_of(self.loops.stored)  # which may be narrower than a lane
+        x.data = <char*>first + (<real*>x.data - first) * size_of(self.loops.stored)  # perhaps narrower than a lane
         return x
 
     cdef View fetch_grad(self, const Box* box, int axis, real[::1] scratch) noexcept nogil:

@@ -52,7 +52,7 @@ template <bool READING, int W, class E> INLINE void transpose(E* rows, E* const*
 // Copies so many positions of a bundle into rows of W, or back. Those that a lane lacks are read as the filler.
 template <bool READING, class E, int W>
 NOT_INLINED void copy_bundle(E* rows, E* data, const Bundle<W>& bundle, i64 first, i64 count, E filler) {
-    constexpr int L = lanes<E>, BLOCK = 16 / sizeof(E), ACROSS = std::min(W, 8);
+    constexpr int L = lanes<E>, BLOCK = 16 / sizeof(E), ACROSS = std::min(W, std::max(L, 4));
     const auto row = [&](i64 position) INLINED { return rows + (position - first) * W; };
     const auto copy = [](E& in_row, E& in_line) INLINED { READING ? in_row = in_line : in_line = in_row; };
     // All the lanes have the positions from low to high.
@@ -62,10 +62,12 @@ NOT_INLINED void copy_bundle(E* rows, E* data, const Bundle<W>& bundle, i64 firs
         E* lines[ACROSS];
         unrolled(ACROSS, [&](int i) INLINED { lines[i] = data + bundle.start[lane + i]; });
         i64 at = low;
-#pragma GCC unroll 2
-        for (const i64 end = step == 1 ? high - BLOCK : low - 1; at <= end; at += BLOCK)
+#pragma GCC unroll 4
+        for (const i64 end = step == 1 ? high - BLOCK : low - 1; at <= end; at += BLOCK) {
+            prefetch(data, (bundle.start[lane + (at / BLOCK & (ACROSS - 1))] + at) * sizeof(E) + 512);
             unrolled(ACROSS / L,
                      [&](int v) INLINED { transpose<READING, W>(row(at) + lane + v * L, lines + v * L, at); });
+        }
         for (; at < high; at++) unrolled(ACROSS, [&](int i) INLINED { copy(row(at)[lane + i], lines[i][at * step]); });
     }
     for (const auto& [from, to] : {std::pair{first, low}, std::pair{high, last}}) {
@@ -111,7 +113,7 @@ template <class E, int N, int W> class Cursor {
     INLINE void flush() { copy<false>(), held = 0; }
 
   private:
-    static constexpr int CHUNK = N > 2 ? 64 : 128;
+    static constexpr int CHUNK = 64;
     using Word = Either<sizeof(E) == 4, float, double>;
     const Bundle<W>& bundle;
     E* data;

@@ -1,6 +1,8 @@
 // Moving statistics for the window engine: how a tile is cut into bundles, and which row loops there are.
 #pragma once
 
+#include <new>
+
 #include "sweep.hpp"
 
 namespace fastnn {
@@ -11,6 +13,7 @@ template <class F, bool HAS_GAPS> struct MovingLoops : RowLoops {
     using T = typename Total::Lane;
     static constexpr int W = OfStates::W;
     static constexpr bool ARE_STATES = FIELDS<Total> == 1 && same<typename F::Input, T>;  // the elements
+    using OfElements = Sweep<F, HAS_GAPS, !ARE_STATES>;
     // Short windows of one field are joined tap by tap, unless their counts are needed.
     static constexpr bool HAS_SHORT = FIELDS<Total> == 1 && (same<typename F::Input, double> || sizeof(T) == 4);
     Either<HAS_SHORT, RowLoopsOf<Total, typename F::Input>, char> of_short;
@@ -21,10 +24,11 @@ template <class F, bool HAS_GAPS> struct MovingLoops : RowLoops {
     }
 
     i64 strip_size(i64 lines, i64 positions, i64 columns, i64 taps) const override {
-        const i64 for_totals = (taps / OfStates::RUN + 4) / 3 * W;
-        if constexpr (!HAS_SHORT) return for_totals;
-        else
-            return for_totals + of_short.strip_size(lines, taps > MOST_TAPS ? 2 * MOST_TAPS : positions, columns, taps);
+        const i64 bytes = std::max(OfStates::bytes(taps), OfElements::bytes(taps));
+        i64 size = (bytes / (3 * FIELDS<Total> * sizeof(T)) / NARROW + 1) * NARROW;
+        if constexpr (HAS_SHORT)
+            size += of_short.strip_size(lines, taps > MOST_TAPS ? 2 * MOST_TAPS : positions, columns, taps);
+        return size;
     }
 
     bool has_left_range() const override {
@@ -39,13 +43,13 @@ template <class F, bool HAS_GAPS> struct MovingLoops : RowLoops {
         if (t.step == JOIN_INTO || (t.step == STORE && w.taps == 1))
             for (View tap = source; w.taps--; tap.start += tap.position_step)
                 RowLoopsOf<Single, typename F::Input>::copy(t.to, tap, w.of_elements, t.step);
-        else if (w.of_elements) in_bundles<Sweep<F, HAS_GAPS, !ARE_STATES>>(t, source, w, strips);
+        else if (w.of_elements) in_bundles<OfElements>(t, source, w, strips);
         else in_bundles<OfStates>(t, source, w, strips);
     }
 
     // A total that can be made of one element, for windows of one tap.
     struct Single : JoinsAs<Total, Single> {
-        using Chain = typename Sweep<F, HAS_GAPS, true>::Chain;
+        using Chain = typename OfElements::Chain;
         static INLINE Single of(Vec<T> value) {
             if constexpr (!HAS_GAPS) return {{widened<Total>(Chain::of(value))}};
             else return {{widened<Total>(added(Chain::identity(), value, value == value))}};
@@ -65,16 +69,15 @@ template <class F, bool HAS_GAPS> struct MovingLoops : RowLoops {
             const i64 segment = std::min(i / (lines * columns), (positions - 1) / length);
             places[i] = {i / columns % lines, segment * length, i % columns};
         }
-        Sweep sweep(t, source, w, places, length, options);
+        Sweep& sweep = *new (strips.data) Sweep(t, source, w, places, length, options);
         const bool needs_counts = !HAS_GAPS && t.step == FINISH && t.is_box();
         for (i64 next_line = 0; next_line < source.lines; next_line += lines)
             for (i64 next_column = 0; next_column < source.columns; next_column += columns) {
-                const i64 line = std::min(next_line, source.lines - lines),
-                          column = std::min(next_column, source.columns - columns);
+                const i64 line = std::min(next_line, source.lines - lines);
+                const i64 column = std::min(next_column, source.columns - columns);
                 for (int i = 0; i < W && needs_counts; i++)
                     ((T*)sweep.across)[i] = t.count_across(line + places[i].line, column + places[i].column);
-                sweep.compute(source.data, line * source.line_step + column, line * t.to.line_step + column,
-                              (typename Sweep::Totals*)strips.data);
+                sweep.compute(source.data, line * source.line_step + column, line * t.to.line_step + column);
             }
     }
 };

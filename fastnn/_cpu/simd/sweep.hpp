@@ -29,6 +29,19 @@ template <class A, int VECTORS> struct Abreast {
     }
 };
 
+// Differences from a pivot that all the windows of a run hold. So neither a term nor a join has to look for one.
+struct SharedPivot {
+    using Lane = double;
+    Doubles pivot, sum, squares;
+
+    INLINE SharedPivot join(SharedPivot other) const { return {pivot, sum + other.sum, squares + other.squares}; }
+};
+template <class M> INLINE SharedPivot added(SharedPivot state, Doubles value, M) {
+    const Doubles difference = value - state.pivot;
+    return {state.pivot, state.sum + difference, mul_add(difference, difference, state.squares)};
+}
+template <> INLINE Differences widened(SharedPivot state) { return {Doubles{}, state.pivot, state.sum, state.squares}; }
+
 // F is a formula of moving.hpp. With gaps, NaNs are left out and the accumulators count the rest.
 template <class F, bool HAS_GAPS, bool OF_ELEMENTS> struct Sweep {
     template <class A> using Held = Either<HAS_GAPS, A, Uncounted<A>>;
@@ -38,10 +51,12 @@ template <class F, bool HAS_GAPS, bool OF_ELEMENTS> struct Sweep {
     using T = typename Total::Lane;
     using Term = Either<OF_ELEMENTS, S, T>;
     static constexpr int VECTORS = FIELDS<Total> > 2 && same<S, double> ? 1 : 2, L = lanes<T>, W = VECTORS * L;
-    static constexpr int RUN = std::max(128 / FIELDS<Total>, 32), TERM_FIELDS = OF_ELEMENTS ? 1 : FIELDS<Total>;
+    static constexpr int RUN = same<Total, Held<typename F::Chain>> ? 64 : 32;
+    static constexpr int TERM_FIELDS = OF_ELEMENTS ? 1 : FIELDS<Total>;
     static constexpr bool HAS_FILLER = HAS_GAPS || !OF_ELEMENTS || FIELDS<Chain> == 1;  // a term that changes nothing
     using Chains = Abreast<Chain, VECTORS>;
     using Totals = Abreast<Total, VECTORS>;
+    using Terms = BundleRows<Term>;
 
     const Target& target;
     const MovingOptions options;
@@ -50,11 +65,13 @@ template <class F, bool HAS_GAPS, bool OF_ELEMENTS> struct Sweep {
     Cursor<Term, TERM_FIELDS, W> tail{from}, far{from}, &head = runs > 1 ? far : tail;
     Cursor<S, 1, W> results{to};
     Cursor<T, FIELDS<Total>, W> states{to};
+    Chains run_suffixes[RUN];
     Mask<T> begins[VECTORS], ends[VECTORS];
-    // For counts without gaps: how far each lane's first window is from the array's ends, and its elements for each
-    // tap.
-    Vec<T> to_start[VECTORS], to_end[VECTORS], across[VECTORS];
-    i64 first_whole = 0, last_whole = INT64_MAX;  // of the windows that those ends do not cut
+    // Without gaps, a window's count follows from where it is.
+    T before = 0, after = 0;
+    Vec<T> to_start[VECTORS], to_end[VECTORS];    // from each lane's first window to the array's ends
+    Vec<T> across[VECTORS];                       // the elements that it holds at each position
+    i64 first_whole = 0, last_whole = INT64_MAX;  // of the windows that those ends cut in no lane
 
     Sweep(const Target& t, const View& source, Window w, const Place* places, i64 length, MovingOptions options)
         : target(t),
@@ -70,17 +87,17 @@ template <class F, bool HAS_GAPS, bool OF_ELEMENTS> struct Sweep {
             if (HAS_GAPS || t.step != FINISH) continue;
             const BoxAxis& axis = t.axes[t.axis];
             const i64 position = axis.start + places[i].position, room = axis.length - 1 - position;
-            to_start[i / L][i % L] = position, to_end[i / L][i % L] = room;
-            first_whole = std::max(first_whole, axis.before - position),
+            before = axis.before, after = axis.after, to_start[i / L][i % L] = position, to_end[i / L][i % L] = room;
+            first_whole = std::max(first_whole, axis.before - position);
             last_whole = std::min(last_whole, room - axis.after);
         }
     }
 
-    // The state with the term at first + k.
-    template <bool IS_CUT>
-    INLINE Chains with_term(const Chains& chains, const BundleRows<Term>& rows, i64 first, i64 k) const {
-        return Chains::each([&](int v) INLINED {
-            const Chain& state = chains.of[v];
+    // The states with the term at first + k. Where the run IS_CUT, some lanes may lack that.
+    template <bool IS_CUT, class Each>
+    INLINE Each with_term(const Each& so_far, const Terms& rows, i64 first, i64 k) const {
+        return Each::each([&](int v) INLINED {
+            const auto& state = so_far.of[v];
             if constexpr (!OF_ELEMENTS) {
                 return state.join(read_state<Chain>(Whole{v * L}, rows[k], rows.field_step));
             } else {
@@ -95,8 +112,8 @@ template <class F, bool HAS_GAPS, bool OF_ELEMENTS> struct Sweep {
     }
 
     // Joins a run's terms to a state, from the last on, and keeps each step.
-    INLINE void find_suffixes(Chains* suffixes, Chains state, decltype(tail)& cursor, i64 first, i64 count) {
-        const auto rows = cursor.read(first, count, length + taps);
+    template <class Each>
+    INLINE void find_suffixes(Each* suffixes, Each state, const Terms rows, i64 first, i64 count) const {
         const auto scan = [&](auto is_cut) INLINED {
             for (i64 k = count - 1; k >= 0; k--) suffixes[k] = state = with_term<is_cut>(state, rows, first, k);
         };
@@ -104,25 +121,23 @@ template <class F, bool HAS_GAPS, bool OF_ELEMENTS> struct Sweep {
     }
 
     // Gives so many windows their prefixes, and returns the last of those.
-    template <bool FINISHES, bool IS_CUT, class Out>
-    INLINE Chains end_windows(const Chains* suffixes, const BundleRows<Term> rows, const Out out, i64 first,
-                              i64 count) {
+    template <bool FINISHES, bool IS_CUT, class Each, class Out>
+    INLINE Each end_windows(const Each* suffixes, Each prefix, Out& cursor, i64 first, i64 count) {
+        const Terms rows = head.read(first + taps, count, length + taps);
+        const auto out = cursor.write(first, count);
         const MovingOptions options = this->options;  // which no result can then alias
         const Doubles least = splat(target.is_marking ? F::LEAST : 0);
-        const T before = FINISHES ? target.axes[target.axis].before : 0,
-                after = FINISHES ? target.axes[target.axis].after : 0;
-        const Tally<F> whole[] = {{(before + 1 + after) * across[0], options},
-                                  {(before + 1 + after) * across[VECTORS - 1], options}};
-        const auto tally = [&](const Chain& window, int v, T position) INLINED {
+        const T size = before + 1 + after;
+        const Tally<F> whole[] = {{size * across[0], options}, {size * across[VECTORS - 1], options}};
+        const auto tally = [&](const auto& window, int v, T position) INLINED {
             if constexpr (HAS_GAPS) return Tally<F>(count_of(window), options);
             const Vec<T> earlier = bound<false>(splat(before), to_start[v] + position);
             const Vec<T> later = bound<false>(splat(after), to_end[v] - position);
             return IS_CUT ? Tally<F>((earlier + 1 + later) * across[v], options) : whole[v];
         };
-        Chains prefix = Chains::identity();
         for (i64 k = 0; k < count; k++) {
             rows.look_ahead(k), out.look_ahead(k);
-            const Chains windows = suffixes[k].join(prefix);
+            const Each windows = suffixes[k].join(prefix);
             unrolled(VECTORS, [&](int v) INLINED {
                 if constexpr (FINISHES) {
                     Vec<T> result = tally(windows.of[v], v, first + k).result(windows.of[v], options);
@@ -137,37 +152,53 @@ template <class F, bool HAS_GAPS, bool OF_ELEMENTS> struct Sweep {
         return prefix;
     }
 
-    INLINE Chains end_windows(const Chains* suffixes, i64 first, i64 count) {
-        const auto rows = head.read(first + taps, count, length + taps);
+    // Of the windows that start in a run. Returns the total of the run a period later, if there are several in each.
+    INLINE Chains compute_run(Chains middle, i64 first, i64 count) {
+        const Terms rows = tail.read(first, count, length + taps);
+        const i64 windows = std::min(count, length - first);
+        const bool lacks_terms = !HAS_FILLER && !from.has(first, taps + windows);
+        const bool is_cut = !HAS_GAPS && (lacks_terms || first < first_whole || first + windows - 1 > last_whole);
+        if constexpr (!HAS_FILLER && same<Chain, Differences>)
+            if (runs == 1 && target.step == FINISH && !is_cut) {
+                using Pivots = Abreast<SharedPivot, VECTORS>;
+                Pivots *const suffixes = (Pivots*)run_suffixes,
+                              none = Pivots::each(
+                                  [&](int v) INLINED { return SharedPivot{load_as<T>(rows[count - 1] + v * L)}; });
+                find_suffixes(suffixes, none, rows, first, count);
+                end_windows<true, false>(suffixes, none, results, first, windows);
+                return middle;
+            }
+        Chains *const suffixes = run_suffixes, none = Chains::identity();
+        find_suffixes(suffixes, middle, rows, first, count);
         if (target.step != FINISH || !is_floating<T>)
-            return end_windows<false, !HAS_FILLER>(suffixes, rows, states.write(first, count), first, count);
-        const auto out = results.write(first, count);
-        const bool lacks_terms = !HAS_FILLER && !from.has(first + taps, count);
-        if (!HAS_GAPS && (lacks_terms || first < first_whole || first + count - 1 > last_whole))
-            return end_windows<true, true>(suffixes, rows, out, first, count);
-        return end_windows<true, false>(suffixes, rows, out, first, count);
+            return end_windows<false, !HAS_FILLER>(suffixes, none, states, first, windows);
+        if (is_cut) return end_windows<true, true>(suffixes, none, results, first, windows);
+        return end_windows<true, false>(suffixes, none, results, first, windows);
     }
 
-    // Of the bundle that starts at these offsets. There is room for the totals of a period's runs, and one more.
-    NOT_INLINED void compute(void* source, i64 source_offset, i64 offset, Totals* totals) {
+    // It is too large for a small stack. The totals of a period's runs follow it, and one more.
+    static i64 bytes(i64 taps) { return sizeof(Sweep) + (taps / RUN + 2) * sizeof(Totals); }
+
+    // Of the bundle that starts at these offsets.
+    NOT_INLINED void compute(void* source, i64 source_offset, i64 offset) {
+        Totals* const totals = (Totals*)(this + 1);
         tail.start_at((Term*)source + source_offset), far.start_at((Term*)source + source_offset);
         results.start_at((S*)target.to.data + offset), states.start_at((T*)target.to.data + offset);
-        Chains suffixes[RUN];
-        Totals earlier = totals[runs] = Totals::identity();  // the runs of the next period that all these windows hold
         for (i64 number = 1; number < runs; number++) {
-            find_suffixes(suffixes, Chains::identity(), head, number * run, std::min(run, taps - number * run));
-            totals[number] = widened<Totals>(suffixes[0]);
+            const i64 first = number * run, count = std::min(run, taps - first);
+            find_suffixes(run_suffixes, Chains::identity(), head.read(first, count, length + taps), first, count);
+            totals[number] = widened<Totals>(run_suffixes[0]);
         }
+        Totals earlier = totals[runs] = Totals::identity();  // the runs of the next period that these windows all hold
         for (i64 first = 0, number = 0; first < length;) {
             if (number == 0)
                 for (i64 later = runs - 2; later > 0; later--) totals[later] = totals[later].join(totals[later + 1]);
             const i64 count = std::min(run, taps - number * run);
             const Chains middle = runs > 1 ? widened<Chains>(totals[number + 1].join(earlier)) : Chains::identity();
-            find_suffixes(suffixes, middle, tail, first, count);
-            const Chains prefix = end_windows(suffixes, first, std::min(count, length - first));
+            const Chains next_total = compute_run(middle, first, count);
             first += count;
             if (runs == 1) continue;
-            totals[number] = widened<Totals>(prefix), earlier = earlier.join(totals[number]);
+            totals[number] = widened<Totals>(next_total), earlier = earlier.join(totals[number]);
             if (++number == runs) number = 0, earlier = Totals::identity();
         }
         results.flush(), states.flush();

@@ -74,11 +74,11 @@ struct Pass {
 struct Parameters {
     Format x, out;
     MovingOptions options;
-    bool skipna;
-    int last, suffixes, prefixes;  // the last pass; and where the totals' buffers start
+    bool skipna, has_three;  // passes
+    int suffixes, prefixes;  // where the totals' buffers start
     MovingAxis axes[RANK];
     Copy copy_in, copy_out;
-    Pass passes[3];
+    Pass first, second, last;
 };
 
 template <class T> INLINE T* shared(int start) { return (T*)(dynamic_shared_memory() + start); }
@@ -242,17 +242,19 @@ INLINE bool compute(const Parameters& p, const Corner& corner, Array<ELEMENT> x,
         if constexpr (GAPS) return is_held ? value : not_a_number<Value>();
         else return is_held ? value : Value(field_of(Chain::identity(), 0));
     });
-    join_windows<true, !BOX>(p, corner, p.passes[0]);
+    join_windows<true, !BOX>(p, corner, p.first);
     if constexpr (BOX) {
-        if (p.last > 1) join_windows<false, false>(p, corner, p.passes[1]);
-        join_windows<false, true>(p, corner, p.passes[2]);
+        if (p.has_three) join_windows<false, false>(p, corner, p.second);
+        join_windows<false, true>(p, corner, p.last);
     }
     copy<false>(p, corner, p.copy_out, out, [&](Cursor& cursor, bool is_wanted, Value result) {
         if constexpr (HAS_UNITS)
             if (exponent) {
                 const double earlier = Cursor(cursor).next<double>(is_wanted), unit = power_of_two(exponent);
-                is_wanted &=
-                    is_finite(result) && (exponent < 0 ? magnitude(earlier) < FORMULA::LEAST : !is_finite(earlier));
+                // An inf may also be that of a narrower dtype, and then this unit is too large.
+                const bool has_overflowed = !is_finite(earlier) && magnitude(result) >= FORMULA::LEAST;
+                const bool is_spoilt = exponent < 0 ? magnitude(earlier) < FORMULA::LEAST : has_overflowed;
+                is_wanted &= is_finite(result) && is_spoilt;
                 result = FIELDS<Total> > 2 && !p.options.is_root ? result * unit * unit : result * unit;
             }
         cursor.put(is_wanted, result);
