@@ -176,6 +176,7 @@ def test_a_window_of_any_size(nn):
         ("moving_max", [5, NAN, 1, 2, 3], 2, {}, [NAN, NAN, 2, 3]),
         ("moving_min", [3, 2, 1, NAN, 5], 2, {}, [2, 1, NAN, NAN]),
         ("moving_sum", [INF, -INF, 1, 2], 2, {}, [NAN, -INF, 3]),
+        ("moving_sum", [1.7e308, 1.7e308, -INF, 1.7e308, 1.7e308], 3, {}, [-INF, -INF, -INF]),
         ("moving_std", [INF, INF, 1, 3, NAN], 2, {"skipna": True}, [NAN, NAN, 1, 0]),
         ("moving_sum", [NAN, NAN, 1], 2, {"skipna": True, "min_count": 0}, [0, 1]),
         ("moving_sum", [NAN, NAN, 1], 2, {"skipna": True}, [NAN, 1]),

@@ -156,6 +156,7 @@ WINNERS = np.zeros((4, 2), "u1")
         ("moving_sum", [X, 3], {"axis": None}, TypeError, "axis"),
         ("moving_sum", [X.reshape(2, 2, 2, 3), 3], {"axis": (0, 1, 2, 3)}, ValueError, "at most 3 axes"),
         ("moving_sum", [X, 3], {"axis": 1, "origin": "centre"}, ValueError, "origin='centre' must be 'trailing'"),
+        ("moving_sum", [X, 3], {"axis": 1, "origin": (0,) * 4}, ValueError, "origin.*at most 3 axes"),
         ("moving_sum", [X, 3], {"axis": 1, "origin": 2}, ValueError, "origin=2"),
         ("moving_sum", [X, 3], {"axis": (0, 1), "min_count": 10}, ValueError, "min_count=10.*9"),
         ("moving_sum", [X, 3], {"axis": 1, "min_count": -1}, ValueError, "min_count=-1"),

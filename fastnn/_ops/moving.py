@@ -27,11 +27,9 @@ class Moving(WindowCall):
     def parse(
         name: str, size: Any, axis: Any, origin: Any, min_count: Any, dtype: Any, skipna: Any, ddof: Any
     ) -> Options:
-        origin = (
-            tuple(map(_origin, origin))
-            if is_sequence(origin) and len(origin[: _MOST_AXES + 1]) <= _MOST_AXES
-            else _origin(origin)
-        )
+        if is_sequence(origin) and len(origin[: _MOST_AXES + 1]) > _MOST_AXES:
+            raise ValueError(f"origin={shown(origin)} must have entries for at most {_MOST_AXES} axes")
+        origin = tuple(map(_origin, origin)) if is_sequence(origin) else _origin(origin)
         window = integers("size", size), integers("axis", axis), origin
         counting = integer("min_count", min_count), flag("skipna", skipna), degrees(ddof)
         return name, window, counting, dtypes.requested(dtype)
@@ -51,7 +49,8 @@ class Moving(WindowCall):
         self.set_window(*window)
         if len(self.sizes) > _MOST_AXES:
             raise ValueError(f"axis={shown(window[1])} must name at most {_MOST_AXES} axes")
-        if not 0 <= min_count <= (size := math.prod(self.sizes)):
+        size = math.prod(self.sizes)
+        if not 0 <= min_count <= size:
             raise ValueError(f"min_count={shown(min_count)} must be from 0 to the window's size, {shown(size)}")
         if min_count > 1 and self.types[1].kind < Kind.FLOATING:
             raise ValueError(f"min_count={shown(min_count)} gives NaN, so it needs a floating dtype, not {self.dtype}")
@@ -84,4 +83,4 @@ class Moving(WindowCall):
 def _origin(value: Any) -> int | str:
     if isinstance(value, str) and value != "trailing":
         raise ValueError(f"origin={shown(value)} must be 'trailing', an integer, or one of those for each axis")
-    return "trailing" if isinstance(value, str) else integer("origin", value)
+    return "trailing" if isinstance(value, str) else integer("an origin other than 'trailing'", value)

@@ -251,10 +251,10 @@ INLINE bool compute(const Parameters& p, const Corner& corner, Array<ELEMENT> x,
         if constexpr (HAS_UNITS)
             if (exponent) {
                 const double earlier = Cursor(cursor).next<double>(is_wanted), unit = power_of_two(exponent);
+                const bool has_underflowed = magnitude(earlier) < FORMULA::LEAST && is_finite(result);
                 // An inf may also be that of a narrower dtype, and then this unit is too large.
                 const bool has_overflowed = !is_finite(earlier) && magnitude(result) >= FORMULA::LEAST;
-                const bool is_spoilt = exponent < 0 ? magnitude(earlier) < FORMULA::LEAST : has_overflowed;
-                is_wanted &= is_finite(result) && is_spoilt;
+                is_wanted &= exponent < 0 ? has_underflowed : has_overflowed;
                 result = FIELDS<Total> > 2 && !p.options.is_root ? result * unit * unit : result * unit;
             }
         cursor.put(is_wanted, result);
