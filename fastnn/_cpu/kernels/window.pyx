@@ -46,7 +46,7 @@ cdef extern from "window_rows.hpp" namespace "fastnn" nogil:
         const BoxAxis* axes
         int rank, axis
     cdef cppclass RowLoops:
-        int fields
+        int fields, swapped_halo
         bint joins_in_turn
         ElementType lane, stored
         int64_t strip_size(int64_t lines, int64_t positions, int64_t columns, int64_t taps)
@@ -67,7 +67,6 @@ cdef extern from "moving_rows.hpp" namespace "fastnn":
 
 LEAST_TILE = 16384  # elements, which make up for a tile's thousand cycles of bookkeeping
 ROW = {1: 4096, 2: 2048}  # side by side in a tile, by its rounds: a gradient must leave room for an epilogue
-SWAPPED_HALO = 14  # up to which a box ends with a pass across rows, whose loop takes the step along
 MOVING_HALO = 1 << 15  # elements in front of a tile, from which a moving statistic takes shorter rows
 SCRATCH_BYTES = 5900 << 10  # for each thread, so that the promised bound allows two
 TABLE_BYTES = 3 << 20  # plus a 50th of the input
@@ -114,7 +113,7 @@ cdef WindowJob lrn_job(plan, Operand x, Operand grad, Operand out):
 def moving(plan, Operand x, Operand out):
     """A tile's first windows cost a halo's worth of joins in each lane, so tiles are long rather than wide."""
     job, halos = None, [max(before + after, 1) for _, before, after in plan.axes]
-    row = min(max(MOVING_HALO // prod(halos[:len(halos) - 1]), 32), 1024)
+    row = min(max(MOVING_HALO // prod(halos[:len(halos) - 1]), 32), ROW[1])
     least_tile = LEAST_TILE
     if max(halos) == prod(halos):  # no second pass needs the tile to stay in the cache
         least_tile = min(max(prod([length for length, _, _ in plan.axes]) // 64, LEAST_TILE), 8 * LEAST_TILE)
@@ -160,7 +159,7 @@ cdef class WindowJob(Job):
             wider.is_repair = True
         size, lane_bytes = prod([length for length, _, _ in axes]), size_of(self.loops.lane)
         table_room = (TABLE_BYTES + size * x.itemsize // 50) // (self.loops.fields * lane_bytes)
-        candidates = tilings(axes, 1 if grad is None else 2, row, least_tile, table_room, SWAPPED_HALO)
+        candidates = tilings(axes, 1 if grad is None else 2, row, least_tile, table_room, self.loops.swapped_halo)
         if wider is not None and wider.ample:
             candidates = wider.ample
         is_first = True

@@ -54,7 +54,7 @@ template <bool READING, class E, int W>
 NOT_INLINED void copy_bundle(E* rows, E* data, const Bundle<W>& bundle, i64 first, i64 count, E filler) {
     constexpr int L = lanes<E>, BLOCK = 16 / sizeof(E), ACROSS = std::min(W, std::max(L, 4));
     const auto row = [&](i64 position) INLINED { return rows + (position - first) * W; };
-    const auto copy = [](E& in_row, E& in_line) INLINED { READING ? in_row = in_line : in_line = in_row; };
+    const auto copy = [](auto& in_row, auto& in_line) INLINED { READING ? in_row = in_line : in_line = in_row; };
     // All the lanes have the positions from low to high.
     const i64 step = bundle.step, last = first + count, low = std::clamp(bundle.shared_begin, first, last);
     const i64 high = std::clamp(bundle.shared_end, low, last);
@@ -62,6 +62,8 @@ NOT_INLINED void copy_bundle(E* rows, E* data, const Bundle<W>& bundle, i64 firs
         E* lines[ACROSS];
         unrolled(ACROSS, [&](int i) INLINED { lines[i] = data + bundle.start[lane + i]; });
         i64 at = low;
+        for (; at < high && bundle.is_adjacent; at++)
+            copy(*(Unaligned<Vec<E, ACROSS>>*)(row(at) + lane), *(Unaligned<Vec<E, ACROSS>>*)(lines[0] + at * step));
 #pragma GCC unroll 4
         for (const i64 end = step == 1 ? high - BLOCK : low - 1; at <= end; at += BLOCK) {
             prefetch(data, (bundle.start[lane + (at / BLOCK & (ACROSS - 1))] + at) * sizeof(E) + 512);

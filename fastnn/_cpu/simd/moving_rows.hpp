@@ -15,12 +15,15 @@ template <class F, bool HAS_GAPS> struct MovingLoops : RowLoops {
     static constexpr bool ARE_STATES = FIELDS<Total> == 1 && same<typename F::Input, T>;  // the elements
     using OfElements = Sweep<F, HAS_GAPS, !ARE_STATES>;
     // Short windows of one field are joined tap by tap, unless their counts are needed.
-    static constexpr bool HAS_SHORT = FIELDS<Total> == 1 && (same<typename F::Input, double> || sizeof(T) == 4);
+    static constexpr bool HAS_SHORT = FIELDS<Total> == 1 && (is_floating<T> || sizeof(T) == 4);
     Either<HAS_SHORT, RowLoopsOf<Total, typename F::Input>, char> of_short;
     MovingOptions options;
+    const bool is_result =
+        HAS_SHORT && ARE_STATES && options.min_count <= 1 && !options.is_mean;  // a short one's state
 
     MovingLoops(MovingOptions options) : options(options) {
         fields = FIELDS<Total>, lane = type_of<T>(), stored = type_of<typename F::Input>();
+        if (!is_result) swapped_halo = 0;
     }
 
     i64 strip_size(i64 lines, i64 positions, i64 columns, i64 taps) const override {
@@ -36,10 +39,8 @@ template <class F, bool HAS_GAPS> struct MovingLoops : RowLoops {
     }
 
     void slide(const Target& t, const View& source, Window w, const View& strips) const override {
-        if constexpr (HAS_SHORT) {
-            const bool is_result = ARE_STATES && options.min_count <= 1 && !options.is_mean;
+        if constexpr (HAS_SHORT)
             if (w.taps <= MOST_TAPS && (t.step != FINISH || is_result)) return of_short.slide(t, source, w, strips);
-        }
         if (t.step == JOIN_INTO || (t.step == STORE && w.taps == 1))
             for (View tap = source; w.taps--; tap.start += tap.position_step)
                 RowLoopsOf<Single, typename F::Input>::copy(t.to, tap, w.of_elements, t.step);

@@ -77,6 +77,7 @@ struct RowLoops {
     int fields;
     ElementType lane, stored;    // of those fields, and of the arrays' tiles
     bool joins_in_turn = false;  // a short window's taps, however wide the rows are
+    int swapped_halo = 14;       // up to which a box ends with a pass across rows, whose loop takes the step along
     virtual ~RowLoops() {}
     // The room for each of three strips, with lines of so many positions, their halo included.
     virtual i64 strip_size(i64 lines, i64 positions, i64 columns, i64 taps) const = 0;
