@@ -48,7 +48,9 @@ class Tile(NamedTuple):
         """The steps, and the size. The last total of a line reads one term further than any window."""
         buffer = buffer if len(self.windowed) > 1 else 0  # a single pass works in place
         box, axis = self.box(buffer), self.windowed[min(buffer, len(self.windowed) - 1)]
-        pitch, lines = (box[axis] + 1) | 1, _with(box, axis, 1)
+        # Results along the last axis are written run after run, and read in order, so they need no gaps.
+        is_packed = buffer == len(self.windowed) and axis == len(box) - 1
+        pitch, lines = box[axis] if is_packed else (box[axis] + 1) | 1, _with(box, axis, 1)
         return _with([pitch * step for step in strides_of(lines)], axis, 1), pitch * math.prod(lines)
 
     @property

@@ -1,7 +1,8 @@
 // Each moving statistic, for values that are held as S. fastnn/_ops/moving.py names them.
 //   Chain                  takes a few dozen terms, perhaps after one total
 //   Total                  takes chains
-//   result(state, count)   of a window, from either. Where no value is left out, an engine knows the count.
+//   divisor(count)         of a window with so many values. Where none is left out, an engine knows that count.
+//   result(state, tally)   of a window, from its chain or its total
 //   Wider                  perhaps: the formula for results that finite values have taken out of this one's range
 #pragma once
 
@@ -23,7 +24,7 @@ template <class S, class C, class T = C, class W = void> struct Moving {
     template <class V> static INLINE V divisor(V, const MovingOptions&) { return V{}; }
 };
 
-// All that a result needs of its window's count, which few windows have to work out anew.
+// All that a result needs of its window's count. Windows with the same count can share one.
 template <class F> struct Tally {
     using T = typename F::Total::Lane;
     static constexpr bool INVERTS = same<typename F::Input, float>;  // whose results have the digits to spare

@@ -13,7 +13,8 @@ using Total = Held<FORMULA::Total>;
 static_assert(sizeof(Total) == STATE_BYTES, "moving.py has the wrong size for these states");
 constexpr int RUN = 7, BATCH = sizeof(Value) > 4 ? 4 : 8;
 constexpr bool HAS_UNITS = !same<FORMULA::Wider, void>, IS_USUAL = !STRIDED && sizeof(Index) == 4 && RANK == 3;
-constexpr int RESIDENT_BLOCKS = !IS_USUAL || STATE_BYTES > 16 ? 1 + IS_USUAL : STATE_BYTES > 8 || HAS_UNITS ? 4 : 6;
+constexpr bool IS_VARIANCE = FIELDS<Total> > 2;
+constexpr int RESIDENT_BLOCKS = !IS_USUAL ? 1 : IS_VARIANCE ? 2 : STATE_BYTES > 8 || HAS_UNITS ? 4 : 6;
 
 struct MovingAxis {
     i64 length, stride;  // in the array
@@ -93,10 +94,12 @@ INLINE void copy(const Parameters& p, const Corner& corner, const Copy& copy, Ar
         unrolled(RANK, [&](int a) {
             const Index first = corner[a] - (READING ? p.axes[a].before : 0), length = p.axes[a].length;
             number += i64(first + place[a]) * Index(p.axes[a].stride);
-            if (a != copy.axis) is_outside |= !is_below(first + place[a], length);
-            else
-                turn = place[a], begin = greater<Index>(-first, 0),
+            if (a == copy.axis) {
+                turn = place[a], begin = greater<Index>(-first, 0);
                 held = lesser<Index>(length - first, copy.extent) - begin;
+            } else {
+                is_outside |= !is_below(first + place[a], length);
+            }
         });
         Cursor cursor{array, number, Index(copy.stride)};
         Value* slot = shared<Value>(copy.start) + copy.slots(place);
@@ -139,8 +142,8 @@ template <class State, class Term> INLINE void make_totals(const Parameters& p, 
         suffixes[pass.totals(place)] = prefixes[pass.totals(place)] = widened<Total>(chain);
     });
     pass.scans([&](const Place& place) {
-        const int turn = pass.run(place), first = turn / 2 * pass.period,
-                  count = lesser(pass.period, pass.runs - first);
+        const int turn = pass.run(place), first = turn / 2 * pass.period;
+        const int count = lesser(pass.period, pass.runs - first);
         const bool is_suffix = turn % 2;
         Total* next = (is_suffix ? suffixes : prefixes) + pass.totals(place);
         next += (first + (is_suffix ? count - 1 : 0) - turn) * pass.totals_step;
@@ -238,7 +241,7 @@ INLINE bool compute(const Parameters& p, const Corner& corner, Array<ELEMENT> x,
     copy<true>(p, corner, p.copy_in, x, [&](Value value, bool is_held) -> Value {
         if constexpr (HAS_UNITS) has_unusual |= is_unusual(value), value *= power_of_two(-exponent);
         // A variance always has gaps, beyond the array. An inf spoils it as a NaN should.
-        if constexpr (FIELDS<Total> > 2) value = value != value && !p.skipna ? infinity<Value>() : value;
+        if constexpr (IS_VARIANCE) value = value != value && !p.skipna ? infinity<Value>() : value;
         if constexpr (GAPS) return is_held ? value : not_a_number<Value>();
         else return is_held ? value : Value(field_of(Chain::identity(), 0));
     });
@@ -255,7 +258,7 @@ INLINE bool compute(const Parameters& p, const Corner& corner, Array<ELEMENT> x,
                 // An inf may also be that of a narrower dtype, and then this unit is too large.
                 const bool has_overflowed = !is_finite(earlier) && magnitude(result) >= FORMULA::LEAST;
                 is_wanted &= exponent < 0 ? has_underflowed : has_overflowed;
-                result = FIELDS<Total> > 2 && !p.options.is_root ? result * unit * unit : result * unit;
+                result = IS_VARIANCE && !p.options.is_root ? result * unit * unit : result * unit;
             }
         cursor.put(is_wanted, result);
     });
@@ -267,8 +270,10 @@ KERNEL moving(const void* x_data, void* out_data, BY_VALUE Parameters p) {
     ARRAY(out);
     Corner corner;
     int rest = blockIdx.x;
-    UNROLL for (int a = RANK - 1; a >= 0; a--) corner[a] =
-        computed_here(a ? p.axes[a].tiles.peel(rest) : rest) * Index(p.axes[a].tile);
+    UNROLL for (int a = RANK - 1; a >= 0; a--) {
+        const int number = a ? p.axes[a].tiles.peel(rest) : rest;
+        corner[a] = computed_here(number) * Index(p.axes[a].tile);
+    }
 #pragma unroll 1
     for (int exponent = 0;; exponent = exponent ? UNIT_EXPONENT : -UNIT_EXPONENT) {
         const bool has_unusual = compute(p, corner, x, out, exponent);
