@@ -12,8 +12,8 @@ using Chain = Held<FORMULA::Chain>;
 using Total = Held<FORMULA::Total>;
 static_assert(sizeof(Total) == STATE_BYTES, "moving.py has the wrong size for these states");
 constexpr int RUN = 7, BATCH = sizeof(Value) > 4 ? 4 : 8;
-constexpr bool HAS_UNITS = !same<FORMULA::Wider, void>, IS_USUAL = !STRIDED && sizeof(Index) == 4 && RANK == 3;
-constexpr bool IS_VARIANCE = FIELDS<Total> > 2;
+constexpr bool HAS_UNITS = !same<FORMULA::Wider, void>, IS_VARIANCE = FIELDS<Total> > 2;
+constexpr bool IS_USUAL = !STRIDED && sizeof(Index) == 4 && RANK == 3 && !(BOX && GAPS && sizeof(Value) > 4);
 constexpr int RESIDENT_BLOCKS = !IS_USUAL ? 1 : IS_VARIANCE ? 2 : STATE_BYTES > 8 || HAS_UNITS ? 4 : 6;
 
 struct MovingAxis {
