@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import fastnn
 from fastnn import _reference as reference
 from fastnn._devices import BACKENDS
-from fastnn._gpu import boxes, window
+from fastnn._gpu import boxes, long_window
 from fastnn._ops import execution
 
 PLAIN = {"size": 3, "axis": -1, "alpha": 1, "beta": 1, "bias": 1, "norm_by_size": False}
@@ -163,8 +163,8 @@ def without_room(scratch_bytes, tables_share=1 / 4):
     with pytest.MonkeyPatch.context() as patch:
         execution.CACHE.clear()
         patch.setattr(boxes, "_ROOMS", {})
-        patch.setattr(window, "scratch_limit", lambda _: scratch_bytes)
-        patch.setattr(window, "_TABLES_SHARE", tables_share)
+        patch.setattr(long_window, "scratch_limit", lambda _: scratch_bytes)
+        patch.setattr(long_window, "_TABLES_SHARE", tables_share)
         patch.setattr(BACKENDS[np.ndarray].modules["window"], "SCRATCH_BYTES", scratch_bytes // 3)
         patch.setattr(BACKENDS[np.ndarray].modules["window"], "TABLE_BYTES", int(scratch_bytes * tables_share))
         yield
