@@ -63,6 +63,7 @@ OPERATIONS = {
 OPERATIONS["reduce_var"] = lambda x: ([x], {"axis": 2, "skipna": True})
 OPERATIONS |= {name: lambda x: ([x], {"size": 5, "axis": 1}) for name in ("moving_sum", "moving_min")}
 OPERATIONS |= {name: lambda x: ([x], {"size": 3, "axis": (1, -1)}) for name in ("moving_mean", "moving_max")}
+OPERATIONS["moving_var"] = lambda x: ([x], {"size": 4, "axis": 2})
 OPERATIONS["moving_std"] = lambda x: ([x], {"size": 19, "axis": -1, "skipna": True})
 
 

@@ -33,7 +33,7 @@ def good_call(name, seed):
         return {"x": x} | {key: good[key] for key in sorted(taken)}, oracles.reduction(name)
     if name.startswith("moving"):
         good = {"size": 3, "axis": 1, "origin": 0, "min_count": 1, "dtype": None, "skipna": False}
-        return {"x": x} | good | ({"ddof": 0} if name == "moving_std" else {}), oracles.moving(name)
+        return {"x": x} | good | ({"ddof": 0} if name in ("moving_var", "moving_std") else {}), oracles.moving(name)
     return {
         "lrn": lambda: ({"x": x} | LRN, oracles.lrn),
         "lrn_grad": lambda: ({"x": x, "grad": sample(seed + 1)} | LRN, oracles.lrn),
