@@ -97,6 +97,12 @@ def storage_of(*operands: Operand) -> Storage:
     return Storage(element, is_strided, all(operand.is_narrow for operand in operands))
 
 
+def tiled_storage_of(*operands: Operand) -> Storage:
+    """A kernel that copies tiles to shared memory has one build for the views of all types."""
+    storage = storage_of(*operands)
+    return Storage(is_narrow=storage.is_narrow) if storage.is_strided else storage
+
+
 def general_storage_of(*operands: Operand) -> Storage:
     """A general kernel has fewer builds: views share the one for any type, and offsets have 64 bits."""
     storage = storage_of(*operands)

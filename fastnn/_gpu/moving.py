@@ -8,7 +8,7 @@ from fastnn._core.backend import Kernel
 from fastnn._core.dtypes import Element, Kind
 from fastnn._core.plans import MovingPlan
 from fastnn._gpu import long_window, moving_tiles
-from fastnn._gpu.arguments import Operand, storage_of
+from fastnn._gpu.arguments import Operand, tiled_storage_of
 from fastnn._gpu.driver import Driver
 from fastnn._gpu.variants import WORK_TYPES, Storage, variant
 
@@ -22,8 +22,7 @@ def prepare(driver: Driver, plan: MovingPlan, x: Operand, out: Operand) -> Kerne
     has_gaps = plan.skipna or plan.formula == "MovingVariance"
     size, rank = _state_bytes(plan, has_gaps, False), _USUAL_RANK if len(plan.axes) <= _USUAL_RANK else _HIGHEST_RANK
     if tile := moving_tiles.largest([(1, 0, 0)] * (rank - len(plan.axes)) + [*plan.axes], plan.value_type.size, size):
-        storage = storage_of(x, out)
-        storage = Storage(is_narrow=storage.is_narrow) if storage.is_strided else storage  # views share one build
+        storage = tiled_storage_of(x, out)
         tiled = build("moving.cu", storage, GAPS=has_gaps, BOX=len(tile.windowed) > 1, RANK=rank, STATE_BYTES=size)
         return driver.bind(tiled, "moving", math.prod(tile.counts), formats | options | tile.fields(), tile.starts[-1])
 

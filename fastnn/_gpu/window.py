@@ -8,7 +8,7 @@ from fastnn._core.backend import Kernel
 from fastnn._core.dtypes import Element
 from fastnn._core.plans import LrnPlan, MovingPlan
 from fastnn._gpu import boxes, long_window, moving
-from fastnn._gpu.arguments import Operand, activation_fields, divisor, storage_of, strides_of
+from fastnn._gpu.arguments import Operand, activation_fields, divisor, storage_of, strides_of, tiled_storage_of
 from fastnn._gpu.declarations import Fields
 from fastnn._gpu.driver import THREADS, Driver, ceil_div
 from fastnn._gpu.lrn import formulas
@@ -59,8 +59,7 @@ def _bound(driver: Driver, plan: LrnPlan, *operands: Operand) -> Kernel:
     # A long window rounds by its place in a run.
     run = 1 if plan.joins_in_turn and max(before + after + 1 for _, before, after in plan.axes) >= _RUN else _RUN
     if quick and (fitting := list(boxes.candidates(plan.axes, rounds, run, quick.state_bytes, wide.state_bytes))):
-        box, storage = min(fitting), storage_of(*operands)
-        storage = Storage(is_narrow=storage.is_narrow) if storage.is_strided else storage  # views share one build
+        box, storage = min(fitting), tiled_storage_of(*operands)
         fields |= {"quick": quick.fields, **boxes.fields(plan.axes, rounds, box)}
         general = build("window.cu", storage, QUICK=quick.name, RUN=run)
         return driver.bind(general, "window", box.tiles, fields, box.bytes)

@@ -104,6 +104,7 @@ template <class A> struct WithoutCount<Counted<A>> {
     using type = A;
 };
 template <class A> using Uncounted = typename WithoutCount<A>::type;
+template <bool HAS_GAPS, class A> using Held = Either<HAS_GAPS, A, Uncounted<A>>;
 
 // An accumulator for each part of complex numbers.
 template <class A> struct Parts {

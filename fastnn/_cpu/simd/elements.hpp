@@ -15,6 +15,13 @@ template <class T> ElementType type_of() {
     }
 }
 
+// What body gives for a value of the one of these types that `type` names; else zeros.
+template <class... Types, class Body> auto for_type(ElementType type, Body body) {
+    std::common_type_t<decltype(body(Types{}))...> found{};
+    ((type == type_of<Types>() ? void(found = body(Types{})) : void()), ...);
+    return found;
+}
+
 template <int N> INLINE Vec<float, N> decode(const BFloat* from) {
     return (Vec<float, N>)(cast<uint32_t>(load<uint16_t, N>(&from->bits)) << 16);
 }

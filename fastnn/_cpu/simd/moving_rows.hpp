@@ -90,18 +90,13 @@ template <class F> RowLoops* new_loops(const MovingOptions& options, bool has_ga
     else return new MovingLoops<F, false>(options);
 }
 
-template <template <class> class F, class... Types, class... Choices>
-RowLoops* loops_for(ElementType type, Choices... choices) {
-    RowLoops* found = nullptr;
-    ((type == type_of<Types>() ? found = new_loops<F<Types>>(choices...) : 0), ...);
-    return found;
-}
-
 // Null if there are none.
 inline RowLoops* new_moving_loops(const char* formula, ElementType type, const MovingOptions& options, bool has_gaps,
                                   bool is_wider) {
-#define FIND(F, ...) \
-    if (!std::strcmp(formula, #F)) return loops_for<F, __VA_ARGS__>(type, options, has_gaps, is_wider);
+#define FIND(F, ...)                       \
+    if (!std::strcmp(formula, #F))         \
+        return for_type<__VA_ARGS__>(type, \
+                                     [&](auto s) { return new_loops<F<decltype(s)>>(options, has_gaps, is_wider); });
     FOR_EACH_MOVING(FIND)
 #undef FIND
     return nullptr;

@@ -117,13 +117,6 @@ Reducer quick(const Request& request) {
     return with_folds<R, E, Chain, Total, false>(request);
 }
 
-// Calls body with a value of the one of these types that `type` names, if any.
-template <class... Types, class Body> Reducer for_type(ElementType type, Body body) {
-    Reducer found{};
-    ((type == type_of<Types>() ? void(found = body(Types{})) : void()), ...);
-    return found;
-}
-
 template <template <class> class R, class... Values> Reducer general(const Request& request, ElementType value_type) {
     return for_type<Values...>(value_type, [&](auto value) {
         using S = decltype(value);

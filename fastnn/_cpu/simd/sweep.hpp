@@ -44,14 +44,13 @@ template <> INLINE Differences widened(SharedPivot state) { return {Doubles{}, s
 
 // F is a formula of moving.hpp. With gaps, NaNs are left out and the accumulators count the rest.
 template <class F, bool HAS_GAPS, bool OF_ELEMENTS> struct Sweep {
-    template <class A> using Held = Either<HAS_GAPS, A, Uncounted<A>>;
-    using Total = Held<typename F::Total>;
-    using Chain = Either<OF_ELEMENTS, Held<typename F::Chain>, Total>;
+    using Total = Held<HAS_GAPS, typename F::Total>;
+    using Chain = Either<OF_ELEMENTS, Held<HAS_GAPS, typename F::Chain>, Total>;
     using S = typename F::Input;
     using T = typename Total::Lane;
     using Term = Either<OF_ELEMENTS, S, T>;
     static constexpr int VECTORS = FIELDS<Total> > 2 && same<S, double> ? 1 : 2, L = lanes<T>, W = VECTORS * L;
-    static constexpr int RUN = same<Total, Held<typename F::Chain>> ? 64 : 32;
+    static constexpr int RUN = same<Total, Held<HAS_GAPS, typename F::Chain>> ? 64 : 32;
     static constexpr int TERM_FIELDS = OF_ELEMENTS ? 1 : FIELDS<Total>;
     static constexpr bool HAS_FILLER = HAS_GAPS || !OF_ELEMENTS || FIELDS<Chain> == 1;  // a term that changes nothing
     using Chains = Abreast<Chain, VECTORS>;

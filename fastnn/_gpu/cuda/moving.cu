@@ -8,8 +8,8 @@
 #include "moving.cuh"
 #include "window.cuh"
 
-using Chain = Held<FORMULA::Chain>;
-using Total = Held<FORMULA::Total>;
+using Chain = Held<GAPS, FORMULA::Chain>;
+using Total = Held<GAPS, FORMULA::Total>;
 static_assert(sizeof(Total) == STATE_BYTES, "moving.py has the wrong size for these states");
 constexpr int RUN = 7, BATCH = sizeof(Value) > 4 ? 4 : 8;
 constexpr bool HAS_UNITS = !same<FORMULA::Wider, void>, IS_VARIANCE = FIELDS<Total> > 2;

@@ -3,7 +3,6 @@
 
 #include "moving.hpp"
 
-template <class A> using Held = Either<GAPS, A, Uncounted<A>>;
 using Value = FORMULA::Input;
 using Lane = FORMULA::Total::Lane;
 

@@ -8,7 +8,7 @@
 using Formula = REDUCTION<VALUE>;
 using State = Formula::State;
 using Plain = Uncounted<Formula::Chain>;
-using Running = Either<Formula::HAS_SHORT_CHAINS, Formula::Total, Either<GAPS, Formula::Chain, Plain>>;  // of a slice
+using Running = Either<Formula::HAS_SHORT_CHAINS, Formula::Total, Held<GAPS, Formula::Chain>>;  // of a slice
 static_assert(FIELDS<State> <= WORDS && FIELDS<Running> <= WORDS, "the record's `words` is too small");
 
 // Whether a result can be made within 40 registers.

@@ -178,7 +178,7 @@ KERNEL small_pool(const void* x_data, const void* bias, void* out_data, void* wi
 }
 #else
 // What the cells of a block give: a column for each thread, from the cell above its strip if they overlap.
-struct Held {
+struct HeldCells {
     Lanes<ELEMENT> terms[MOST_STRIP_CELLS][THREADS + 1];  // the last column is zero, and stands for no cell
     Lanes<u8> winners[MOST_STRIP_CELLS][AVERAGE ? 1 : THREADS + 1];
 };
@@ -186,7 +186,7 @@ struct Held {
 INLINE int first_held(const Site& site) { return greater(site.first_cell - OVERLAP, 0); }
 
 // Each position of a site adds what its cells give it, in their index order. Those of column 0 are held at `origin`.
-INLINE void gather(Array<ELEMENT> dx, const Site& site, const int* tables, const Held& held, int origin) {
+INLINE void gather(Array<ELEMENT> dx, const Site& site, const int* tables, const HeldCells& held, int origin) {
     constexpr int SIDES = 1 + OVERLAP;  // the cell to the left, if it overlaps here, and the position's own
     const Strips& strips = site.strips;
     const Cells rows{strips.rows, tables}, columns{strips.columns, tables};
@@ -234,7 +234,7 @@ KERNEL small_pool(const void* x_data, const void* grad_data, void* out_data, con
     ARRAY(grad);
     ARRAY(out);
     const Array<u8> winners{winners_data, p.winners};
-    __shared__ Held held;
+    __shared__ HeldCells held;
     const Strips& strips = p.strips;
     const Index start = strips.block_start(blockIdx.x), end = strips.block_start(blockIdx.x + 1);
     const Index depth = strips.depth.value, origin = start - OVERLAP * depth;
