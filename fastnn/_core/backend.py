@@ -1,7 +1,7 @@
 """What the operations need from a library that holds its arrays in memory."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,16 @@ from fastnn._core.plans import BlockPlan, Plan
 Array = Any
 Kernel = Callable[..., None]  # takes the inputs, and then the results
 Compute = Callable[[tuple[Array, ...], Array | None], Array]  # takes the inputs and `out`
+
+
+def in_turn(kernels: Sequence[Kernel]) -> Kernel:
+    """All of them, on the same arrays."""
+
+    def run(*arrays: Array) -> None:
+        for kernel in kernels:
+            kernel(*arrays)
+
+    return kernels[0] if len(kernels) == 1 else run
 
 
 class Backend(ABC):

@@ -2,6 +2,7 @@
 
 MOST_AXES = 64  # NumPy's limit on the rank
 LONGEST_POOLED_AXIS = 2**28
+MOST_QUANTILES = 2**24
 
 
 def scratch_limit(input_bytes: int) -> int:

@@ -42,7 +42,7 @@ class CpuBackend(Backend):
 
     def __init__(self, instruction_set: str | None = None) -> None:
         self.instruction_set = instruction_set or runnable_instruction_sets()[-1]
-        names = "convert", "map", "reduce", "window", "pool"
+        names = "convert", "map", "reduce", "window", "pool", "slices"
         self.modules = {name: import_module(f"fastnn._cpu.kernels.{name}_{self.instruction_set}") for name in names}
 
     def prepare(self, plan: Plan) -> Callable[..., None]:

@@ -2,6 +2,7 @@
 // so. Any other lines go through a buffer in the first-level cache, transposed.
 #pragma once
 
+#include "transpose.hpp"
 #include "window_rows.hpp"
 
 namespace fastnn {
@@ -31,24 +32,6 @@ template <int W> struct Bundle {
     INLINE bool has(i64 first, i64 count) const { return first >= shared_begin && first + count <= shared_end; }
 };
 
-// Moves 16 bytes of each of a vector's worth of lines to as many rows of W as they have elements, or back.
-template <bool READING, int W, class E> INLINE void transpose(E* rows, E* const* lines, i64 position) {
-    constexpr int L = lanes<E>, BLOCK = 16 / sizeof(E);
-    Vec<E> vectors[BLOCK], zipped[BLOCK];
-    const auto blocks = [&](int i) INLINED { return [=](int b) INLINED { return lines[b * BLOCK + i] + position; }; };
-    unrolled(BLOCK, [&](int i) INLINED { vectors[i] = READING ? load_blocks<E>(blocks(i)) : load(rows + i * W); });
-    unrolled(BLOCK / 2, [&](int) INLINED {
-        unrolled(BLOCK, [&](int i) INLINED {
-            zipped[i] = shuffle(vectors[i / 2], vectors[i / 2 + BLOCK / 2], [&](int lane) INLINED {
-                return lane % 2 * L + lane / BLOCK * BLOCK + i % 2 * BLOCK / 2 + lane % BLOCK / 2;
-            });
-        });
-        unrolled(BLOCK, [&](int i) INLINED { vectors[i] = zipped[i]; });
-    });
-    unrolled(BLOCK,
-             [&](int i) INLINED { READING ? store(rows + i * W, vectors[i]) : store_blocks(blocks(i), vectors[i]); });
-}
-
 // Copies so many positions of a bundle into rows of W, or back. Those that a lane lacks are read as the filler.
 template <bool READING, class E, int W>
 NOT_INLINED void copy_bundle(E* rows, E* data, const Bundle<W>& bundle, i64 first, i64 count, E filler) {
@@ -68,7 +51,7 @@ NOT_INLINED void copy_bundle(E* rows, E* data, const Bundle<W>& bundle, i64 firs
         for (const i64 end = step == 1 ? high - BLOCK : low - 1; at <= end; at += BLOCK) {
             prefetch(data, (bundle.start[lane + (at / BLOCK & (ACROSS - 1))] + at) * sizeof(E) + 512);
             unrolled(ACROSS / L,
-                     [&](int v) INLINED { transpose<READING, W>(row(at) + lane + v * L, lines + v * L, at); });
+                     [&](int v) INLINED { transpose<READING>(row(at) + lane + v * L, W, lines + v * L, at); });
         }
         for (; at < high; at++) unrolled(ACROSS, [&](int i) INLINED { copy(row(at)[lane + i], lines[i][at * step]); });
     }

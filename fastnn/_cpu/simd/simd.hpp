@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cfenv>
 #include <cstdint>
 #include <cstring>
@@ -357,6 +358,26 @@ template <class V, class Order> INLINE V shuffle(V a, V b, Order order) {
     return build<LaneOf<V>>([&](int i) INLINED { return (order(i) < width_of<V> ? a : b)[order(i) % width_of<V>]; });
 #else
     return __builtin_shuffle(a, b, build<Int<LaneOf<V>>>(order));
+#endif
+}
+
+// Packs the lanes of the mask, of 32 or 64 bits, and returns their number. It may write a whole vector.
+template <class T> INLINE int store_where(T* to, Vec<T> v, Mask<T> mask) {
+#ifdef FASTNN_AVX2
+    static constexpr auto ORDERS = [] {
+        std::array<std::array<uint8_t, 8>, 256> orders{};
+        for (int bits = 0; bits < 256; bits++)
+            for (int lane = 0, count = 0; lane < 8; lane++)
+                if (bits >> lane & 1) orders[bits][count++] = lane;
+        return orders;
+    }();
+    const unsigned bits = _mm256_movemask_ps((__m256)mask);
+    store(to, permute((Vec<int>)v, cast<int>(load<uint8_t, 8>(ORDERS[bits].data()))));
+    return __builtin_popcount(bits) / (sizeof(T) / 4);
+#else
+    int count = 0;
+    unrolled(lanes<T>, [&](int lane) INLINED { to[count] = v[lane], count -= mask[lane]; });
+    return count;
 #endif
 }
 

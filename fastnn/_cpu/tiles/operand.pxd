@@ -57,6 +57,9 @@ cdef class Operand:
     ) noexcept nogil
     cdef void* direct(self, int64_t offset, int64_t count, ElementType type, int64_t beyond) noexcept nogil
     cdef void read(self, int64_t offset, int64_t count, void* to, ElementType type) noexcept nogil
+    cdef Rows read_rows(
+        self, int64_t offset, int64_t length, int64_t pitch, int64_t count, uint8_t* to, ElementType type
+    ) noexcept nogil
     cdef void read_via(self, ElementType via, int64_t offset, int64_t count, void* to, ElementType type) noexcept nogil
     cdef void write(self, int64_t offset, int64_t count, const void* values, ElementType type) noexcept nogil
     cdef const void* fetch(self, int64_t offset, int64_t count, void* buffer, ElementType type) noexcept nogil

@@ -123,8 +123,21 @@ cdef class Operand:
                 self.convert(<uint8_t*>to + done * size_of(type), type, stage, self.type, n)
                 done += n
 
+    cdef Rows read_rows(
+        self, int64_t offset, int64_t length, int64_t pitch, int64_t count, uint8_t* to, ElementType type
+    ) noexcept nogil:
+        """Packs rows that are `pitch` elements apart."""
+        cdef Rows rows = Rows(to, length * size_of(type), count)
+        cdef int64_t row
+        if length == pitch:
+            self.read(offset, count * length, to, type)
+        else:
+            for row in range(count):
+                self.read(offset + row * pitch, length, to + row * rows.pitch, type)
+        return rows
+
     cdef void read_via(self, ElementType via, int64_t offset, int64_t count, void* to, ElementType type) noexcept nogil:
-        """The same, for values that are first rounded to `via`."""
+        """As `read`, for values that are first rounded to `via`."""
         cdef int64_t stage[STAGE_WORDS]
         cdef int64_t done = 0, n
         if via == self.type or via == type:

@@ -28,18 +28,13 @@ cdef class Reader:
         self, Buffered* own, int64_t offset, int64_t rows, int64_t width, int64_t pitch, int64_t wanted, int64_t batch
     ) noexcept nogil:
         """Some of the wanted slabs: at most a batch if they need the buffer. Runs come in whole vectors of them."""
-        cdef int64_t length = rows * width, slab
+        cdef int64_t length = rows * width
         cdef int64_t beyond = self.overshoot(width if width > 1 else min(rows, self.lanes))
         cdef Rows found = self.array.rows(offset, length, pitch, wanted, self.type, beyond)
         if found.count < wanted and width == 1:
             found.count -= found.count % self.lanes
         if found.count == 0:
-            found = Rows(own.buffer, length * self.itemsize, min(batch, wanted))
-            if length == pitch:
-                self.array.read(offset, found.count * length, own.buffer, self.type)
-            else:
-                for slab in range(found.count):
-                    self.array.read(offset + slab * pitch, length, own.buffer + slab * found.pitch, self.type)
+            return self.array.read_rows(offset, length, pitch, min(batch, wanted), own.buffer, self.type)
         return found
 
     cdef inline void list_rows(self, const void** to, Rows slabs, int64_t top, int count, int64_t width) noexcept nogil:
