@@ -176,6 +176,7 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned choices) {
     for (int i = 0; i < 4; i++) result |= ((uint64_t(high) << 32 | low) >> (choices >> 4 * i & 7) * 8 & 255) << 8 * i;
     return result;
 }
+template <class T> T atomicAdd(T* to, T value) { return std::exchange(*to, *to + value); }
 inline unsigned __umulhi(unsigned a, unsigned b) { return uint64_t(a) * b >> 32; }
 inline uint64_t __umul64hi(uint64_t a, uint64_t b) { return (unsigned __int128)a * b >> 64; }
 inline float __uint_as_float(unsigned bits) { return emulator::bits_as<float>(bits); }

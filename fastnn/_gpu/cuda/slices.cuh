@@ -1,0 +1,44 @@
+// What both kernels of the slices engine share. x is (slabs, rows, width), and a slice is one column of a slab.
+// Its values are ranked as the keys of a VALUE, and may be MASKED.
+#pragma once
+
+#include "lanes.cuh"
+#include "quantiles.hpp"
+
+using Key = Int<VALUE>;
+constexpr int MOST_QUANTILES = 128, IN_FLIGHT = 8;
+
+struct Slices {
+    Format x, mask, out;
+    i64 count, rows;
+    Divisor width;
+    double q[MOST_QUANTILES];  // rising
+    int places[MOST_QUANTILES];
+    Method method;
+    int q_count;
+    bool counts_nan;
+
+    // It reads a slice and a row that exist, so that no branch comes between several loads.
+    INLINE Key key(const void* x_data, const void* mask_data, Index slice, Index row) const {
+        Index slab = lesser<Index>(slice, count - 1);
+        const Index column = width.peel(slab);
+        const Index at = (slab * Index(rows) + lesser<Index>(row, rows - 1)) * Index(width.value) + column;
+        const bool is_masked = MASKED && !Array<Bool, true>{mask_data, mask}.get<int>(at);
+        const Key key = key_of<VALUE>(Array<ELEMENT>{x_data, x}.get<VALUE>(at), counts_nan);
+        return is_masked || row >= rows ? highest<Key>() : key;
+    }
+
+    INLINE Position position(int number, i64 values) const { return {double(values), q[number], method}; }
+
+    INLINE void put(void* out_data, int number, Index slice, i64 values, Key low, Key high) const {
+        const double result = position(number, values).quantile(value_of<VALUE>(low), value_of<VALUE>(high));
+        if (slice < count) Array<Any, true>{out_data, out}.set(places[number] * Index(count) + slice, result);
+    }
+};
+
+// How many of `count` rising keys are less than this one.
+template <class K, class Keys> INLINE int count_below(K key, int count, Keys keys) {
+    int first = 0;
+    for (; count > 1; count -= count / 2) first += keys(first + count / 2 - 1) < key ? count / 2 : 0;
+    return first + (keys(first) < key);
+}
