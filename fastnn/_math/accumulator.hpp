@@ -4,7 +4,7 @@
 // An accumulator is a struct of equally wide Vecs, its fields, that stands for the values seen so far. It has
 //   Lane, Input       the type of a field's lanes, and the one that elements are converted to
 //   identity()        the state of no values
-//   of(value)         the state of one
+//   of(value)         the state of one; some take its weight too
 //   a.join(b)         the state of both
 //   from(narrower)    perhaps: the same state as a cheaper accumulator holds, which is right for fewer or tamer values
 #pragma once
@@ -74,7 +74,9 @@ template <class A, class B> struct Both {
     B second;
 
     static INLINE Both identity() { return {A::identity(), B::identity()}; }
-    static INLINE Both of(Vec<Input> value) { return {A::of(value), B::of(value)}; }
+    template <class... Weight> static INLINE Both of(Vec<Input> value, Weight... weight) {
+        return {A::of(value, weight...), B::of(value, weight...)};
+    }
     INLINE Both join(const Both& other) const { return {first.join(other.first), second.join(other.second)}; }
     template <class C, class D> static INLINE Both from(Both<C, D> narrower) {
         return {widened<A>(narrower.first), widened<B>(narrower.second)};
@@ -113,7 +115,9 @@ template <class A> struct Parts {
     A real, imag;
 
     static INLINE Parts identity() { return {A::identity(), A::identity()}; }
-    static INLINE Parts of(Complex<Doubles> value) { return {A::of(value.real), A::of(value.imag)}; }
+    template <class... Weight> static INLINE Parts of(Complex<Doubles> value, Weight... weight) {
+        return {A::of(value.real, weight...), A::of(value.imag, weight...)};
+    }
     INLINE Parts join(const Parts& other) const { return {real.join(other.real), imag.join(other.imag)}; }
     template <class B> static INLINE Parts from(Parts<B> narrower) {
         return {widened<A>(narrower.real), widened<A>(narrower.imag)};

@@ -5,6 +5,8 @@
 
 namespace fastnn {
 
+template <class V> INLINE auto is_nan(V values) { return values != values; }
+
 template <class T> INLINE Vec<T> highest() {
     if constexpr (is_floating<T>) return infinity<T>();
     else return splat<T>(T(-1) < T(0) ? UInt<T>(-1) >> 1 : UInt<T>(-1));

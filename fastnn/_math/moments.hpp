@@ -120,12 +120,15 @@ template <class A> struct InUnits {
     Doubles unit;
 
     static INLINE InUnits identity() { return {A::identity(), splat(TINY_UNIT)}; }
-    static INLINE InUnits of(Doubles value) {
+    template <class... Weight> static INLINE InUnits of(Doubles value, Weight... weight) {
         const auto is_tiny = magnitude(value) < TINY_SIZE;
         const auto is_huge = magnitude(value) > HUGE_SIZE;
         const Doubles inverse = is_tiny ? splat(HUGE_UNIT) : is_huge ? splat(TINY_UNIT) : splat(1.0);
-        return {A::of(value * inverse), is_tiny ? splat(TINY_UNIT) : is_huge ? splat(HUGE_UNIT) : splat(1.0)};
+        return {A::of(value * inverse, weight...), is_tiny   ? splat(TINY_UNIT)
+                                                   : is_huge ? splat(HUGE_UNIT)
+                                                             : splat(1.0)};
     }
+    static INLINE InUnits from(A plain) { return {plain, splat(1.0)}; }
     template <class B> static INLINE InUnits from(InUnits<B> chain) { return {A::from(chain.scaled), chain.unit}; }
     template <class B> static INLINE InUnits from(Counted<B> powers) {
         return {A::from(widened<PowerSums>(powers.values), powers.count), splat(1.0)};
@@ -149,12 +152,16 @@ struct Variance {
     INLINE Doubles root() const { return square_root(scaled) * unit; }
 };
 
-INLINE Variance variance_of(const InUnits<Deviations>& state, double ddof) {
+template <class A> INLINE Variance variance_of(const InUnits<A>& state, double ddof) {
     return {state.scaled.variance(ddof), state.unit};
 }
 
+template <class A, class B> INLINE Variance variance_of(const Both<A, B>& with_mean, double ddof) {
+    return variance_of(with_mean.second, ddof);
+}
+
 // That of complex numbers is the sum of their parts'. A part that is constant must not set the unit.
-INLINE Variance variance_of(const Parts<InUnits<Deviations>>& state, double ddof) {
+template <class A> INLINE Variance variance_of(const Parts<A>& state, double ddof) {
     const Variance real = variance_of(state.real, ddof), imag = variance_of(state.imag, ddof);
     const Doubles unit = real.scaled == 0   ? imag.unit
                          : imag.scaled == 0 ? real.unit

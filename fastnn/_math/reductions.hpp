@@ -6,8 +6,8 @@
 #pragma once
 
 #include "extremes.hpp"
-#include "moments.hpp"
 #include "products.hpp"
+#include "weights.hpp"
 
 namespace fastnn {
 
@@ -22,6 +22,7 @@ template <class C, class T = C, class S = T> struct Accumulators {
     using State = S;
     static constexpr bool HAS_SHORT_CHAINS = false;  // of 64 terms at most
     static constexpr bool STOPS_EARLY = false;       // once `is_decided(total)`
+    static constexpr bool HAS_WEIGHTS = false;
 };
 
 template <class A, class B> struct Results {
@@ -37,7 +38,6 @@ template <int NUMBER, class Values> INLINE auto one_result(Values values) {
     else return values.second;
 }
 
-template <class V> INLINE auto is_nan(V values) { return values != values; }
 INLINE auto is_nan(Complex<Doubles> values) { return is_nan(values.real) | is_nan(values.imag); }
 
 // The S whose State has lanes of 64 bits. States are handed on with such fields, and joined as its.
@@ -183,10 +183,54 @@ struct MomentsOf : Partwise<S, BySize<S, Counted<Powers>, Both<MeanChain<double>
     static INLINE auto result(const ForParts<S, Moments>& state, ResultOptions options) {
         const auto mean =
             for_parts(state, [](Moments part) INLINED { return part.first.values.over(part.first.count); });
-        ForParts<S, ScaledDeviations> spread;
-        if constexpr (is_complex<S>) spread = {state.real.second, state.imag.second};
-        else spread = state.second;
-        return Results<decltype(mean), Doubles>{mean, variance_of(spread, options.ddof).itself()};
+        return Results<decltype(mean), Doubles>{mean, variance_of(state, options.ddof).itself()};
+    }
+};
+
+template <class S> struct WeightedSumOf : SumOf<S> {
+    static constexpr bool HAS_WEIGHTS = true;
+};
+
+// The weighted sum of the values, beside an accumulator that has the sum of the weights.
+template <class S, class Chain, class Total, class State = Total>
+struct Weighted : Partwise<S, InWeightUnits<Both<Uncounted<MeanChain<S>>, Chain>>,
+                           InWeightUnits<Both<BySize<S, Exact, WideSum<Exact>>, Total>>,
+                           InWeightUnits<Both<WideSum<Exact>, State>>> {
+    static constexpr bool HAS_WEIGHTS = true;
+};
+
+INLINE Doubles weighted_mean(const WideSum<Exact>& values, Exact weights) {
+    return weights.result() != 0 ? values.over(weights.result()) : not_a_number<double>();
+}
+
+template <class S> struct WeightedMeanOf : Weighted<S, SumOfWeights, Exact> {
+    static INLINE auto result(const typename WeightedMeanOf::State& state, ResultOptions) {
+        return for_parts(state, [](auto part) INLINED { return weighted_mean(part.scaled.first, part.scaled.second); });
+    }
+};
+
+// Its accumulators have the mean too, so that three formulas share the row loops.
+template <class S, class Part> using SpreadIn = BySize<S, Spread<Part>, InUnits<Spread<Part>>>;
+template <class S>
+struct WeightedVarianceOf : Weighted<S, SpreadIn<S, Sum<double>>, SpreadIn<S, Exact>, SpreadIn<double, Exact>> {
+    static constexpr bool HAS_SHORT_CHAINS = true;
+    static INLINE Doubles result(const typename WeightedVarianceOf::State& state, ResultOptions options) {
+        return variance_of(state, options.ddof).itself();
+    }
+};
+
+template <class S> struct WeightedStdOf : WeightedVarianceOf<S> {
+    static INLINE Doubles result(const typename WeightedStdOf::State& state, ResultOptions options) {
+        return variance_of(state, options.ddof).root();
+    }
+};
+
+template <class S> struct WeightedMomentsOf : WeightedVarianceOf<S> {
+    static INLINE auto result(const typename WeightedMomentsOf::State& state, ResultOptions options) {
+        const auto mean = for_parts(state, [](auto part) INLINED {
+            return weighted_mean(part.scaled.first, part.scaled.second.scaled.weights);
+        });
+        return Results<decltype(mean), Doubles>{mean, variance_of(state, options.ddof).itself()};
     }
 };
 
@@ -218,6 +262,11 @@ template <class S> struct CountOf : Accumulators<Count<S, Int<S>>, Count<Widest<
     X(CountOf, float, double, Complex<double>)              \
     X(VarianceOf, float, double, Complex<double>)           \
     X(StdOf, float, double, Complex<double>)                \
-    X(MomentsOf, float, double, Complex<double>)
+    X(MomentsOf, float, double, Complex<double>)            \
+    X(WeightedSumOf, float, double, Complex<double>)        \
+    X(WeightedMeanOf, float, double, Complex<double>)       \
+    X(WeightedVarianceOf, float, double, Complex<double>)   \
+    X(WeightedStdOf, float, double, Complex<double>)        \
+    X(WeightedMomentsOf, float, double, Complex<double>)
 
 }  // namespace fastnn

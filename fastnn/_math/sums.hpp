@@ -13,6 +13,7 @@ template <class T> struct Sum {
 
     static INLINE Sum identity() { return {Vec<T>{}}; }
     static INLINE Sum of(Vec<T> value) { return {value}; }
+    static INLINE Sum of(Vec<T> value, Vec<T> weight) { return {value * weight}; }
     INLINE Sum join(Sum other) const { return {sum + other.sum}; }
     INLINE Vec<T> result() const { return sum; }
 };
@@ -50,9 +51,10 @@ template <class A> struct WideSum {
     A ordinary, huge;
 
     static INLINE WideSum identity() { return {A::identity(), A::identity()}; }
-    static INLINE WideSum of(Doubles value) {
-        const auto is_huge = magnitude(value) > 0x1p900;
-        return {A::of(is_huge ? Doubles{} : value), A::of((is_huge ? value : Doubles{}) * 0x1p-128)};
+    template <class... Weight> static INLINE WideSum of(Doubles value, Weight... weight) {
+        const Doubles term = (value * ... * weight);
+        const auto is_huge = magnitude(term) > 0x1p900;
+        return {A::of(is_huge ? Doubles{} : term), A::of((is_huge ? value : Doubles{}) * 0x1p-128, weight...)};
     }
     template <class B> static INLINE WideSum from(B plain) { return {widened<A>(plain), A::identity()}; }
     template <class B> static INLINE WideSum from(WideSum<B> narrower) {

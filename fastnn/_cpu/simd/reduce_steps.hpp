@@ -31,34 +31,47 @@ template <class T> struct BytePowers : JoinsAs<Both<Sum<T>, Sum<T>>, BytePowers<
 };
 template <> INLINE PowerSums widened(BytePowers<double> powers) { return {{PowerSums::Both::from(powers)}}; }
 
-// Differences as they are, which is right for values of an ordinary size. It gives the bits that units would.
-struct PlainDifferences {
+// A chain without units, which is right for values of an ordinary size. It gives the bits that units would.
+template <class A> struct Unscaled {
     using Lane = double;
     using Input = double;
-    Differences differences;
+    A plain;
     Doubles size;  // of the largest value
 
-    static INLINE PlainDifferences identity() { return {Differences::identity(), Doubles{}}; }
-    static INLINE PlainDifferences of(Doubles value) { return {Differences::of(value), magnitude(value)}; }
-    INLINE PlainDifferences join(PlainDifferences other) const {
-        return {differences.join(other.differences), bound<true>(size, other.size)};
+    static INLINE Unscaled identity() { return {A::identity(), Doubles{}}; }
+    template <class... Weight> static INLINE Unscaled of(Doubles value, Weight... weight) {
+        return {A::of(value, weight...), magnitude(value)};
+    }
+    INLINE Unscaled join(Unscaled other) const { return {plain.join(other.plain), bound<true>(size, other.size)}; }
+    template <class Total> INLINE operator InUnits<Total>() const {
+        return {Total::from(plain), size == 0 ? splat(TINY_UNIT) : splat(1.0)};
     }
 };
-template <> INLINE ScaledDeviations widened(PlainDifferences chain) {
-    return {Deviations::from(chain.differences), chain.size == 0 ? splat(TINY_UNIT) : splat(1.0)};
-}
+template <> INLINE ScaledDeviations widened(Unscaled<Differences> chain) { return chain; }
+template <> INLINE InUnits<Spread<Exact>> widened(Unscaled<Spread<Sum<double>>> chain) { return chain; }
+template <> INLINE Exact widened(Unscaled<SumOfWeights> chain) { return Exact::from(chain.plain); }
 
 // The type of the chain that stands in for another, as long as it is not doubtful.
 template <class A> A quicker(A);
-PlainDifferences quicker(InUnits<Differences>);
-template <class A> Both<A, PlainDifferences> quicker(Both<A, InUnits<Differences>>);
+template <class A> Unscaled<A> quicker(InUnits<A>);
+template <class A, class B> Both<A, Unscaled<B>> quicker(Both<A, InUnits<B>>);
+template <class A> PlainWeights<Both<Sum<double>, A>> quicker(InWeightUnits<Both<Sum<double>, A>>);
+template <class A> Unscaled<A> sized(A);
+template <class A> Unscaled<A> sized(InUnits<A>);
+template <class A>
+PlainWeights<Both<Sum<double>, decltype(sized(A{}))>> quicker(InWeightUnits<Both<WideSum<Sum<double>>, A>>);
 template <class A> Parts<decltype(quicker(A{}))> quicker(Parts<A>);
 
-INLINE bool is_doubtful(const PlainDifferences& chain) {
+template <class A> INLINE bool is_doubtful(const A&) { return false; }
+template <class A> INLINE bool is_doubtful(const Unscaled<A>& chain) {
     const auto is_unusual = (chain.size > HUGE_SIZE) | ((chain.size < TINY_SIZE) & (chain.size != 0));
-    return any(is_unusual & (chain.differences.count > 0));
+    return any(is_unusual & is_finite(chain.size));
 }
-template <class A> INLINE bool is_doubtful(const Both<A, PlainDifferences>& chain) { return is_doubtful(chain.second); }
+template <class A, class B> INLINE bool is_doubtful(const Both<A, B>& chain) { return is_doubtful(chain.second); }
+template <class A> INLINE bool is_doubtful(const PlainWeights<A>& chain) {
+    const Doubles weight = chain.heaviest;
+    return any((weight > 0x1p130) | ((weight < 0x1p-150) & (weight != 0))) || is_doubtful(chain.plain);
+}
 template <class A> INLINE bool is_doubtful(const Parts<A>& chain) {
     return is_doubtful(chain.real) || is_doubtful(chain.imag);
 }
