@@ -1,4 +1,4 @@
-"""Fast, accurate local response normalisation, bias, fractional pooling, reductions and moving statistics."""
+"""Fast, accurate local response normalisation, bias, fractional pooling, reductions, quantiles and moving windows."""
 
 from fastnn import _cpu  # noqa: F401  (first, since it says what to do if nothing is built)
 from fastnn._bias import bias_add, bias_add_grad
@@ -11,6 +11,7 @@ from fastnn._pool import (
     fractional_max_pool,
     fractional_max_pool_grad,
 )
+from fastnn._quantile import reduce_median, reduce_quantile
 from fastnn._reduce import (
     reduce_all,
     reduce_any,
@@ -61,10 +62,12 @@ __all__ = [
     "reduce_euclidean_norm",
     "reduce_max",
     "reduce_mean",
+    "reduce_median",
     "reduce_min",
     "reduce_minmax",
     "reduce_moments",
     "reduce_prod",
+    "reduce_quantile",
     "reduce_std",
     "reduce_sum",
     "reduce_var",

@@ -34,9 +34,9 @@ def adopt(name: str, value: Any) -> tuple[Backend, Array]:
 
 
 def adopt_all(names: tuple[str, ...], values: tuple[Any, ...]) -> tuple[Backend, tuple[Array, ...]]:
-    """Python's lists and bools follow the other operands, whose back end takes them over."""
+    """Python's lists and numbers follow the other operands, whose back end takes them over."""
     backends, arrays = zip(*map(adopt, names, values), strict=True)
-    fixed = [number for number, value in enumerate(values) if not isinstance(value, list | tuple | bool)] or [0]
+    fixed = [number for number, value in enumerate(values) if not isinstance(value, list | tuple | int | float)] or [0]
     for number in fixed:
         if backends[number].array_type is not backends[fixed[0]].array_type:
             raise TypeError(

@@ -9,7 +9,8 @@ from fastnn._core.meaning import is_masked
 from fastnn._devices import adopt_all
 from fastnn._ops.call import Operation
 from fastnn._ops.execution import CACHE
-from fastnn._ops.reduce import Reduce, ReduceWhere
+from fastnn._ops.over_axes import OverAxes, taking
+from fastnn._ops.reduce import Reduce
 
 
 def reduce_masked(operation: Operation, values: tuple[Any, ...], arguments: tuple[Any, ...], out: Any) -> Any:
@@ -17,17 +18,17 @@ def reduce_masked(operation: Operation, values: tuple[Any, ...], arguments: tupl
     backend, inputs = adopt_all(operation.names, values)
     options = operation.parse(*arguments)
     call = operation(*inputs, *options)
-    assert isinstance(call, Reduce)
-    x, where = inputs[0], inputs[1] if len(inputs) == 2 else None
+    assert isinstance(call, OverAxes)
     is_pair = isinstance(out, tuple | list)
     outs = list(out) if is_pair else [out]
     targets = [one.data if is_masked(one) else one for one in outs]
-    keep = masks.kept(values[0], where, call.skipna)
-    keeps_all = keep.size == 1 and keep.all()  # so the kernels need not look at it
-    reduction, operands = (Reduce, (x,)) if keeps_all else (ReduceWhere, (x, keep))
-    results = CACHE.run(backend, reduction, operands, options, targets if is_pair else targets[0], True)
-    everywhere = np.broadcast_to(keep, x.shape)
-    has_values = CACHE.run(backend, Reduce, (everywhere,), ("any", call.axes, options[2], None), None)
+    operands = masks.with_mask(values[0], dict(zip(operation.names[1:], inputs[1:], strict=True)), call.skipna)
+    everywhere = np.broadcast_to(operands["where"], inputs[0].shape)
+    if operands["where"].size == 1 and operands["where"].all():  # so the kernels need not look at it
+        del operands["where"]
+    reduction, inputs = taking(call.alone, *operands), (inputs[0], *operands.values())
+    results = CACHE.run(backend, reduction, inputs, options, targets if is_pair else targets[0], True)
+    has_values = CACHE.run(backend, Reduce, (everywhere,), ("any", call.axes, call.keepdims, None), None)
 
     if out is None:
         return (

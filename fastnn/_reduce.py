@@ -8,11 +8,21 @@ from numpy.typing import DTypeLike
 from fastnn._core.arguments import Integers
 from fastnn._core.backend import Array
 from fastnn._dispatch import dispatch
-from fastnn._ops.reduce import Reduce, ReduceWhere
+from fastnn._ops.over_axes import taking
+from fastnn._ops.reduce import Reduce
+
+ReduceWhere = taking(Reduce, "where")
 
 
 def _reduce(x: Array, where: Array | None, options: tuple[Any, ...], out: Any) -> Any:
     return dispatch(Reduce, (x,), options, out) if where is None else dispatch(ReduceWhere, (x, where), options, out)
+
+
+def _weighted(x: Array, where: Array | None, weights: Array | None, options: tuple[Any, ...], out: Any) -> Any:
+    if weights is None:
+        return _reduce(x, where, options, out)
+    operands = {"weights": weights} if where is None else {"where": where, "weights": weights}
+    return dispatch(taking(Reduce, *operands), (x, *operands.values()), (f"weighted_{options[0]}", *options[1:]), out)
 
 
 def reduce_sum(
@@ -23,6 +33,7 @@ def reduce_sum(
     dtype: DTypeLike | None = None,
     skipna: bool = False,
     where: Array | None = None,
+    weights: Array | None = None,
     out: Array | None = None,
 ) -> Array:
     """The sum over some axes, as `numpy.sum`. Floats are accumulated in higher precision, and rounded once.
@@ -41,6 +52,9 @@ def reduce_sum(
         Whether NaNs are left out.
     where : array of bool that broadcasts to x, optional
         Values are left out where it is false.
+    weights : real array that broadcasts to x, optional
+        Each value's factor; 0 leaves it out. Their sum stands for the count, and the result is floating.
+        Only sums, means and variances take them.
     out : array, optional
         Receives the result, and has exactly its shape and dtype.
 
@@ -51,7 +65,7 @@ def reduce_sum(
     >>> fastnn.reduce_sum([[1, np.nan], [3, 4]], axis=1, skipna=True, where=[False, True])
     array([0., 4.])
     """
-    return _reduce(x, where, ("sum", axis, keepdims, dtype, skipna), out)
+    return _weighted(x, where, weights, ("sum", axis, keepdims, dtype, skipna), out)
 
 
 def reduce_mean(
@@ -62,6 +76,7 @@ def reduce_mean(
     dtype: DTypeLike | None = None,
     skipna: bool = False,
     where: Array | None = None,
+    weights: Array | None = None,
     out: Array | None = None,
 ) -> Array:
     """The mean over some axes, as `numpy.mean`; NaN for no values. The arguments are those of `reduce_sum`.
@@ -70,8 +85,10 @@ def reduce_mean(
     --------
     >>> fastnn.reduce_mean([[1, 2], [3, 4]], axis=1)
     array([1.5, 3.5])
+    >>> fastnn.reduce_mean([[np.nan, 4, 10]], axis=1, skipna=True, weights=[5, 1, 2])
+    array([8.])
     """
-    return _reduce(x, where, ("mean", axis, keepdims, dtype, skipna), out)
+    return _weighted(x, where, weights, ("mean", axis, keepdims, dtype, skipna), out)
 
 
 def reduce_prod(
@@ -259,6 +276,7 @@ def reduce_var(
     dtype: DTypeLike | None = None,
     skipna: bool = False,
     where: Array | None = None,
+    weights: Array | None = None,
     out: Array | None = None,
 ) -> Array:
     """The variance over some axes, as `numpy.var`, but in one pass, and accurate however large the mean.
@@ -271,7 +289,7 @@ def reduce_var(
     >>> fastnn.reduce_var([[1, 4], [3, 3]], axis=1, ddof=1)
     array([4.5, 0. ])
     """
-    return _reduce(x, where, ("var", axis, keepdims, dtype, skipna, ddof), out)
+    return _weighted(x, where, weights, ("var", axis, keepdims, dtype, skipna, ddof), out)
 
 
 def reduce_std(
@@ -283,6 +301,7 @@ def reduce_std(
     dtype: DTypeLike | None = None,
     skipna: bool = False,
     where: Array | None = None,
+    weights: Array | None = None,
     out: Array | None = None,
 ) -> Array:
     """The standard deviation: the root of `reduce_var`, whose arguments it has.
@@ -292,7 +311,7 @@ def reduce_std(
     >>> fastnn.reduce_std([[299, 301, np.nan]], axis=1, skipna=True)
     array([1.])
     """
-    return _reduce(x, where, ("std", axis, keepdims, dtype, skipna, ddof), out)
+    return _weighted(x, where, weights, ("std", axis, keepdims, dtype, skipna, ddof), out)
 
 
 def reduce_moments(
@@ -304,6 +323,7 @@ def reduce_moments(
     dtype: DTypeLike | None = None,
     skipna: bool = False,
     where: Array | None = None,
+    weights: Array | None = None,
     out: tuple[Array, Array] | None = None,
 ) -> tuple[Array, Array]:
     """`reduce_mean` and `reduce_var` in one pass. `out` is a pair, and a complex `dtype` gives a real variance.
@@ -313,7 +333,7 @@ def reduce_moments(
     >>> fastnn.reduce_moments([[1, 4], [3, 3]], axis=1)
     (array([2.5, 3. ]), array([2.25, 0.  ]))
     """
-    return _reduce(x, where, ("moments", axis, keepdims, dtype, skipna, ddof), out)  # type: ignore[no-any-return]
+    return _weighted(x, where, weights, ("moments", axis, keepdims, dtype, skipna, ddof), out)  # type: ignore[no-any-return]
 
 
 def reduce_count(

@@ -201,27 +201,53 @@ def _reduction(fold: Callable[..., Any]) -> Callable[..., Any]:
         axes = range(x.ndim) if axis is None or not x.ndim else sorted(one % x.ndim for one in as_tuple(axis))
         shape = [1 if one in axes else n for one, n in enumerate(x.shape) if keepdims or one not in axes]
         slices = math.prod(shape), math.prod(x.shape[one] for one in axes)
-        counts = np.broadcast_to(where, x.shape) & (x == x) if skipna else np.broadcast_to(where, x.shape)
-        rows, counts = (np.moveaxis(array, axes, range(-len(axes), 0)).reshape(slices) for array in (x, counts))
-        results = fold(rows, True if where is True and not skipna else counts, **more)
+
+        def table(array: Any) -> Values:
+            return np.moveaxis(np.broadcast_to(array, x.shape), axes, range(-len(axes), 0)).reshape(slices)
+
+        if "weights" in more:
+            where, more["weights"] = where & np.not_equal(more["weights"], 0), table(more["weights"])
+        where = where & (x == x) if skipna else where
+        results = fold(table(x), True if where is True else table(where), **more)
         return tuple(one.reshape(shape) for one in results) if isinstance(results, tuple) else results.reshape(shape)
 
     return reduce
 
 
-def _count(rows: Values, counts: Any) -> Any:
+def _sum(rows: Values, counts: Any, weights: Values | None = None) -> Any:
+    return (rows if weights is None else rows * weights).sum(1, where=counts)
+
+
+def _count(rows: Values, counts: Any, weights: Values | None = None) -> Any:
+    if weights is not None:
+        return weights.sum(1, where=counts)
     return rows.shape[1] if counts is True else counts.sum(1)
 
 
-def _mean(rows: Values, counts: Any) -> Any:
-    rows = rows if rows.dtype.kind in "fc" else rows.astype(np.float64)
-    return (rows.sum(1, where=counts) / _count(rows, counts)).astype(rows.dtype)
+def _mean(rows: Values, counts: Any, weights: Values | None = None) -> Any:
+    rows, count = rows if rows.dtype.kind in "fc" else rows.astype(np.float64), _count(rows, counts, weights)
+    return (_sum(rows, counts, weights) / np.where(count, count, np.nan)).astype(rows.dtype)
 
 
-def _variance(rows: Values, counts: Any, ddof: float = 0) -> Any:
-    rows = rows - _mean(rows, counts)[:, None]  # twice, since the mean is rounded
-    squares, left = np.abs(rows - _mean(rows, counts)[:, None]) ** 2, _count(rows, counts) - ddof
-    return np.where(left > 0, squares.sum(1, where=counts) / left, np.nan).astype(squares.dtype)
+def _variance(rows: Values, counts: Any, weights: Values | None = None, ddof: float = 0) -> Any:
+    rows = rows - _mean(rows, counts, weights)[:, None]  # twice, since the mean is rounded
+    squares, left = np.abs(rows - _mean(rows, counts, weights)[:, None]) ** 2, _count(rows, counts, weights) - ddof
+    return np.where(left > 0, _sum(squares, counts, weights) / left, np.nan).astype(squares.dtype)
+
+
+def _moments(rows: Values, counts: Any, weights: Values | None = None, ddof: float = 0) -> Any:
+    return _mean(rows, counts, weights), _variance(rows, counts, weights, ddof)
+
+
+def _quantile(rows: Values, counts: Any, q: float, method: str) -> Any:
+    rows = rows if rows.dtype.kind == "f" else rows.astype(np.float64)
+    ranked, count = np.sort(np.where(counts, rows, np.nan), 1), np.broadcast_to(_count(rows, counts), len(rows))
+    place = (count - 1) * q
+    place = {"lower": np.floor(place), "higher": np.ceil(place), "nearest": np.rint(place)}.get(method, place)
+    low, high = (ranked[np.arange(len(rows)), rank(place).astype(int)] for rank in (np.floor, np.ceil))
+    share = 0.5 if method == "midpoint" else place % 1
+    between = np.where(low == high, low, low * (1 - share) + high * share)
+    return np.where(np.any(rows != rows, 1, where=counts), np.nan, between).astype(rows.dtype)
 
 
 def _extreme(largest: bool, rows: Values, counts: Any) -> Any:
@@ -239,13 +265,21 @@ def _place(largest: bool, rows: Values, counts: Any) -> Any:
     return np.where(wins.any(1), wins.argmax(1), -1)
 
 
-reduce_sum, reduce_prod, reduce_all, reduce_any = (
-    _reduction(lambda rows, counts, fold=fold: fold(rows, 1, where=counts))
-    for fold in (np.sum, np.prod, np.all, np.any)
+def reduce_quantile(x: Values, q: Any, axis: Ints | None = None, *, method: str = "linear", **more: Any) -> Any:
+    results = [_reduction(_quantile)(x, axis, q=one, method=method, **more) for one in np.append(q, 0)]
+    return np.stack(results)[:-1] if np.ndim(q) else results[0]  # the last gives no quantiles their shape
+
+
+def reduce_median(x: Values, axis: Ints | None = None, **more: Any) -> Any:
+    return reduce_quantile(x, 0.5, axis, **more)
+
+
+reduce_prod, reduce_all, reduce_any = (
+    _reduction(lambda rows, counts, fold=fold: fold(rows, 1, where=counts)) for fold in (np.prod, np.all, np.any)
 )
-reduce_mean, reduce_var = _reduction(_mean), _reduction(_variance)
+reduce_sum, reduce_mean, reduce_var = _reduction(_sum), _reduction(_mean), _reduction(_variance)
 reduce_std = _reduction(lambda *tables, **more: np.sqrt(_variance(*tables, **more)))
-reduce_moments = _reduction(lambda *tables, **more: (_mean(*tables), _variance(*tables, **more)))
+reduce_moments = _reduction(_moments)
 reduce_euclidean_norm = _reduction(lambda rows, counts: np.sqrt(np.sum(np.abs(rows) ** 2, 1, where=counts)))
 reduce_min, reduce_max = _reduction(partial(_extreme, False)), _reduction(partial(_extreme, True))
 reduce_minmax = _reduction(lambda *tables: (_extreme(False, *tables), _extreme(True, *tables)))

@@ -183,7 +183,7 @@ def _about_labels(name: str, value: Any) -> str:
 
 
 def _about_mask(name: str, value: Any, masked: Any) -> str:
-    gap = "False" if name.startswith("where") else "np.nan"
+    gap = "False" if name.startswith("where") else "0" if name.startswith("weights") else "np.nan"
     steps = f"np.asanyarray({name})" if masked is not value else name
     if gap == "np.nan" and masked.dtype.kind in "biu":
         steps += ".astype(float)"

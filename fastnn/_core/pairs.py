@@ -40,5 +40,5 @@ def _aligned(first_name: str, first: Any, name: str, second: Any, axis: int) -> 
     fill = ", fill_value=False" if name == "where" else ""
     if second.ndim == 2:
         return f"{name}.reindex(index={first_name}.index, columns={first_name}.columns{fill}).to_numpy()"
-    as_column = "[:, None]" if name == "where" and axis < first.ndim - 1 else ""
+    as_column = "[:, None]" if name in ("where", "weights") and axis < first.ndim - 1 else ""
     return f"{name}.reindex({first_name}.axes[{axis}]{fill}).to_numpy(){as_column}"

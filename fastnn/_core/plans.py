@@ -6,7 +6,8 @@ arrays, the results last.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from enum import IntEnum
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -178,7 +179,7 @@ class ResultOptions(NamedTuple):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class ReducePlan(Plan):
-    """Its arrays are x, the mask if it has one, and one result or two. See _ops/reductions.py for the first fields."""
+    """Its arrays are x, any mask and weights, and one result or two. See _ops/reductions.py for the first fields."""
 
     engine = "reduce"
     formula: str
@@ -193,12 +194,17 @@ class ReducePlan(Plan):
     options: ResultOptions
     skipna: bool
     has_mask: bool
+    has_weights: bool
     returns_states: bool  # so the result is states, and dense
     joins_states: bool = False  # so x is `count` of those, and dense
 
     @property
     def results(self) -> int:
-        return len(self.types) - 1 - self.has_mask
+        return len(self.types) - 1 - self.has_mask - self.has_weights
+
+    @property
+    def has_gaps(self) -> bool:
+        return self.skipna or self.has_mask or self.has_weights
 
     @property
     def outputs(self) -> int:
@@ -212,3 +218,35 @@ class ReducePlan(Plan):
     @property
     def ends_reduced(self) -> bool:
         return self.axes[-1].place_step > 0
+
+
+class Method(IntEnum):
+    """Numbered as in _math/quantiles.hpp."""
+
+    LINEAR, LOWER, HIGHER, NEAREST, MIDPOINT = range(5)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class QuantilePlan(Plan):
+    """Its arrays are x, any mask, and the result, which is (quantiles, slabs, width)."""
+
+    engine = "slices"
+    shape: tuple[int, int, int]  # of x: slabs, rows and width. A slice is one column of a slab
+    value_type: Element  # the narrowest that the values can be ranked in
+    q: NDArray[np.float64]  # rising
+    places: NDArray[np.int64]  # of those in the result
+    method: Method
+    skipna: bool
+
+    @property
+    def has_mask(self) -> bool:
+        return len(self.types) == 3
+
+    @property
+    def slices(self) -> int:
+        return self.shape[0] * self.shape[2]
+
+    def batches(self, size: int) -> list["QuantilePlan"]:
+        """Each writes so many of the quantiles."""
+        parts = (slice(first, first + size) for first in range(0, len(self.q), size))
+        return [replace(self, q=self.q[part], places=self.places[part]) for part in parts]

@@ -15,7 +15,7 @@ from fastnn._dask import chunks, local, reductions
 from fastnn._ops.bias import BiasAddGrad
 from fastnn._ops.call import Operation, Options, Result
 from fastnn._ops.local import LocalCall
-from fastnn._ops.reduce import Reduce
+from fastnn._ops.over_axes import OverAxes
 
 
 def build(operation: Operation, inputs: tuple[Array, ...], options: Options, out: Array | None) -> Array:
@@ -31,14 +31,14 @@ def build(operation: Operation, inputs: tuple[Array, ...], options: Options, out
         call.check_values(inputs[-1])
     if out is not None:
         raise TypeError("out must be None for a Dask array, whose result is lazy")
-    if call.broadcasts and not isinstance(inputs[1], da.Array):
-        inputs = inputs[0], compact(inputs[1])
+    if call.broadcasts:
+        inputs = inputs[0], *(one if isinstance(one, da.Array) else compact(one) for one in inputs[1:])
     arrays = [_lazy(array, inputs) for array in inputs]
     metas = [_meta_for(one, arrays[0]._meta) for one in call.results()]
-    if 0 in arrays[0].shape:
+    if 0 in arrays[0].shape + call.shape:
         filled = tuple(map(_filled, call.results(), metas))
         return filled if call.second else filled[0]
-    if isinstance(call, Reduce):
+    if isinstance(call, OverAxes):
         return reductions.reduce(call, arrays, *metas)
     assert isinstance(call, LocalCall)
     if call.second and not call.is_gradient:

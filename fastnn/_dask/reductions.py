@@ -1,6 +1,10 @@
-"""Reductions as graphs. Each chunk hands on its accumulator's state, and a tree of tasks joins those."""
+"""Reductions as graphs. Each chunk hands on its accumulator's state, and a tree of tasks joins those.
+
+A quantile has no state, so each of its slices is gathered into one chunk.
+"""
 
 import itertools
+import math
 import operator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,10 +20,13 @@ from fastnn._core.dtypes import DType
 from fastnn._core.meaning import is_masked
 from fastnn._dask.chunks import as_declared
 from fastnn._dask.graph import Graph, alone, as_array, on_one_device, run
+from fastnn._ops.call import Operation, Options
 from fastnn._ops.local import spans
-from fastnn._ops.reduce import JoinStates, Reduce, ReduceWhere
+from fastnn._ops.over_axes import OverAxes, taking
+from fastnn._ops.quantile import Quantile
+from fastnn._ops.reduce import JoinStates, Reduce
 
-_FAN_IN = 8
+_FAN_IN, _LEAST_GATHERED_BYTES = 8, 8 << 20
 
 
 class Partial(NamedTuple):
@@ -31,56 +38,72 @@ class Partial(NamedTuple):
 class Tree:
     """The tasks of one call. A masked chunk's mask is one more `where`."""
 
-    name: str
+    operation: Operation
+    options: Options
+    operands: dict[str, DType]  # those after the first input
     axes: tuple[int, ...]
     dtype: DType
     skipna: bool
-    ddof: float
     is_joined: bool  # or else each chunk has all the values of its results, and gives those
     x_name: str  # these four are of the first input, as it is declared
     x_dtype: DType
     may_be_masked: bool
     is_masked: bool
 
-    def leaf(self, within: tuple[Shape, Shape] | None, x: Array, *where: Array) -> Partial:
+    def leaf(self, within: tuple[Shape, Shape] | None, x: Array, *others: Array) -> Partial:
         x = as_declared(self.x_name, self.x_dtype, x, self.may_be_masked, may_float=self.dtype.kind not in "biu")
-        where, has_values = tuple(as_declared("where", np.dtype(bool), one) for one in where), None
+        pairs, has_values = zip(self.operands.items(), others, strict=True), None
+        operands = {name: as_declared(name, dtype, one, may_float=name == "weights") for (name, dtype), one in pairs}
         if self.is_masked or is_masked(x):
-            keep = masks.kept(np.ma.asanyarray(x), where[0] if where else None, self.skipna)
-            x, where = np.asarray(x), (keep,)
-            has_values = run(Reduce, ("any", self.axes, False, None), np.broadcast_to(keep, x.shape)).ravel()
-        options = (self.name, self.axes, False, self.dtype, self.skipna, self.ddof, self.is_joined, within)
-        values = run(ReduceWhere if where else Reduce, options, *on_one_device(x, *where))
+            x, operands = np.asarray(x), masks.with_mask(np.ma.asanyarray(x), operands, self.skipna)
+            keep = np.broadcast_to(operands["where"], x.shape)
+            has_values = run(Reduce, ("any", self.axes, False, None), keep).ravel()
+        options = (*self.options, True, within) if self.is_joined else self.options
+        values = run(taking(self.operation, *operands), options, *on_one_device(x, *operands.values()))
         return Partial(values.reshape(len(values), -1) if self.is_joined else values, has_values)
 
     def branch(self, is_root: bool, *partials: Partial) -> Partial:
         states, flags = zip(*partials, strict=True)
-        values = run(JoinStates, (self.x_dtype, self.name, self.dtype, self.ddof, is_root), np.stack(states))
+        name, *_, ddof = self.options
+        values = run(JoinStates, (self.x_dtype, name, self.dtype, ddof, is_root), np.stack(states))
         return Partial(values, None if any(one is None for one in flags) else np.any(flags, 0))
 
 
-def _results(shape: Shape, root: Partial) -> Any:
-    values = [one.reshape(shape) for one in as_tuple(root.values)]
+def _results(front: Shape, shape: Shape, root: Partial) -> Any:
+    values = [one.reshape(front + shape) for one in as_tuple(root.values)]
     results = [
         one[()] if root.has_values is None else masks.masked(one, root.has_values.reshape(shape)) for one in values
     ]
     return tuple(results) if len(results) == 2 else results[0]
 
 
-def _chunked_like(x: Array, mask: Array) -> Array:
-    """The mask keeps its length of 1 along any axis on which it is broadcast."""
-    mask = mask[(None,) * (x.ndim - mask.ndim)]
-    return mask.rechunk(tuple((1,) if n == 1 else sizes for n, sizes in zip(mask.shape, x.chunks, strict=True)))
+def _chunked_like(x: Array, other: Array) -> Array:
+    """It keeps its length of 1 along any axis on which it is broadcast."""
+    other = other[(None,) * (x.ndim - other.ndim)]
+    return other.rechunk(tuple((1,) if n == 1 else sizes for n, sizes in zip(other.shape, x.chunks, strict=True)))
 
 
-def reduce(call: Reduce, arrays: list[Array], *metas: Array) -> Any:
-    x = arrays[0]
+def _with_whole_slices(x: Array, axes: tuple[int, ...]) -> Array:
+    """Other axes are cut further, so that chunks keep their size. Dask rechunks 32 axes at most."""
+    if all(x.numblocks[axis] == 1 for axis in axes):
+        return x
+    sizes = tuple(-1 if axis in axes else "auto" for axis, length in enumerate(x.shape) if length != 1)
+    limit = max(math.prod(x.chunksize) * x.itemsize, _LEAST_GATHERED_BYTES)
+    long = x[tuple(0 if length == 1 else slice(None) for length in x.shape)].rechunk(sizes, block_size_limit=limit)
+    return long[tuple(None if length == 1 else slice(None) for length in x.shape)]
+
+
+def reduce(call: OverAxes, arrays: list[Array], *metas: Array) -> Any:
+    x = arrays[0] if isinstance(call, Reduce) else _with_whole_slices(arrays[0], call.axes)
+    finds_place = isinstance(call, Reduce) and call.reduction.finds_place
     filled = [[number for number, size in enumerate(sizes) if size] for sizes in x.chunks]
     is_joined = any(len(filled[axis]) > 1 for axis in call.axes)
     declared = call.names[0], x.dtype, call.honours_masks, is_masked(x._meta)
-    tree = Tree(call.name, call.axes, call.dtype, call.skipna, call.ddof, is_joined, *declared)
-    wheres = [_chunked_like(x, mask) for mask in arrays[1:]]
-    name = f"reduce_{call.name}-{tokenize([array.name for array in arrays], repr(tree), call.shape)}"
+    others = [_chunked_like(x, one) for one in arrays[1:]]
+    operands = {name: one.dtype for name, one in zip(call.names[1:], others, strict=True)}
+    operation = Reduce if isinstance(call, Reduce) else Quantile
+    tree = Tree(operation, call.chunk_options, operands, call.axes, call.dtype, call.skipna, is_joined, *declared)
+    name = f"reduce_{call.name}-{tokenize([array.name for array in (x, *others)], repr(tree), call.shape)}"
     starts = [[span.start for span in spans(sizes)] for sizes in x.chunks]
     result_axes = sorted(call.result_axes)
     chunks = [(1,) if axis in call.axes else [size for size in x.chunks[axis] if size] for axis in result_axes]
@@ -92,11 +115,11 @@ def reduce(call: Reduce, arrays: list[Array], *metas: Array) -> Any:
 
     def leaf(block: tuple[int, ...]) -> Any:
         # Chunks of one shape share their prepared call, unless it depends on where they lie.
-        within = (x.shape, tuple(map(operator.getitem, starts, block))) if call.reduction.finds_place else None
+        within = (x.shape, tuple(map(operator.getitem, starts, block))) if finds_place else None
         inputs = [TaskRef((x.name, *block))]
-        for mask in wheres:
-            own_block = (number if length > 1 else 0 for number, length in zip(block, mask.shape, strict=True))
-            inputs.append(TaskRef((mask.name, *own_block)))
+        for other in others:
+            own_block = (number if length > 1 else 0 for number, length in zip(block, other.shape, strict=True))
+            inputs.append(TaskRef((other.name, *own_block)))
         return add((f"leaf-{name}", *block), tree.leaf, within, *inputs)
 
     for index in itertools.product(*(range(len(sizes)) for sizes in chunks)):
@@ -109,8 +132,9 @@ def reduce(call: Reduce, arrays: list[Array], *metas: Array) -> Any:
                 add((f"join-{name}", *index, count, i), tree.branch, is_root, *level[i : i + _FAN_IN])
                 for i in range(0, count, _FAN_IN)
             ]
-        add((name, *index), _results, tuple(sizes[i] for sizes, i in zip(chunks, index, strict=True)), level[0])
-    roots = as_array(name, graph, chunks, [x, *wheres], metas[0])
+        shape = tuple(sizes[i] for sizes, i in zip(chunks, index, strict=True))
+        add((name, *(0 for _ in call.front), *index), _results, call.front, shape, level[0])
+    roots = as_array(name, graph, [*zip(call.front), *chunks], [x, *others], metas[0])
     if call.second is None:
         return (
             roots if result_axes == call.result_axes else roots.transpose([*map(result_axes.index, call.result_axes)])

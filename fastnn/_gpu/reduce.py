@@ -4,6 +4,7 @@ import bisect
 import itertools
 import math
 import operator
+from typing import Any
 
 from fastnn._core.backend import Array, Kernel
 from fastnn._core.dtypes import Element
@@ -22,21 +23,21 @@ _WORD_FOR_EACH_WARP = THREADS // 32 * 8  # bytes of shared memory
 
 
 def prepare(driver: Driver, plan: ReducePlan, *operands: Operand) -> Kernel:
-    """The kernels take a mask and two results. Another array stands for one that a call lacks."""
-    mask, first_result = 1 if plan.has_mask else 0, -plan.results
+    """The kernels take a mask, weights and two results. Another array stands for one that a call lacks."""
+    mask, weights, first_result = 1 if plan.has_mask else 0, -plan.results - 1, -plan.results
     if plan.joins_states:
         join = _join(driver, plan, operands, plan.count)
         return lambda *arrays: join(arrays[0], arrays[first_result], arrays[-1])
     is_short = plan.ends_reduced and len(plan.axes) <= 2 and plan.items <= _LONGEST_SHORT_RUN
-    takes_tiles = is_short and not plan.has_mask and not is_tiny(plan)
+    takes_tiles = is_short and not (plan.has_mask or plan.has_weights or is_tiny(plan))
     fold, slices = (_short_runs(driver, plan, operands), 1) if takes_tiles else _fold(driver, plan, operands)
     if slices == 1:
-        return lambda *arrays: fold(arrays[0], arrays[mask], arrays[first_result], arrays[-1])
+        return lambda *arrays: fold(arrays[0], arrays[mask], arrays[weights], arrays[first_result], arrays[-1])
     join, parts_bytes = _join(driver, plan, operands, slices), slices * plan.words * plan.outputs * 8
 
     def run(*arrays: Array) -> None:
         parts = driver.scratch(parts_bytes)
-        fold(arrays[0], arrays[mask], parts, parts)
+        fold(arrays[0], arrays[mask], arrays[weights], parts, parts)
         join(parts, arrays[first_result], arrays[-1])
 
     return run
@@ -62,9 +63,14 @@ def _fold(driver: Driver, plan: ReducePlan, operands: Operands) -> tuple[Kernel,
         "slots": {"tasks": slots.tasks, "team": slots.team, **shape},
         "x": layouts[0],
         "mask": layouts[1] if plan.has_mask else None,
+        "weights": layouts[-1] if plan.has_weights else None,
         "places": axes(_places(plan)) if is_scattered else None,
     }
     macros = _reading(plan, lanes, max(len(reduced) for _, reduced in split), is_scattered)
+    macros |= {
+        "WEIGHTED": plan.has_weights,
+        "WEIGHT": ELEMENT_TYPES[inputs[-1].type if plan.has_weights else Element.BOOL],
+    }
     macros |= {"MOST_LANES": most_lanes, "LONG_GROUPS": slice_items > slots.team * MOST_TURNS}
     build = _build("reduce.cu", plan, operands, slices, **macros)
     return driver.bind(build, "reduce", tiles * slices, fields, _WORD_FOR_EACH_WARP * plan.words), slices
@@ -107,14 +113,16 @@ def _destination(plan: ReducePlan, operands: Operands, slices: int, joiners: int
     }
 
 
-def _reading(plan: ReducePlan, lanes: int, rank: int, is_scattered: bool = False) -> dict[str, int]:
+def _reading(plan: ReducePlan, lanes: int, rank: int, is_scattered: bool = False) -> dict[str, Any]:
     """The macros of loads.cuh and chains.cuh."""
     is_half = plan.formula in ("SumOf", "MeanOf") and plan.types[0] == plan.types[-1] == Element.FLOAT16
-    loads = {"LANES": lanes, "RANK": rank if rank <= 2 and not is_tiny(plan) else _MOST_AXES, "MASKED": plan.has_mask}
+    most = 16 if plan.has_mask and plan.has_weights else _MOST_AXES  # a kernel's parameters have 4 KB
+    loads = {"LANES": lanes, "RANK": rank if rank <= 2 and not is_tiny(plan) else most, "KEPT_RANK": most}
+    loads["MASKED"] = plan.has_mask
     return loads | {"SKIPNA": plan.skipna, "SCATTERED_PLACES": is_scattered, "HALF_RESULT": is_half}
 
 
-def _build(file: str, plan: ReducePlan, operands: Operands, slices: int, **macros: int) -> Variant:
+def _build(file: str, plan: ReducePlan, operands: Operands, slices: int, **macros: Any) -> Variant:
     last_place = sum((length - 1) * step for length, step in plan.axes) * plan.finds_place
     is_narrow = last_place < NARROW_LIMIT and all(operand.is_narrow for operand in operands)
     storage = Storage(None if "OF_SLICES" in macros else plan.types[0], is_narrow=is_narrow)
@@ -127,7 +135,7 @@ def _build(file: str, plan: ReducePlan, operands: Operands, slices: int, **macro
     if plan.joins_states:
         value = {Element.FLOAT32: Element.FLOAT64, Element.INT32: Element.INT64}.get(value, value)
     types = {"VALUE": ELEMENT_TYPES[value], "RESULT": ELEMENT_TYPES[result if is_plain else None]}
-    sizes = {"WORDS": plan.words, "RESULTS": plan.results, "GAPS": plan.skipna or plan.has_mask}
+    sizes = {"WORDS": plan.words, "RESULTS": plan.results, "GAPS": plan.has_gaps}
     return variant(file, storage, REDUCTION=plan.formula, **types, **sizes, **macros)
 
 

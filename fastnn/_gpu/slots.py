@@ -7,10 +7,12 @@ import math
 from typing import NamedTuple
 
 from fastnn._core.plans import ReducePlan
+from fastnn._gpu.declarations import constant
 from fastnn._gpu.driver import THREADS, ceil_div, power_of_two
 
 # The items of a member, in short groups and in long ones. More would add up too much rounding error.
 MOST_TURNS, _MOST_LONG_TURNS = 128, 512
+_MOST_WORDS = constant("reduce.cu", "MOST_WORDS")
 _FEW_ELEMENTS = 1 << 15
 _SMALL_BYTES = 1 << 20  # up to which a second launch costs more time than it saves
 _SCRATCH_BYTES = 8 << 20  # besides 5% of the input
@@ -38,7 +40,7 @@ def share(plan: ReducePlan) -> tuple[Slots, int, int]:
     items, size = plan.items, plan.types[0].size
     is_small = items * plan.outputs * size <= _SMALL_BYTES
     lanes = 1 if is_tiny(plan) else max(plan.gpu_load_bytes // size, 1)
-    if plan.skipna or plan.has_mask:  # counts need registers too
+    if plan.has_gaps:  # counts need registers too
         lanes = min(lanes, 4 if size > 1 else 8)
     if _has_long_runs(plan) and not (is_small and size >= 4):  # no wide load would serve more
         lanes = math.gcd(lanes, plan.axes[-1].length)
@@ -60,14 +62,19 @@ def share(plan: ReducePlan) -> tuple[Slots, int, int]:
     return slots, lanes, ceil_div(items, slices * slots.team * 4) * slots.team * 4
 
 
+def _threads(plan: ReducePlan) -> int:
+    """Those that have slots."""
+    return THREADS if plan.words <= _MOST_WORDS else THREADS // 2
+
+
 def _has_long_runs(plan: ReducePlan) -> bool:
     """Or runs that are whole tasks."""
-    return plan.ends_reduced and (plan.axes[-1].length > THREADS or len(plan.axes) <= 2)
+    return plan.ends_reduced and (plan.axes[-1].length > _threads(plan) or len(plan.axes) <= 2)
 
 
 def _slots(plan: ReducePlan, team: int, lanes: int, tile_bytes: int) -> Slots:
     """For teams of about this size, as far as a block then reads `tile_bytes` of adjacent columns."""
-    count, size = THREADS * lanes, plan.types[0].size
+    count, size = _threads(plan) * lanes, plan.types[0].size
     lengths = [axis.length for axis in reversed(plan.axes)]
     run, kept, *_ = [*lengths, 1] if plan.ends_reduced else [1, *lengths]
     if _has_long_runs(plan):

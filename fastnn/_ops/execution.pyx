@@ -59,7 +59,7 @@ cdef class Prepared:
         self.result_order, self.is_pair = self.call.result_order(self.order), len(self.results) == 2
         self.is_transposed = any(list(order) != sorted(order) for order in (self.order, self.result_order))
         self.is_scalar = not self.call.shape
-        self.broadcasts = self.call.broadcasts and layouts[1].shape != layouts[0].shape
+        self.broadcasts = self.call.broadcasts and any([layout.shape != layouts[0].shape for layout in layouts])
         self.check_values = self.call.check_values
         self.launches = None if None in [layout.device for layout in layouts] else {}
         allocators = [
@@ -112,7 +112,8 @@ cdef class Prepared:
         if self.kernel is None:  # only now, since planning for a result that cannot exist could take all memory
             self.kernel = self.call.prepare(self.backend, self.order)
         if self.broadcasts:
-            inputs = inputs[0], np.broadcast_to(inputs[1], inputs[0].shape)  # which CuPy takes over for its arrays
+            shape = inputs[0].shape
+            inputs = (inputs[0], *[np.broadcast_to(one, shape) for one in inputs[1:]])  # which CuPy takes over
         target = out
         if self.is_transposed:
             inputs = transposed(inputs, self.order)

@@ -8,24 +8,23 @@ from typing import Any
 import numpy as np
 
 from fastnn._core import dtypes
-from fastnn._core.arguments import Shape, axes_of, degrees, flag, integers
+from fastnn._core.arguments import Shape, degrees, flag, integers
 from fastnn._core.backend import Array
 from fastnn._core.dtypes import DType, Element, Kind, element_of
 from fastnn._core.layout import Order, stand_in
 from fastnn._core.plans import ReduceAxis, ReducePlan, ResultOptions
-from fastnn._ops.call import Call, Options, Result
+from fastnn._ops.call import Options, Result
+from fastnn._ops.over_axes import OverAxes
 from fastnn._ops.reductions import REDUCTIONS
 
 _SMALLEST_BLOCK = 48  # elements, of the innermost axes that an engine takes at once
 
 
-class Reduce(Call):
+class Reduce(OverAxes):
     """With `returns_states`, x is a chunk, and the result is `words` arrays of uint64 for `JoinStates`.
 
     Places are then counted `within` a whole array: its shape, and the index there of the chunk's first element.
     """
-
-    honours_masks = True
 
     @staticmethod
     def parse(name: str, axis: Any, keepdims: Any, dtype: Any, skipna: Any = False, ddof: Any = 0) -> Options:
@@ -45,7 +44,7 @@ class Reduce(Call):
         within: tuple[Shape, Shape] | None = None,
     ) -> None:
         asked, shape = REDUCTIONS[name], x.shape
-        self.name, self.input_shape, self.source = name, shape, element_of("x", x.dtype, asked.kinds)
+        self.name, self.ddof, self.source = name, ddof, element_of("x", x.dtype, asked.kinds)
         self.reduction, self.dtype = asked, asked.result_dtype(x.dtype, dtype)
         if self.dtype.kind == "b" and asked.for_bools:
             self.reduction = REDUCTIONS[asked.for_bools]
@@ -54,19 +53,16 @@ class Reduce(Call):
 
         if not shape and axis in (0, -1) and asked.takes_scalar_axis:
             axis = ()
-        self.axes = tuple(range(len(shape)) if axis is None else sorted(axes_of(axis, len(shape))))
-        self.count = math.prod(shape[one] for one in self.axes)
+        self.words = self.reduction.words * (2 if self.source.kind == Kind.COMPLEX else 1)
+        super().__init__(x, axis, keepdims, skipna, (self.words,) * returns_states)
         if asked.of_nothing is None and not self.count:
             raise ValueError(f"axis={axis} of x with shape {shape} is empty, but {name} needs a value")
         self.fill = asked.of_nothing or 0
-        self.result_axes = [one for one in range(len(shape)) if keepdims or one not in self.axes]
-        self.shape = tuple(1 if one in self.axes else shape[one] for one in self.result_axes)
         self.second = Result(self.shape, asked.second_dtype(self.dtype), self.fill) if asked.second_dtype else None
-        self.skipna, self.ddof = skipna and self.source.kind >= Kind.FLOATING, ddof
+        self.chunk_options = name, self.axes, False, self.dtype, skipna, ddof
         self.returns_states, self.within = returns_states, within or (shape, (0,) * len(shape))
-        self.words = self.reduction.words * (2 if self.source.kind == Kind.COMPLEX else 1)
         if returns_states:
-            self.shape, self.dtype, self.second = (self.words, *self.shape), np.dtype(np.uint64), None
+            self.dtype, self.second = np.dtype(np.uint64), None
 
     def work_order(self, order: Order) -> Order:
         """Engines take the three innermost groups of kept or reduced axes at once, so those should not be tiny.
@@ -80,7 +76,7 @@ class Reduce(Call):
         groups = [list(group) for _, group in itertools.groupby(long, self.axes.__contains__)]
         if long[0] in self.axes:
             groups.insert(0, [])
-        while len(groups) > 3 and self._size_of(groups[0] + groups[1] + groups[2]) < _SMALLEST_BLOCK:
+        while len(groups) > 3 and self.size_of(groups[0] + groups[1] + groups[2]) < _SMALLEST_BLOCK:
             groups[:4] = groups[0] + groups[2], groups[1] + groups[3]
         outermost_first = reversed(list(itertools.chain(*groups)))
         return tuple(next(outermost_first) if axis in long else axis for axis in order)
@@ -90,34 +86,26 @@ class Reduce(Call):
         inner = len(order)
         for position, axis in reversed(list(enumerate(order))):
             if axis in self.axes and self.input_shape[axis] > 1:
-                if axis > inner and self._size_of(order[position + 1 :]) < _SMALLEST_BLOCK:
+                if axis > inner and self.size_of(order[position + 1 :]) < _SMALLEST_BLOCK:
                     reduced = iter(self.axes)
                     return tuple(next(reduced) if one in self.axes else one for one in order)
                 inner = axis
         return order
 
-    def _size_of(self, axes: list[int] | Order) -> int:
-        return math.prod(self.input_shape[axis] for axis in axes)
-
-    def result_order(self, order: Order) -> Order:
-        own = tuple(self.result_axes.index(axis) for axis in order if axis in self.result_axes)
-        return (0, *(axis + 1 for axis in own)) if self.returns_states else own
-
     def plan(self, order: Order) -> ReducePlan:
-        has_mask = len(self.names) > 1
         results = [element_of("the result", one.dtype) for one in self.results()]
         whole, corner = self.within
         steps = {axis: math.prod(whole[one] for one in self.axes if one > axis) for axis in self.axes}
         axes = [(self.input_shape[axis], steps.get(axis, 0)) for axis in order]
         source = self.source
-        if source.kind == Kind.COMPLEX and not (has_mask or self.skipna or self.returns_states):
+        if source.kind == Kind.COMPLEX and not (self.operand_types or self.skipna or self.returns_states):
             source, results[0], axes = self._in_parts(results[0], axes)
         lowest, highest = 0, 1
         if self.dtype.kind in "iu":
             lowest, highest = np.iinfo(self.dtype).min % 2**64, np.iinfo(self.dtype).max
         return ReducePlan(
             kernel="reduce",
-            types=(source, *[Element.BOOL] * has_mask, *results),
+            types=(source, *self.operand_types, *results),
             formula=self.reduction.formula,
             value_type=_value_type(source, self.reduction.keeps_integers),
             words=self.words,
@@ -129,7 +117,8 @@ class Reduce(Call):
             count=self.count,
             options=ResultOptions(self.ddof, lowest, highest),
             skipna=self.skipna,
-            has_mask=has_mask,
+            has_mask="where" in self.names,
+            has_weights="weights" in self.names,
             returns_states=self.returns_states,
         )
 
@@ -141,18 +130,6 @@ class Reduce(Call):
         if self.name == "euclidean_norm" and not 1 < inner < _SMALLEST_BLOCK:  # which would leave a tiny block
             return self.source.part, result, [*axes, (2, 1)]
         return self.source, result, axes
-
-
-class ReduceWhere(Reduce):
-    names = ("x", "where")
-    broadcasts = True
-
-    def __init__(self, x: Array, where: Array, *options: Any) -> None:
-        super().__init__(x, *options)
-        element_of("where", where.dtype, (Kind.BOOL,))
-        pairs = zip(reversed(where.shape), reversed(x.shape), strict=False)
-        if len(where.shape) > len(x.shape) or any(own not in (1, length) for own, length in pairs):
-            raise ValueError(f"where has shape {where.shape}, but must broadcast to that of x: {x.shape}")
 
 
 class JoinStates(Reduce):

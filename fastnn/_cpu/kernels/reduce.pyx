@@ -6,12 +6,14 @@ joined in order. The same joining serves the states that Dask's chunks hand on.
 
 cimport cython
 from cpython.mem cimport PyMem_RawCalloc, PyMem_RawFree
+from cpython.ref cimport PyObject
 from cython.parallel cimport prange
 from libc.stdint cimport int64_t, uint8_t
 
 from fastnn._cpu.runtime.threads cimport Job, Scratch, Team, ceil_div, padded_bytes, round_up
-from fastnn._cpu.tiles.operand cimport UINT64, ElementType, Operand, Rows, Strides, size_of
-from fastnn._cpu.tiles.reducers cimport BAND, Finisher, Places, Reducer, Request, Bands, Table, find_reducer
+from fastnn._cpu.tiles.operand cimport FLOAT64, UINT64, ElementType, Operand, Rows, Strides, size_of
+from fastnn._cpu.tiles.reducers cimport (
+    BAND, INPUTS, MASK, WEIGHTS, X, Bands, Finisher, Places, Reducer, Request, Table, find_reducer)
 from fastnn._cpu.tiles.views cimport table_at, take_table
 
 import math
@@ -27,7 +29,7 @@ cdef enum:
 # What a thread hands to the row loops, and where it buffers their rows.
 cdef struct Fold:
     Bands bands
-    Buffered x, mask
+    Buffered inputs[INPUTS]
 
 
 cdef inline Table table_from(uint8_t[:, :, ::1] totals, int64_t output) noexcept nogil:
@@ -46,7 +48,8 @@ def reduce(plan, *operands):
 @cython.final
 @cython.no_gc
 cdef class ReduceJob(Job):
-    cdef Reader x, mask
+    cdef Reader x, mask, weights
+    cdef PyObject* readers[INPUTS]  # the same, or null
     cdef Operand out, second
     cdef Request request
     cdef Reducer reducer
@@ -61,13 +64,14 @@ cdef class ReduceJob(Job):
     def __cinit__(self, plan, operands):
         x, *others = operands
         mask = others.pop(0) if plan.has_mask else None
+        weights = others.pop(0) if plan.has_weights else None
         self.out, self.second = (*others, None)[:2]
         self.skips_nan, self.returns_states = plan.skipna, plan.returns_states
         self.first_place, self.words = plan.first_place, plan.words
         formula = plan.formula.encode()
         self.request = Request(
-            formula, plan.types[0], plan.value_type, self.out.type, plan.count, plan.skipna or plan.has_mask,
-            plan.joins_states, plan.options._asdict())
+            formula, plan.types[0], plan.value_type, self.out.type, plan.count, plan.has_gaps, plan.joins_states,
+            plan.options._asdict())
         self.reducer = find_reducer(self.request)
         if self.reducer.join == NULL:
             raise KeyError(f"no row loop has {plan.formula} for {plan.value_type.name}")
@@ -75,13 +79,18 @@ cdef class ReduceJob(Job):
             raise ValueError(f"{plan.formula} has {self.reducer.state_fields} fields, more than its `words`")
 
         self.x = Reader(x, self.reducer.element, self.reducer.lanes)
+        self.readers[X] = <PyObject*>self.x
         if mask is not None:
             self.mask = Reader(mask, plan.types[1], self.reducer.lanes)
+            self.readers[MASK] = <PyObject*>self.mask
+        if weights is not None:
+            self.weights = Reader(weights, FLOAT64, self.reducer.lanes)
+            self.readers[WEIGHTS] = <PyObject*>self.weights
         self.tiling = Tiling(plan, self.x.itemsize, self.reducer.lanes, self.reducer.fields * self.reducer.lane_bytes)
         self.lay_out_scratch(math.prod([length for length, _ in plan.axes]))
 
     cdef void lay_out_scratch(self, int64_t size) noexcept:
-        """The totals; buffers for x and the mask; and a spare table, for what is written or a long row's totals."""
+        """The totals; buffers for the inputs; and a spare table, for what is written or a long row's totals."""
         cdef Tiling tiling = self.tiling
         cdef int64_t lanes = self.reducer.lanes, total_bytes = self.reducer.fields * self.reducer.lane_bytes
         cdef int64_t long_row = tiling.interleaved * tiling.tile_width
@@ -98,9 +107,10 @@ cdef class ReduceJob(Job):
         if long_row > tiling.tile_width:
             spare_bytes = max(spare_bytes, (long_row + lanes) * total_bytes)
         self.scratch_bytes = padded_bytes(self.pitch * total_bytes) + padded_bytes(spare_bytes)
-        self.scratch_bytes += padded_bytes(self.buffered * self.x.itemsize)
-        if self.mask is not None:
-            self.scratch_bytes += padded_bytes(self.buffered)
+        cdef int i
+        for i in range(INPUTS):
+            if self.readers[i]:
+                self.scratch_bytes += padded_bytes(self.buffered * (<Reader>self.readers[i]).itemsize)
 
     cdef bint compute(self) noexcept nogil:
         cdef int64_t tiles = self.tiling.tiles, tasks = tiles * self.tiling.slices
@@ -130,11 +140,12 @@ cdef class ReduceJob(Job):
     cdef void work(self, int64_t first, int64_t last, Scratch scratch) noexcept nogil:
         cdef uint8_t[:, :, ::1] totals = take_table(&scratch, self.reducer.fields, self.pitch, self.reducer.lane_bytes)
         cdef Fold fold
-        self.x.reserve(&fold.x, &scratch, self.buffered)
-        if self.mask is not None:
-            self.mask.reserve(&fold.mask, &scratch, self.buffered)
+        cdef int i
+        for i in range(INPUTS):
+            fold.bands.pitches[i] = 0
+            if self.readers[i]:
+                (<Reader>self.readers[i]).reserve(&fold.inputs[i], &scratch, self.buffered)
         fold.bands.skips_nan, fold.bands.has_mask = self.skips_nan, self.mask is not None
-        fold.bands.mask_pitch = 0
         cdef int64_t task
         cdef Tile tile
         for task in range(first, last):
@@ -251,23 +262,24 @@ cdef class ReduceJob(Job):
         cdef int64_t slabs_ahead = ceil_div(AHEAD, group * rows * width * self.x.itemsize) * group
         cdef int64_t band_rows = rows if width > 1 else 1
         cdef Bands* given = &fold.bands
-        cdef Rows x, mask = Rows(NULL, 0, 0)
+        cdef Rows found[INPUTS]
+        cdef int i
         while done < count:
             wanted = count - done
             if band_rows > BAND:  # the later bands should find their slabs in cache
                 wanted = min(wanted, batch)
-            if given.has_mask:
-                mask = self.mask.slabs(&fold.mask, offset + done * pitch, rows, width, pitch, wanted, batch)
-                wanted, given.mask_pitch = mask.count, mask.pitch
-            x = self.x.slabs(&fold.x, offset + done * pitch, rows, width, pitch, wanted, batch)
-            given.count, given.length = x.count, rows if width == 1 else width
-            given.pitch, given.ahead = x.pitch, slabs_ahead * x.pitch
+            for i in reversed(range(INPUTS)):
+                if self.readers[i]:
+                    found[i] = (<Reader>self.readers[i]).slabs(
+                        &fold.inputs[i], offset + done * pitch, rows, width, pitch, wanted, batch)
+                    wanted, given.pitches[i] = found[i].count, found[i].pitch
+            given.count, given.length, given.ahead = wanted, rows if width == 1 else width, slabs_ahead * found[X].pitch
             for band in range(ceil_div(band_rows, BAND)):
                 top = band * BAND
                 given.band = min(band_rows - top, <int64_t>BAND)
-                self.x.list_rows(given.rows, x, top, given.band, width)
-                if given.has_mask:
-                    self.mask.list_rows(given.masks, mask, top, given.band, width)
+                for i in range(INPUTS):
+                    if self.readers[i]:
+                        (<Reader>self.readers[i]).list_rows(given.rows[i], found[i], top, given.band, width)
                 given.places, given.is_first = among(places, top, 1), is_first and top == 0
                 if width == 1:
                     self.reducer.fold_runs(table_from(totals, done), given[0])
@@ -282,7 +294,7 @@ cdef class ReduceJob(Job):
         """Band by band. Long rows are taken as they come. Short ones are taken from far apart, and the next band has
         those that follow them: memory delivers several such streams faster than it does one.
         """
-        cdef int64_t bands = ceil_div(rows, BAND), apart = 1, advance = BAND, band, row, at, left
+        cdef int64_t bands = ceil_div(rows, BAND), apart = 1, advance = BAND, band, row, left
         cdef Bands* given = &fold.bands
         given.count, given.length, given.ahead = 1, length, AHEAD // 4
         if pitch * self.x.itemsize <= AHEAD:
@@ -291,17 +303,18 @@ cdef class ReduceJob(Job):
             apart, advance = bands, 1
             if bands * pitch * self.x.itemsize <= AHEAD:
                 given.ahead = BAND * AHEAD
-        cdef int slot
-        for slot in range(BAND):
-            fold.x.streams[slot].count = fold.mask.streams[slot].count = 0
+        cdef int slot, i
+        for i in range(INPUTS):
+            for slot in range(BAND):
+                fold.inputs[i].streams[slot].count = 0
         for band in range(bands):
             slot, row, left = 0, band * advance, bands - band
             given.places, given.is_first = among(places, row, apart), is_first and band == 0
             while slot < BAND and row < rows:
-                at = offset + row * pitch
-                given.rows[slot] = self.x.next_row(&fold.x, slot, at, length, advance * pitch, left)
-                if given.has_mask:
-                    given.masks[slot] = self.mask.next_row(&fold.mask, slot, at, length, advance * pitch, left)
+                for i in range(INPUTS):
+                    if self.readers[i]:
+                        given.rows[i][slot] = (<Reader>self.readers[i]).next_row(
+                            &fold.inputs[i], slot, offset + row * pitch, length, advance * pitch, left)
                 slot, row = slot + 1, row + apart
             given.band = slot
             self.reducer.fold_columns(totals, given[0])

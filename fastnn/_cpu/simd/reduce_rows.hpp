@@ -19,13 +19,15 @@ struct Places {
     int64_t first, step;
 };
 
+enum Input { X, MASK, WEIGHTS, INPUTS };
+
 // What a call of a row loop folds: in each of `count` slabs, a band of rows of `length` elements.
 struct Bands {
-    const void *rows[BAND], *masks[BAND];  // in the first slab
+    const void* rows[INPUTS][BAND];  // in the first slab
     int band;
     int64_t count, length;
-    int64_t pitch, mask_pitch;  // bytes from slab to slab
-    int64_t ahead;              // bytes between a prefetch and its use
+    int64_t pitches[INPUTS];  // bytes from slab to slab
+    int64_t ahead;            // bytes between a prefetch and its use
     Places places;
     bool is_first;             // so the totals are overwritten, and need no initial value
     bool skips_nan, has_mask;  // which only a loop for gaps looks at
@@ -77,9 +79,10 @@ struct Segment {
 };
 
 // For elements of type E. Where `is_doubtful(chain)`, the same values are folded again into a chain of type Careful.
-template <class E, class Chain, class Total, bool HAS_GAPS, bool IS_SHORT, class Careful = Chain> struct Folds {
+template <class E, class Chain, class Total, bool HAS_GAPS, bool HAS_WEIGHTS, bool IS_SHORT, class Careful = Chain>
+struct Folds {
     using T = typename Chain::Lane;
-    using Again = Folds<E, Careful, Total, HAS_GAPS, IS_SHORT>;
+    using Again = Folds<E, Careful, Total, HAS_GAPS, HAS_WEIGHTS, IS_SHORT>;
     static constexpr int L = lanes<T>;
     // Independent chains hide their latency. Integers with gaps are too rare to be worth the code.
     static constexpr bool IS_BULKY = FIELDS<Chain> > 5 || (HAS_GAPS && is_whole<E>);
@@ -97,10 +100,12 @@ template <class E, class Chain, class Total, bool HAS_GAPS, bool IS_SHORT, class
     struct Row {
         const E* values;
         const uint8_t* mask;
-        INLINE Row operator+(int64_t i) const { return {values + i, mask + i}; }
+        const double* weights;
+        INLINE Row operator+(int64_t i) const { return {values + i, mask + i, weights + i}; }
     };
     static INLINE Row row_of(const Bands& s, int64_t slab, int r) {
-        return {(const E*)((const char*)s.rows[r] + slab * s.pitch), (const uint8_t*)s.masks[r] + slab * s.mask_pitch};
+        const auto of = [&](Input input) INLINED { return (const uint8_t*)s.rows[input][r] + slab * s.pitches[input]; };
+        return {(const E*)of(X), of(MASK), (const double*)of(WEIGHTS)};
     }
 
     static INLINE Chain term(Row row, const Bands& s) {
@@ -110,8 +115,10 @@ template <class E, class Chain, class Total, bool HAS_GAPS, bool IS_SHORT, class
             // In lanes of 32 bits: GCC 12 crashes on those of 64 with SSE2.
             auto is_left_out = (Mask<T>)((Vec<int>)is_nan(values) & -int(s.skips_nan));
             if (s.has_mask) is_left_out |= load_as<Int<T>>(row.mask) == 0;
+            Chain nothing = Chain::identity(), own;
+            if constexpr (!HAS_WEIGHTS) own = Chain::of(values);
+            else own = Chain::of(values, load(row.weights)), is_left_out |= load(row.weights) == 0;
             // In bits, so that the compiler drops what is constant, and does not test the mask again.
-            const Chain nothing = Chain::identity(), own = Chain::of(values);
             return from_fields<Chain>([&](int f) INLINED {
                 return (Vec<T>)(((Mask<T>)field_of(nothing, f) & is_left_out) |
                                 ((Mask<T>)field_of(own, f) & ~is_left_out));
@@ -193,7 +200,7 @@ template <class E, class Chain, class Total, bool HAS_GAPS, bool IS_SHORT, class
         const auto term_at = [&](Row row, int64_t i) INLINED { return moved(term(row + i, s), T(i)); };
         const Mask<T> is_head = first_lanes<T>(segment.head);
         const int64_t end = segment.head + whole, bytes = s.length * sizeof(E);
-        const int64_t near = bytes > PREFETCHED ? PREFETCHED : PREFETCHED / bytes * s.pitch;  // over a view's gaps
+        const int64_t near = bytes > PREFETCHED ? PREFETCHED : PREFETCHED / bytes * s.pitches[X];  // over a view's gaps
         const int64_t ahead = ARE_TINY || (s.length > LONGEST * L && bytes <= PAGE) ? s.ahead : near;
         const int steps = (segment.runs + SIDE - 1) / SIDE;
         Chain runs[ARE_TINY ? L : MOST_RUNS];
@@ -251,7 +258,7 @@ template <class E, class Chain, class Total, bool HAS_GAPS, bool IS_SHORT, class
     static INLINE void prefetch_next_batch(const Bands& s, int64_t run) {
 #pragma GCC unroll 1
         for (int i = 0; i < L * PREFETCHED; i += 64)
-            prefetch(s.rows[0], (run + L + i / PREFETCHED) * s.pitch + i % PREFETCHED);
+            prefetch(s.rows[X][0], (run + L + i / PREFETCHED) * s.pitches[X] + i % PREFETCHED);
     }
 
     // The contiguous axis is reduced, so each slab is one run. It folds to a vector, and L of those to one vector of

@@ -104,7 +104,7 @@ template <class R, class Total> Reducer without_folds(const Request& request) {
 
 template <class R, class E, class Chain, class Total, bool HAS_GAPS, class Careful = Chain>
 Reducer with_folds(const Request& request) {
-    using Loops = Folds<E, Chain, Total, HAS_GAPS, R::HAS_SHORT_CHAINS, Careful>;
+    using Loops = Folds<E, Chain, Total, HAS_GAPS, R::HAS_WEIGHTS, R::HAS_SHORT_CHAINS, Careful>;
     Reducer found = without_folds<R, Total>(request);
     found.element = type_of<E>(), found.lanes = Loops::L;
     found.fold_columns = Loops::fold_columns, found.fold_runs = Loops::fold_runs;

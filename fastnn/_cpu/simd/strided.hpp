@@ -49,12 +49,9 @@ void copy_items(uint8_t* packed, uint8_t* origin, const Strides& s, int64_t offs
             else copy_bytes(origin + position, packed, n * SIZE);
             packed += n * SIZE;
         });
-    if (PACKING && SIZE == 1 && step == 0 && s.length[0] >= 32)  // a mask that is broadcast
-        return for_each_row(s, offset, count, [&](int64_t position, int64_t n) INLINED {
-            std::memset(packed, origin[position], n), packed += n;
-        });
-    if constexpr (PACKING && SIZE <= 8) {  // a reversal; and of narrow types, every other value or one colour
-        auto pack = step == -SIZE ? pack_row<SIZE, -1> : nullptr;
+    // A broadcast, or a reversal; and of narrow types, every other value or one colour.
+    if constexpr (PACKING && SIZE <= 8) {
+        auto pack = step == 0 ? pack_row<SIZE, 0> : step == -SIZE ? pack_row<SIZE, -1> : nullptr;
         if constexpr (SIZE <= 2)
             pack = step == 2 * SIZE ? pack_row<SIZE, 2> : step == 3 * SIZE ? pack_row<SIZE, 3> : pack;
         if (pack && s.length[0] >= 32)

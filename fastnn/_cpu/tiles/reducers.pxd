@@ -6,17 +6,17 @@ from fastnn._cpu.tiles.operand cimport ElementType
 
 
 cdef extern from "reducers.hpp" namespace "fastnn" nogil:
-    enum: BAND
+    enum: BAND, X, MASK, WEIGHTS, INPUTS
     cdef struct Table:
         void* data
         int64_t pitch
     cdef struct Places:
         int64_t first, step
     cdef struct Bands:
-        const void* rows[BAND]
-        const void* masks[BAND]
+        const void* rows[INPUTS][BAND]
+        int64_t pitches[INPUTS]
         int band
-        int64_t count, length, pitch, mask_pitch, ahead
+        int64_t count, length, ahead
         Places places
         bint is_first, skips_nan, has_mask
     cdef struct ResultOptions:

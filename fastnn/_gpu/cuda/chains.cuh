@@ -29,7 +29,7 @@ Either<IS_SHORT, Both<Sum<Term>, SumOfSquares<Square>>, Powers> quicker(Powers);
 template <class S, bool LARGEST, class T>
 Either<SCATTERED_PLACES, FirstExtreme<S, LARGEST, T>, Leader<S, LARGEST>> quicker(FirstExtreme<S, LARGEST, T>);
 
-using Quick = decltype(quicker(Plain{}));
+using Quick = Either<Formula::HAS_WEIGHTS, Plain, decltype(quicker(Plain{}))>;
 using Chain = Either<GAPS && !same<Formula::Chain, Plain>, Both<Quick, Tally>, Quick>;
 template <class A, class B> constexpr bool fastnn::ignores_zeros<Both<A, B>> = ignores_zeros<A> && ignores_zeros<B>;
 template <class A> INLINE Both<A, Tally> settled(Both<A, Tally> chain) { return {settled(chain.first), chain.second}; }
@@ -53,8 +53,11 @@ INLINE auto plus(Leader<S, LARGEST> chain, V value, Index place, bool is_kept) {
     return decltype(chain){wins ? term : chain.value, wins ? place : chain.place};
 }
 
-template <class V> INLINE Chain with_value(Chain chain, V value, Index place, bool is_kept) {
-    return plus(chain, value, place, is_kept & !(SKIPNA && is_nan(convert<Chain::Input>(value))));
+template <class A, class V> INLINE A with_value(A chain, V value, Index place, bool is_kept, double weight = 1) {
+    const auto term = convert<Chain::Input>(value);
+    is_kept &= !(SKIPNA && is_nan(term));
+    if constexpr (!Formula::HAS_WEIGHTS) return plus(chain, value, place, is_kept);
+    else return is_kept && weight != 0 ? chain.join(A::of(term, weight)) : chain;
 }
 
 // The formula's own chain of the same values.

@@ -1,4 +1,4 @@
-// The reduce engine: any REDUCTION, on an array of any strides that may be MASKED.
+// The reduce engine: any REDUCTION, on an array of any strides that may be MASKED and WEIGHTED.
 //
 // A task is one slice of the items of one output, and a block has tasks of adjacent outputs. The members of a task's
 // team take its items in turn, and leave their chains in shared memory, from where those are joined. All this depends
@@ -9,10 +9,12 @@
 
 using Member = Either<Formula::HAS_SHORT_CHAINS, Running, Chain>;
 using Members = Pack<Member, LANES>;
+constexpr int MOST_WORDS = 22;  // or else shared memory has room for the members of half the threads
 
 // A thread asks for several loads before it uses the first, as far as they fit its registers beside the chains.
 // With LONG_GROUPS, a few blocks have the GPU to themselves.
-constexpr int LOAD_BYTES = greater<int>(sizeof(Load<ELEMENT>), 4) + MASKED * greater(LANES, 4), ROOM = 96;
+template <class E> constexpr int BYTES_OF = greater<int>(sizeof(Load<E>), 4);
+constexpr int LOAD_BYTES = BYTES_OF<ELEMENT> + MASKED * BYTES_OF<Bool> + WEIGHTED * BYTES_OF<WEIGHT>, ROOM = 96;
 constexpr bool IS_CROWDED = MOST_LANES * (sizeof(Member) + 4 * (sizeof(ELEMENT) + MASKED)) > ROOM;
 constexpr int GROUP = LONG_GROUPS ? 16 : IS_CROWDED ? 3 : 4;
 constexpr int IN_FLIGHT = clamped((ROOM - int(sizeof(Members))) / (LOAD_BYTES * GROUP), 1, 16 / GROUP) * GROUP;
@@ -20,7 +22,7 @@ constexpr int IN_FLIGHT = clamped((ROOM - int(sizeof(Members))) / (LOAD_BYTES * 
 constexpr bool HAS_COSTLY_GAPS = GAPS && (IS_SHORT || (sizeof(Running) > 24 && (MASKED || LANES == 1)));
 constexpr bool HAS_COSTLY_TERMS =
     (MASKED && sizeof(VALUE) == 8) || (same<Formula, NormOf<float>> && sizeof(ELEMENT) == 2 && !is_half<ELEMENT>);
-constexpr bool TAKES_40 = IS_LIGHT && sizeof(Members) <= 64 && !HAS_COSTLY_GAPS && !HAS_COSTLY_TERMS;
+constexpr bool TAKES_40 = IS_LIGHT && !WEIGHTED && sizeof(Members) <= 64 && !HAS_COSTLY_GAPS && !HAS_COSTLY_TERMS;
 // Or else 80 registers, or any number.
 constexpr int RESIDENT_BLOCKS = LONG_GROUPS || is_complex<ELEMENT> || Formula::HAS_SHORT_CHAINS ? 1 : TAKES_40 ? 6 : 3;
 
@@ -50,8 +52,9 @@ struct Parameters {
     i64 items, slice_items;
     Divisor tiles;  // the blocks of one slice
     Slots slots;
-    Layout<MOST_AXES, RANK> x;
-    Layout<MASKED ? MOST_AXES : 1, RANK> mask;
+    Layout<KEPT_RANK, RANK> x;
+    Layout<MASKED ? KEPT_RANK : 1, MASKED ? RANK : 1> mask;
+    Layout<WEIGHTED ? KEPT_RANK : 1, WEIGHTED ? RANK : 1> weights;
     Axes<SCATTERED_PLACES ? MOST_AXES : 1> places;  // the reduced axes, if they are not in an index's order
 };
 
@@ -72,19 +75,23 @@ template <class A, class WithItem> INLINE A with_group(const A& member, WithItem
 }
 
 // The members of adjacent slots. The first of them takes the items first, first + team, ... of this output.
-INLINE Members fold(const ELEMENT* x, const Bool* mask, Index output, Index first, Index end, const Parameters& p) {
+INLINE Members fold(const ELEMENT* x, const Bool* mask, const WEIGHT* weights, Index output, Index first, Index end,
+                    const Parameters& p) {
     const Index base = p.x.kept.offset(output), mask_base = MASKED ? p.mask.kept.offset(output) : 0;
+    const Index weights_base = WEIGHTED ? p.weights.kept.offset(output) : 0;
     const int team = p.slots.team;
     Members members;
     unrolled(LANES, [&](int i) { members[i] = Member::identity(); });
     Pack<Load<ELEMENT>, IN_FLIGHT> values;
     Pack<Load<Bool>, IN_FLIGHT> keeps;
+    Pack<Load<WEIGHT>, IN_FLIGHT> factors;
     Index item = first;
 
     const auto with_load = [&](Chain chain, int load, int lane) {
         const Index own = item + load * team, place = SCATTERED_PLACES ? p.places.offset(own) : own - first;
         const bool is_kept = MASKED ? keeps[load][lane].byte : ignores_zeros<Chain> || own < end;
-        return with_value(chain, values[load][lane], place, is_kept);
+        return with_value(chain, values[load][lane], place, is_kept,
+                          WEIGHTED ? convert<double>(factors[load][lane]) : 1);
     };
     const auto fold_group = [&](int group) {
         if (group && item + group * GROUP * team >= end) return;
@@ -99,11 +106,13 @@ INLINE Members fold(const ELEMENT* x, const Bool* mask, Index output, Index firs
         if (item >= end || is_decided<Formula>(members, p.slots.run.value % LANES == 0)) return members;
         values = fetch<IN_FLIGHT>(x, p.x.reduced, base, item, team, end);
         if (MASKED) keeps = fetch<IN_FLIGHT>(mask, p.mask.reduced, mask_base, item, team, end);
+        if (WEIGHTED) factors = fetch<IN_FLIGHT>(weights, p.weights.reduced, weights_base, item, team, end);
     }
 }
 
-KERNEL reduce(const ELEMENT* x, const Bool* mask, void* out, void* second, BY_VALUE Parameters p) {
-    alignas(16) __shared__ Member members[THREADS * MOST_LANES];
+KERNEL reduce(const ELEMENT* x, const Bool* mask, const WEIGHT* weights, void* out, void* second,
+              BY_VALUE Parameters p) {
+    alignas(16) __shared__ Member members[THREADS * MOST_LANES / (WORDS <= MOST_WORDS ? 1 : 2)];
     Index slice = blockIdx.x;
     const Index first_output = p.tiles.peel(slice) * p.slots.tasks, start = slice * Index(p.slice_items);
     const Index end = lesser<Index>(start + Index(p.slice_items), p.items);
@@ -114,7 +123,7 @@ KERNEL reduce(const ELEMENT* x, const Bool* mask, void* out, void* second, BY_VA
         const int slot = (pass * THREADS + threadIdx.x) * LANES;
         const auto [task, member] = p.slots.task_and_member(slot).item;
         if (task >= tasks) continue;
-        const auto folded = fold(x, mask, first_output + task, start + member, end, p);
+        const auto folded = fold(x, mask, weights, first_output + task, start + member, end, p);
         unrolled(LANES, [&](int i) { members[slot + i] = folded[i]; });
     }
     __syncthreads();

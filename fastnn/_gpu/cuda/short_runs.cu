@@ -14,7 +14,7 @@ struct Parameters {
     Axes<RANK> axes;  // all of x's
 };
 
-KERNEL short_runs(const ELEMENT* x, const Bool*, void* out, void* second, BY_VALUE Parameters p) {
+KERNEL short_runs(const ELEMENT* x, const Bool*, const void*, void* out, void* second, BY_VALUE Parameters p) {
     ELEMENT* const tile = (ELEMENT*)dynamic_shared_memory();
     const Index first_output = Index(blockIdx.x) * p.block_runs;
     const int width = p.width.value, runs = lesser<Index>(p.block_runs, Index(p.destination.outputs) - first_output);
