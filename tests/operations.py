@@ -1,6 +1,7 @@
 """One call of every operation, for tests of the rules that they all keep."""
 
 import hashlib
+import re
 
 import arrays as ar
 import numpy as np
@@ -8,13 +9,13 @@ from arrays import random
 
 import fastnn
 
-REDUCTIONS = [name for name in fastnn.__all__ if name.startswith("reduce_")]
+REDUCTIONS = [name for name in fastnn.__all__ if name.startswith("reduce_") and name != "reduce_quantile"]
 MOVING = [name for name in fastnn.__all__ if name.startswith("moving_")]
 PAIRS = ["reduce_minmax", "reduce_moments"]  # test_statistics.py has the rules for these
 
 
 def dtypes_of(reduction):
-    return ar.FLOATS + ar.INTEGERS + ar.BOOL + ar.COMPLEX * ("min" not in reduction and "max" not in reduction)
+    return ar.FLOATS + ar.INTEGERS + ar.BOOL + ar.COMPLEX * (not re.search("min|max|median", reduction))
 
 
 def suited_to(name):
@@ -61,6 +62,8 @@ OPERATIONS = {
     "fractional_avg_pool_grad": lambda x: ([x, spreading_regions(x.shape)], {}),
 } | {name: lambda x: ([x], {"axis": 2}) for name in REDUCTIONS if name not in PAIRS}
 OPERATIONS["reduce_var"] = lambda x: ([x], {"axis": 2, "skipna": True})
+OPERATIONS["reduce_std"] = lambda x: ([x], {"axis": 2, "weights": [n % 3 + 0.5 for n in range(x.shape[-1])] or 1})
+OPERATIONS["reduce_quantile"] = lambda x: ([x], {"q": 0.3, "axis": 2, "method": "midpoint"})
 OPERATIONS |= {name: lambda x: ([x], {"size": 5, "axis": 1}) for name in ("moving_sum", "moving_min")}
 OPERATIONS |= {name: lambda x: ([x], {"size": 3, "axis": (1, -1)}) for name in ("moving_mean", "moving_max")}
 OPERATIONS["moving_var"] = lambda x: ([x], {"size": 4, "axis": 2})

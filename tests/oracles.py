@@ -86,18 +86,29 @@ def pooling(name):
 
 
 def reduction(name):
-    def verify(result, x, axis, keepdims=False, dtype=None, skipna=False, where=None, **ddof):
+    def verify(result, x, axis, keepdims=False, dtype=None, skipna=False, where=None, weights=None, **more):
         dtype, axis = converted(result, dtype), None if axis is None else integers(axis)
-        is_real = name[7:] in ("mean", "euclidean_norm", "var", "std", "argmin", "argmax", "count")
-        x = exact(values(x)) if is_real else wide(x, dtype)
+        is_real = name[7:] in (
+            "mean",
+            "euclidean_norm",
+            "var",
+            "std",
+            "argmin",
+            "argmax",
+            "count",
+            "median",
+            "quantile",
+        )
+        x = exact(values(x)) if is_real or weights is not None else wide(x, dtype)
         options = {
             "keepdims": bool(keepdims),
             "skipna": bool(skipna),
             "where": True if where is None else values(where),
         }
-        assert_close(
-            result, getattr(reference, name)(x, axis, **options, **{key: real(key, ddof[key]) for key in ddof})
-        )
+        options |= {} if weights is None else {"weights": exact(values(weights))}
+        readers = {"ddof": lambda ddof: real("ddof", ddof), "q": lambda q: np.array(q, "f8"), "method": str}
+        options |= {key: readers[key](value) for key, value in more.items()}
+        assert_close(result, getattr(reference, name)(x, axis=axis, **options))
 
     return verify
 

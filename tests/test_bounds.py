@@ -13,7 +13,7 @@ import pytest
 from arrays import assert_same, assert_same_bits, random
 from hypothesis import given
 from hypothesis import strategies as st
-from operations import OPERATIONS, taking
+from operations import OPERATIONS, REDUCTIONS, taking
 
 import fastnn
 
@@ -57,7 +57,9 @@ def test_nothing_touches_the_pages_round_an_array(cpu, data, shape, dtype, at_en
         ("fractional_max_pool_grad", [grad, x], {"regions": regions}),
         ("fractional_avg_pool_grad", [grad], {"regions": regions}),
         ("epilogue", [x, random(shape[axis[0]], dtype)], {"axis": axis[0], "lrn": {"size": size}}),
-        *((name, [x], {"axis": axis}) for name in OPERATIONS if name.startswith("reduce")),
+        *((name, [x], {"axis": axis}) for name in REDUCTIONS if name in OPERATIONS),
+        ("reduce_quantile", [x], {"q": (0, 0.3, 1), "axis": axis, "where": random(shape, bool)}),
+        ("reduce_var", [x], {"axis": axis, "weights": random(shape, "f8")}),
         *((name, [x], {"axis": axis[:3], "size": size}) for name in OPERATIONS if name.startswith("moving")),
     ]
     for name, arrays, options in calls:

@@ -1,3 +1,5 @@
+import itertools
+import math
 import os
 import signal
 import time
@@ -7,6 +9,7 @@ import arrays as ar
 import numpy as np
 import pytest
 import test_statistics
+import test_weights
 from arrays import assert_same, assert_within, exact, random
 from devices import emulated
 from hypothesis import given
@@ -156,6 +159,29 @@ def test_moments_match_rational_arithmetic(dtype, chunk):
     test_statistics.assert_is_rational(dask.compute(*moments, scheduler="sync"), lines)
 
 
+@pytest.mark.parametrize("name", test_weights.WEIGHTED)
+@given(st.data(), ar.shapes(1, 3, 150))
+def test_weighted_reductions(name, data, shape):
+    x, options = data.draw(test_statistics.with_gaps(name, shape, dtypes_of(name)))
+    weights = random([data.draw(st.sampled_from([1, n])) for n in shape], "u1") % 4
+    given_weights = data.draw(chunked(weights) | st.just(weights))
+    results = as_tuple(getattr(fastnn, name)(data.draw(chunked(x)), weights=given_weights, **options))
+    test_weights.check(tuple(map(computed, results)), name, x, weights, **options)
+
+
+@given(st.data(), ar.shapes(0, 3, 150), st.sampled_from([0.3, [0.3], [1, 0, 0.5]]))
+def test_quantiles(data, shape, q):
+    x, options = data.draw(test_statistics.with_gaps("reduce_quantile", shape, ["f4", "f8", "i2"]))
+    lazy = fastnn.reduce_quantile(data.draw(chunked(x)) if shape else da.from_array(x), q, **options)
+    assert_same(computed(lazy), np.asarray(fastnn.reduce_quantile(x, q, **options)))
+
+
+def test_gathering_slices_keeps_chunks_small():
+    frames = da.zeros((400, 4000, 4000), chunks=(1, -1, -1))
+    largest = max(math.prod(block) for block in itertools.product(*fastnn.reduce_median(frames, 0).chunks))
+    assert 400 * largest * 8 <= 4000 * 4000 * 8
+
+
 def test_a_pair_reads_each_chunk_once():
     reads = []
     x = da.ones((8, 8), chunks=4).map_blocks(lambda chunk: reads.append(1) or chunk, meta=np.ones((0, 0)))
@@ -204,7 +230,7 @@ def test_partial_products_keep_their_exponent(values, chunks, product):
     np.testing.assert_array_equal(computed(fastnn.reduce_prod(da.from_array(values, chunks))), product)
 
 
-@pytest.mark.parametrize("name", [name for name in OPERATIONS if "reduce" in name])
+@pytest.mark.parametrize("name", [name for name in REDUCTIONS if name in OPERATIONS])
 def test_numpys_highest_rank(name):
     x = random((4, 3) + (1,) * (62 if np.lib.NumpyVersion(np.__version__) >= "2.0.0" else 30), "f8")
     lazy = getattr(fastnn, name)(da.from_array(x, (2, *x.shape[1:])), 0, keepdims=True)
@@ -304,7 +330,7 @@ def test_emulated_chunks_hand_on_their_states(name, dtype, has_gaps):
         first_chunks = [gpu.get(one.blocks[0].compute(scheduler="sync")) for one in results]
     for actual, expected in zip(first_chunks, as_tuple(function(x, 1, **where)), strict=True):
         assert actual.dtype == expected.dtype
-        np.testing.assert_allclose(actual, expected[:3], rtol=2e-7 if dtype == "f4" else 1e-12)
+        np.testing.assert_allclose(actual[:3], expected[:3], rtol=2e-7 if dtype == "f4" else 1e-12)
 
 
 def test_bad_arguments_raise_at_the_call():

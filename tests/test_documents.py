@@ -154,6 +154,11 @@ def test_local_contrast_evens_out_the_lighting_and_keeps_the_gaps():
     assert after == pytest.approx([0, 0, before[2]], abs=0.1)
 
 
+def test_the_median_of_a_stack_has_no_cosmic_rays():
+    mean, median = (float(line.split()[-1]) for line in run_example("median_stack.py").splitlines())
+    assert median < 30 < 2000 < mean
+
+
 def test_the_netcdf_example():
     pytest.importorskip("netCDF4")
     assert "Both equal numpy.ma's" in run_example("netcdf_gaps.py")

@@ -29,6 +29,7 @@ def good_call(name, seed):
     x = sample(seed, dtypes=ar.FLOATS) if name == "epilogue" else sample(seed)
     if name.startswith("reduce"):
         good = {"axis": 1, "keepdims": False, "dtype": None, "ddof": 0, "skipna": False, "where": None}
+        good |= {"q": (0.25, 1), "method": "linear", "weights": [1, 2, 0.5] if seed % 2 else None}
         taken = good.keys() & inspect.signature(getattr(fastnn, name)).parameters
         return {"x": x} | {key: good[key] for key in sorted(taken)}, oracles.reduction(name)
     if name.startswith("moving"):

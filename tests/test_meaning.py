@@ -71,7 +71,7 @@ def test_a_reduction_is_numpy_mas(place, name, dtype, axis):
     x = with_gaps(dtype=dtype)
     (result,) = computed(getattr(fastnn, name)(place(x), axis))
     assert isinstance(result, np.generic if axis is None else np.ma.MaskedArray)
-    assert_same_masked(result, np.ma.getdata(getattr(x, name[7:])(axis)), np.asarray(x.count(axis) > 0))
+    assert_same_masked(result, np.ma.getdata(getattr(np.ma, name[7:])(x, axis)), np.asarray(x.count(axis) > 0))
 
 
 @pytest.mark.parametrize("name", ["reduce_sum", "reduce_euclidean_norm", "reduce_argmax", *PAIRS])
@@ -125,7 +125,7 @@ def test_other_operations_say_how_to_fill_the_gaps(variable, dtype, read):
     np.testing.assert_array_equal(fastnn.bias_add(filled, [1] * 4, axis=0), [3, 5, NAN, 7])
 
 
-@pytest.mark.parametrize("name", [name for name in OPERATIONS if name not in REDUCTIONS])
+@pytest.mark.parametrize("name", [name for name in OPERATIONS if not name.startswith("reduce_")])
 def test_no_other_operation_takes_a_mask(place, name):
     x = random((3, 11, 4, 9))
     with pytest.raises(TypeError, match="masked"):

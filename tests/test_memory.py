@@ -108,6 +108,14 @@ def test_scratch_is_bounded_for_any_cell(shape, axis, dtype):
     assert_scratch_is_bounded(lambda **out: fastnn.fractional_avg_pool_grad(grad, regions, **out), grad)
 
 
+@pytest.mark.parametrize("q", [0.5, [0.1, 0.3, 0.7, 0.9], np.linspace(0, 1, 200)], ids=np.size)
+@pytest.mark.parametrize("shape", [(32_767, 130), (40_000, 64), (600_000, 32), (2_000_000, 3)], ids=str)
+@pytest.mark.parametrize("dtype", ["u1", "f8"])
+def test_scratch_is_bounded_for_any_slices(shape, q, dtype):
+    x = np.ones(shape, dtype)
+    assert_scratch_is_bounded(lambda **out: fastnn.reduce_quantile(x, q, 0, **out), x)
+
+
 def test_a_hundred_thousand_calls_leak_nothing():
     x, large = random((2, 5, 4, 3)), random((2, 40, 40, 40))
     calls = [bind(name, array) for name in OPERATIONS for array in (x, x.T)]

@@ -34,12 +34,15 @@ RELEASED = {
     "show_config": "",
 }
 for names, own in {
-    "sum mean prod euclidean_norm": "keepdims=False, dtype=None, skipna=False",
+    "sum mean prod euclidean_norm median": "keepdims=False, dtype=None, skipna=False",
     "var std moments": "ddof=0, keepdims=False, dtype=None, skipna=False",
     "min max minmax argmin argmax": "keepdims=False, skipna=False",
     "all any count": "keepdims=False",
 }.items():
     RELEASED |= {f"reduce_{name}": f"x, axis=None, *, {own}, where=None, out=None" for name in names.split()}
+for name in "sum", "mean", "var", "std", "moments":
+    RELEASED[f"reduce_{name}"] = RELEASED[f"reduce_{name}"].replace("out=", "weights=None, out=")
+RELEASED["reduce_quantile"] = RELEASED["reduce_median"].replace("axis=None, *", "q, axis=None, *, method='linear'")
 for names, own in {"sum mean min max": "", "var std": "ddof=0, "}.items():
     signature = f"x, size, *, axis, origin=0, min_count=1, {own}dtype=None, skipna=False, out=None"
     RELEASED |= {f"moving_{name}": signature for name in names.split()}

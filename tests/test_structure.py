@@ -27,7 +27,7 @@ LAYERS = [
     ["compat", "__main__"],
     [""],
     ["_epilogue"],
-    ["_lrn", "_bias", "_moving", "_pool", "_reduce", "_runtime"],
+    ["_lrn", "_bias", "_moving", "_pool", "_quantile", "_reduce", "_runtime"],
     ["_dispatch"],
     ["_dask", "_masked"],
     ["_devices"],

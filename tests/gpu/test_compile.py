@@ -67,6 +67,10 @@ def reduction_calls(dtype):
         REDUCTIONS, gaps, [(8, 0), (8192, 1), (32768, 0), (1 << 18, 0)]
     ):
         yield getattr(fastnn, name), [np.empty((rows, 8), dtype).view(DeviceArray), axis], options
+        if name in ("reduce_sum", "reduce_mean", "reduce_moments") and rows != 32768:
+            weights = np.ones(8, "f4" if options else "f8").view(DeviceArray)
+            x = np.empty((rows, 8), dtype).view(DeviceArray)
+            yield getattr(fastnn, name), [x, axis], options | {"weights": weights}
 
 
 def moving_calls(dtype):
@@ -147,6 +151,8 @@ def budget(build):
     """The registers of a thread, in the builds for dense arrays of float32 and the half types."""
     macros = dict(macro[2:].split("=") for macro in build.macros)
     is_narrow = macros["INDEX"] == "int" and macros["ELEMENT"] in ("float", "Half", "BFloat")
+    if macros.get("REDUCTION", "").startswith("Weighted"):
+        return 255
     if "REDUCTION" in macros:
         has_room = macros["ELEMENT"] == "float" and macros["REDUCTION"] not in ("VarianceOf", "StdOf", "MomentsOf")
         return 40 if is_narrow and (has_room or macros["GAPS"] == "0") and macros.get("LONG_GROUPS") != "1" else 255

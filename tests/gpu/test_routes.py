@@ -9,6 +9,7 @@ import pytest
 import test_lrn
 import test_pool
 import test_statistics
+import test_weights
 from arrays import assert_same, assert_same_bits, random
 from devices import DEVICES, OnDevice
 from hypothesis import given
@@ -410,6 +411,33 @@ def test_scratch_is_bounded_for_any_window(function, shape, axis, size):
 @pytest.mark.parametrize(("shape", "axis"), [((8_000_000,), 0), ((2500, 2500), (0, 1)), ((150, 150, 150), (0, 1, 2))])
 def test_scratch_is_bounded_for_any_moving_window(shape, axis):
     assert 0 < usage_of(fastnn.moving_std, shape, axis, shape[0] // 4)[0] <= (16 << 20) + 4 * np.prod(shape) / 20
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "count", "kernels"),
+    [
+        ((2048, 50), "f4", 1, ["sort_slices"]),
+        ((8192, 50), "u2", 5, ["sort_slices"]),
+        ((2049, 50), "f4", 1, ["search_slices"]),
+        ((1 << 22, 1), "f4", 16, ["search_slices"] * 6),
+        ((1 << 22, 1), "f8", 17, ["search_slices"] * 20),
+        ((1 << 16, 400), "f8", 16, ["search_slices"]),  # whose tables would pass the bound on scratch
+    ],
+)
+def test_the_kernels_of_quantiles(shape, dtype, count, kernels):
+    with recording() as launches:
+        fastnn.reduce_quantile(blank(shape, dtype), np.linspace(0, 1, count), 0)
+    assert [launch.name for launch in launches] == kernels
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("mean", "f2"), ("moments", "c8")])
+@given(st.data(), st.lists(st.sampled_from([1, 2, 3, 20, 49, 128, 200, 9000]), min_size=1, max_size=3))
+def test_weights_in_any_arrangement_of_slots(gpu, as_if_large, name, dtype, data, lengths):
+    shape = [min(length, max(30_000 // np.prod(lengths[:i], dtype=int), 1)) for i, length in enumerate(lengths)]
+    x, weights = random(shape, dtype), abs(random(shape, "f4", 1))
+    options = {"axis": data.draw(ar.axes(len(shape))), "where": random(shape, bool, 2)}
+    result = getattr(OnDevice(gpu), f"reduce_{name}")(x, weights=weights, **options)
+    test_weights.check(result, f"reduce_{name}", x, weights, **options)
 
 
 @pytest.mark.parametrize("function", [fastnn.lrn, fastnn.lrn_grad, fastnn.moving_mean])
