@@ -12,7 +12,7 @@ class Case(NamedTuple):
     operation: str
     label: str
     shape: tuple[int, ...]
-    options: dict[str, Any]  # for `where` and `scale`, the shape
+    options: dict[str, Any]  # for `where`, `weights` and `scale`, the shape
     dtype: str = "float32"
     view: tuple[Any, ...] = ()  # the operation sees this part of an array of `shape`
 
@@ -22,7 +22,7 @@ class Case(NamedTuple):
     def random(self, shape: tuple[int, ...] | None = None) -> np.ndarray:
         """LRN gets activations as large as a trained network's, and a product factors that keep it in range."""
         values = np.random.default_rng(0).standard_normal(shape or self.shape, np.float32)
-        if self.operation.startswith("lrn") or self.dtype == "uint8":
+        if self.operation.startswith("lrn") or self.dtype.startswith("uint"):
             values = np.clip(values * 100, 0, 255)
         elif self.operation == "reduce_prod":
             values = 1 + values / 1000
@@ -50,6 +50,9 @@ class Case(NamedTuple):
             return [*grads, x, bias], options
         if "where" in options:
             options["where"] = self.random(options["where"]) > 0
+        if "weights" in options:
+            options["weights"] = abs(self.random(options["weights"]))
+            options["weights"][np.isnan(options["weights"])] = 1
         if "scale" in options:
             options["scale"] = self.random(options["scale"]).astype("f4") + 1
         if self.operation == "bias_add":
@@ -131,6 +134,16 @@ CASES = [
     Case("reduce_mean", "skipping NaN", (365, 180, 256), {"axis": (0,), "skipna": True}),
     Case("reduce_std", "skipping NaN", (365, 180, 256), {"axis": (1, 2), "skipna": True}),
     Case("reduce_mean", "with a mask", (365, 180, 256), {"axis": (1, 2), "where": (180, 256)}),
+    Case(
+        "reduce_mean", "weighted, skipping NaN", (365, 180, 256), {"axis": (1, 2), "skipna": True, "weights": (180, 1)}
+    ),
+    Case("reduce_var", "weighted float64 columns", (4000, 2500), {"axis": (0,), "weights": (4000, 1)}, "float64"),
+    Case("reduce_median", "25 frames", (25, 640, 640), {"axis": (0,)}),
+    Case("reduce_median", "100 uint16 frames", (100, 320, 320), {"axis": (0,)}, "uint16"),
+    Case("reduce_median", "rows", (8000, 1000), {"axis": (1,)}),
+    Case("reduce_median", "float64 table", (300_000, 20), {"axis": (0,)}, "float64"),
+    Case("reduce_quantile", "three, skipping NaN", (730, 60, 90), {"q": (0.1, 0.5, 0.9), "axis": (0,), "skipna": True}),
+    Case("reduce_quantile", "99 of a long vector", (8_000_000,), {"q": tuple(np.arange(1, 100) / 100), "axis": None}),
     Case("moving_mean", "31 days, skipping NaN", (730, 90, 120), {"size": 31, "axis": 0, "skipna": True} | TRAILING),
     Case("moving_sum", "float64 rows", (500, 8000), {"size": 50, "axis": 1} | TRAILING, "float64"),
     Case("moving_std", "rows", (1000, 8000), {"size": 21, "axis": 1} | TRAILING),

@@ -57,7 +57,7 @@ def reduction(case: Case) -> str | None:
 def is_plain(case: Case) -> bool:
     """Whether it is an operation that the inference runtimes have."""
     is_statistic = reduction(case) not in (None, "sum", "mean", "prod", "max")
-    return not (is_statistic or case.options.keys() & {"skipna", "where", "scale"})
+    return not (is_statistic or case.options.keys() & {"skipna", "where", "weights", "scale"})
 
 
 def broadcast_bias(case: Case) -> np.ndarray:
@@ -78,10 +78,20 @@ def numpy_call(case: Case, library: Any = np) -> Timed:
     if not (name := reduction(case)) or ("where" in options and library is not np):
         return None
     axes = case.reduced_axes()[0] if name.startswith("arg") else case.reduced_axes()
+    if "weights" in options:
+        return partial(weighted, name, x, options["weights"], axes, "skipna" in options, library)
     names = {"moments": ["mean", "var"], "minmax": ["min", "max"]}.get(name, [name])
-    functions = [getattr(library, "nan" * ("skipna" in options) + one) for one in names]
+    functions = [getattr(library, "nan" * ("skipna" in options) + one, None) for one in names]
     mask = {key: options[key] for key in options.keys() & {"where"}}
-    return lambda: [function(x, axes, **mask) for function in functions]
+    q = [library.asarray(options["q"])] if "q" in options else []
+    return (lambda: [function(x, *q, axes, **mask) for function in functions]) if all(functions) else None
+
+
+def weighted(name: str, x: Any, weights: Any, axes: tuple[int, ...], skipna: bool, library: Any) -> Any:
+    weights = weights * (x == x) if skipna else library.broadcast_to(weights, x.shape)
+    total = weights.sum(axes, keepdims=True)
+    mean = (library.nansum if skipna else library.sum)(x * weights, axes, keepdims=True) / total
+    return mean if name == "mean" else ((x - mean) ** 2 * weights).sum(axes, keepdims=True) / total
 
 
 def bottleneck_call(case: Case) -> Timed:
@@ -91,7 +101,8 @@ def bottleneck_call(case: Case) -> Timed:
     if case.operation.startswith("moving"):
         move = getattr(bottleneck, case.operation.replace("moving", "move"))
         return partial(move, case.random(), case.options["size"], 1, axes) if isinstance(axes, int) else None
-    if name not in ("var", "std", "argmin", "argmax") and "skipna" not in case.options:
+    is_quicker = name in ("var", "std", "argmin", "argmax", "median") or "skipna" in case.options
+    if not is_quicker or case.options.keys() & {"weights", "q"}:
         return None
     x = case.random()
     x = x.reshape(len(x), -1) if axes == (1, 2) else x  # it takes one axis
@@ -111,8 +122,13 @@ def scipy_call(case: Case) -> Timed:
 def torch_reduction(case: Case, name: str, x: Any) -> Timed:
     import torch
 
-    if "where" in case.options or (name == "std" and "skipna" in case.options):
+    if case.options.keys() & {"where", "weights"} or (name == "std" and "skipna" in case.options):
         return None
+    if name == "quantile":
+        quantile = torch.nanquantile if "skipna" in case.options else torch.quantile
+        return partial(quantile, x, x.new_tensor(case.options["q"]), 0) if x.numel() <= 2**24 else None
+    if name == "median":  # the lower of two, which is less work
+        return partial(torch.median, x, *case.reduced_axes()) if x.is_floating_point() else None
     if name == "minmax":
         return partial(torch.aminmax, x)
     axes = case.reduced_axes()[0] if name in ("prod", "argmin", "argmax") else case.reduced_axes()

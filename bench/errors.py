@@ -35,6 +35,22 @@ MOVING: dict[str, Callable[[str, np.ndarray, int], Any]] = {
         **{"ddof": 0} if name in ("var", "std") else {}
     ).to_numpy(x.dtype),
 }
+WEIGHTS = 0.5 + np.random.default_rng(1).random(1_000_000, np.float32)
+LIBRARIES["fastnn"] |= {
+    "median": fastnn.reduce_median,
+    "lower quartile": lambda x, axis: fastnn.reduce_quantile(x, 0.25, axis),
+    "weighted mean": lambda x, axis: fastnn.reduce_mean(x, axis, weights=WEIGHTS[:, None]),
+}
+LIBRARIES["NumPy"] |= {
+    "median": np.median,
+    "lower quartile": lambda x, axis: np.quantile(x, 0.25, axis),
+    "weighted mean": lambda x, axis: np.average(x, axis, WEIGHTS),
+}
+LIBRARIES["PyTorch"] |= {
+    "median": lambda x, axis: torch.from_numpy(x).quantile(0.5, axis),
+    "lower quartile": lambda x, axis: torch.from_numpy(x).quantile(0.25, axis),
+    "weighted mean": lambda x, _: torch.from_numpy(WEIGHTS) @ torch.from_numpy(x) / torch.from_numpy(WEIGHTS).sum(),
+}
 
 
 def hard_series() -> Iterator[tuple[str, str, np.ndarray, int]]:
@@ -66,12 +82,23 @@ def hard_inputs() -> Iterator[tuple[str, str, np.ndarray, int]]:
     yield "std", "0 and 600, 500 times", np.float16([[0, 600] * 500]), 1
     gappy = np.tile(np.float32([[299], [301], [np.nan]]), (2**20, 2))
     yield "mean without NaN", "299, 301 and NaN, 1M times, down a column", gappy, 0
+    near = rng.normal(1000, 1, (1_000_000, 2)).astype(np.float32)
+    yield "weighted mean", "1M values near 1,000, down a column", near, 0
+    yield "median", "3e38 and 3.2e38", np.float32([[3e38, 3.2e38]]), 1
+    yield "lower quartile", "-3e38 and 3e38", np.float32([[-3e38, 3e38]]), 1
+    yield "lower quartile", "1,000 pairs of normal values", rng.standard_normal((1000, 2), np.float32), 1
 
 
 def truth(operation: str, values: list[float]) -> Fraction:
     if operation == "norm":
         return Fraction(math.hypot(*values))
     values = [value for value in values if not math.isnan(value)]
+    if operation in ("median", "lower quartile"):
+        below, share = divmod(Fraction(len(values) - 1, 2 if operation == "median" else 4), 1)
+        low, high = map(Fraction, sorted(values)[below : below + 2])
+        return low + (high - low) * share
+    if operation == "weighted mean":  # a product of two float32 values is exact in float64
+        return truth("sum", (WEIGHTS * np.float64(values)).tolist()) / truth("sum", WEIGHTS.tolist())
     if operation in ("var", "std"):
         mean = truth("mean", values)
         variance = sum((Fraction(value) - mean) ** 2 for value in values) / len(values)

@@ -45,6 +45,7 @@ MOVING_SIZES = {
     ((2000, 2000), (0, 1)): [3, 31, 101, 501],
     ((160, 160, 160), (0, 1, 2)): [3, 9, 31, 75],
 }
+SLICE_LENGTHS = [3, 25, 100, 300, 1000, 1500, 5000, 30_000, 40_000, 200_000, 4_000_000]
 CACHES = 10**8  # bytes that are surely beyond them
 SECOND_LOOKS = 5  # a real cliff survives them all; a shared machine's slow spell lasts for seconds
 
@@ -193,8 +194,23 @@ def publish_moving_sizes() -> None:
     publish("moving-sizes", table(["shape", "axis", "size", *map(" ".join, columns)], rows))
 
 
+def publish_slice_lengths() -> None:
+    columns = [("float32", 1, 1), ("float32", 1, 0), ("float64", 1, 1), ("uint16", 1, 0)]
+    columns += [("float32", 3, 1), ("float32", 99, 1)]
+    values, rows = np.random.default_rng(0).normal(1000, 100, 4_000_000), []
+    for length in SLICE_LENGTHS:
+        rows.append([f"{length:,}"])
+        for dtype, count, axis in columns:
+            x = values[: values.size // length * length].astype(dtype).reshape((-1, length) if axis else (length, -1))
+            call = timed("reduce_quantile", x, q=tuple(np.arange(1, count + 1) / (count + 1)), axis=axis)
+            rows[-1].append(f"{nanoseconds_per_element(*call):.2g}" if count <= length else "")
+    heads = [f"{count} q, {dtype} {'rows' if axis else 'columns'}" for dtype, count, axis in columns]
+    publish("slice-lengths", table(["length", *heads], rows))
+
+
 def main() -> int:
     publish_moving_sizes()
+    publish_slice_lengths()
     figure, found, points = Figure(figsize=(16, 12), layout="constrained"), [], 0
     for number, (title, (given, lines)) in enumerate(PANELS.items(), 1):
         axes, values = figure.add_subplot(3, 3, number), list(given)

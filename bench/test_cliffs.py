@@ -12,6 +12,7 @@ from arrays import random
 from devices import host
 from interpreters import CPUS, needs_openmp, needs_two_cpus, output
 from operations import OPERATIONS, bind
+from test_quantiles import HARD
 
 import fastnn
 from fastnn._cpu.runtime.instruction_sets import INSTRUCTION_SETS
@@ -118,6 +119,16 @@ def test_a_moving_windows_time_follows_neither_its_size_nor_its_values(name, sha
     time_of, unordered = partial(seconds_with, partial(call, 31), x), x.copy()
     for values in np.sort(x, 0), -np.sort(x, 0), np.where(x > 0, np.nan, x), np.nan:
         assert_costs_at_most(1.5, values, unordered, time_of)
+
+
+@pytest.mark.parametrize("kind", HARD)
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize(("shape", "factor"), [((5000, 200), 1.5), ((100, 10_000), 8), ((1, 4_000_000), 12)], ids=str)
+def test_a_quantiles_time_is_bounded_on_any_data(kind, dtype, shape, factor):
+    """Long slices may take a few slower passes, where ordinary ones take one."""
+    x, line = random(shape, dtype), HARD[kind](shape[1], np.random.default_rng(0))
+    time_of = partial(seconds_with, partial(fastnn.reduce_median, x, 1, skipna=True), x)
+    assert_costs_at_most(factor, line, x.copy(), time_of)
 
 
 def test_products_tiny_blocks_and_a_strided_result_keep_up_with_numpy():
