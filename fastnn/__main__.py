@@ -32,13 +32,13 @@ def main() -> int:
     calls |= {"epilogue": ([x, grad[0, :, 0, 0]], steps), "epilogue_grad": ([pooled_grad, x, grad[0, :, 0, 0]], steps)}
     calls |= {name: ([x], {"axis": 1}) for name in fastnn.__all__ if name.startswith("reduce_")}
     calls["reduce_quantile"] = [x], {"q": [0.1, 0.5, 0.9], "axis": (0, 2, 3)}
-    calls["reduce_mean, weighted"] = [x], {"axis": (2, 3), "weights": np.cos(np.linspace(-1.5, 1.5, 40))[:, None]}
+    calls["reduce_std"] = [x], {"axis": (2, 3), "weights": np.cos(np.linspace(-1.5, 1.5, 40))[:, None]}
     calls |= {name: ([x], {"size": 9, "axis": 1}) for name in fastnn.__all__ if name.startswith("moving_")}
 
     print(f"\n{f'float32 {x.shape}':26}{'fastnn':>11}{'NumPy':>11}")
     all_right = True
     for name, (arguments, keywords) in calls.items():
-        ours, plain = (partial(getattr(module, name.partition(",")[0]), **keywords) for module in (fastnn, _reference))
+        ours, plain = (partial(getattr(module, name), **keywords) for module in (fastnn, _reference))
         expected = plain(*(a.astype(np.float64) if isinstance(a, np.ndarray) else a for a in arguments))
         pairs = zip(as_tuple(ours(*arguments)), as_tuple(expected), strict=True)
         right = all(np.allclose(*pair, rtol=1e-5, atol=1e-5) for pair in pairs)

@@ -62,7 +62,7 @@ OPERATIONS = {
     "fractional_avg_pool_grad": lambda x: ([x, spreading_regions(x.shape)], {}),
 } | {name: lambda x: ([x], {"axis": 2}) for name in REDUCTIONS if name not in PAIRS}
 OPERATIONS["reduce_var"] = lambda x: ([x], {"axis": 2, "skipna": True})
-OPERATIONS["reduce_std"] = lambda x: ([x], {"axis": 2, "weights": [n % 3 + 0.5 for n in range(x.shape[-1])] or 1})
+OPERATIONS["reduce_std"] = lambda x: ([x], {"axis": 2, "weights": np.arange(x.shape[-1]) % 3 + 0.5})
 OPERATIONS["reduce_quantile"] = lambda x: ([x], {"q": 0.3, "axis": 2, "method": "midpoint"})
 OPERATIONS |= {name: lambda x: ([x], {"size": 5, "axis": 1}) for name in ("moving_sum", "moving_min")}
 OPERATIONS |= {name: lambda x: ([x], {"size": 3, "axis": (1, -1)}) for name in ("moving_mean", "moving_max")}
@@ -78,6 +78,7 @@ def bind(name, x, put=lambda array: array):
     """The operation on x, as a function of further keywords. Other operands are put on the device."""
     arguments, keywords = OPERATIONS[name](x)
     arguments = [put(a) if isinstance(a, np.ndarray) and a is not x else a for a in arguments]
+    keywords = {key: put(a) if isinstance(a, np.ndarray) else a for key, a in keywords.items()}
     return lambda **more: getattr(fastnn, name)(*arguments, **keywords, **more)
 
 

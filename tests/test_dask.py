@@ -176,6 +176,13 @@ def test_quantiles(data, shape, q):
     assert_same(computed(lazy), np.asarray(fastnn.reduce_quantile(x, q, **options)))
 
 
+def test_the_advice_for_masked_weights_leaves_their_values_out():
+    x, weights = da.from_array(np.array([9.0, 4, 10]), 2), da.from_array(np.ma.masked_equal([5, 1, 2], 5), 2)
+    with pytest.raises(TypeError, match=r"pass da.ma.filled\(weights, 0\)"):
+        fastnn.reduce_mean(x, weights=weights)
+    assert fastnn.reduce_mean(x, weights=da.ma.filled(weights, 0)).compute() == 8
+
+
 def test_gathering_slices_keeps_chunks_small():
     frames = da.zeros((400, 4000, 4000), chunks=(1, -1, -1))
     largest = max(math.prod(block) for block in itertools.product(*fastnn.reduce_median(frames, 0).chunks))

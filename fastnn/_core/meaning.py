@@ -182,9 +182,13 @@ def _about_labels(name: str, value: Any) -> str:
     )
 
 
+def gap_of(name: str) -> str:
+    """What stands for a masked value in this operand, as code."""
+    return "False" if name.startswith("where") else "0" if name.startswith("weights") else "np.nan"
+
+
 def _about_mask(name: str, value: Any, masked: Any) -> str:
-    gap = "False" if name.startswith("where") else "0" if name.startswith("weights") else "np.nan"
-    steps = f"np.asanyarray({name})" if masked is not value else name
+    gap, steps = gap_of(name), f"np.asanyarray({name})" if masked is not value else name
     if gap == "np.nan" and masked.dtype.kind in "biu":
         steps += ".astype(float)"
     preparation = "" if steps == name else f", after {name} = {steps}"

@@ -2,7 +2,7 @@
 
 from fastnn._core.backend import Array
 from fastnn._core.dtypes import DType, Kind, element_of, floating, native
-from fastnn._core.meaning import is_masked, plain, refuse_own_arithmetic
+from fastnn._core.meaning import gap_of, is_masked, plain, refuse_own_arithmetic
 from fastnn._devices import BACKENDS, viewed
 
 
@@ -13,8 +13,8 @@ def check(name: str, chunk: Array, may_be_masked: bool) -> None:
     dtype = f"{name}.dtype" if hasattr(chunk, "todense") else "float"  # which Dask cannot always find out
     refuse_own_arithmetic("chunk", chunk, f"pass {name}.map_blocks(lambda chunk: {{}}, dtype={dtype})")
     if is_masked(chunk) and not may_be_masked:
-        floats = ".astype(float)" * (chunk.dtype.kind in "biu")
-        filled = "where, False" if name == "where" else f"{name}{floats}, np.nan"
+        floats = ".astype(float)" * (chunk.dtype.kind in "biu" and gap_of(name) == "np.nan")
+        filled = f"{name}{floats}, {gap_of(name)}"
         raise TypeError(f"{name} has masked chunks, but only a reduction's x may; pass da.ma.filled({filled})")
 
 

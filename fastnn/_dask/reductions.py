@@ -23,7 +23,6 @@ from fastnn._dask.graph import Graph, alone, as_array, on_one_device, run
 from fastnn._ops.call import Operation, Options
 from fastnn._ops.local import spans
 from fastnn._ops.over_axes import OverAxes, taking
-from fastnn._ops.quantile import Quantile
 from fastnn._ops.reduce import JoinStates, Reduce
 
 _FAN_IN, _LEAST_GATHERED_BYTES = 8, 8 << 20
@@ -101,8 +100,7 @@ def reduce(call: OverAxes, arrays: list[Array], *metas: Array) -> Any:
     declared = call.names[0], x.dtype, call.honours_masks, is_masked(x._meta)
     others = [_chunked_like(x, one) for one in arrays[1:]]
     operands = {name: one.dtype for name, one in zip(call.names[1:], others, strict=True)}
-    operation = Reduce if isinstance(call, Reduce) else Quantile
-    tree = Tree(operation, call.chunk_options, operands, call.axes, call.dtype, call.skipna, is_joined, *declared)
+    tree = Tree(call.alone, call.chunk_options, operands, call.axes, call.dtype, call.skipna, is_joined, *declared)
     name = f"reduce_{call.name}-{tokenize([array.name for array in (x, *others)], repr(tree), call.shape)}"
     starts = [[span.start for span in spans(sizes)] for sizes in x.chunks]
     result_axes = sorted(call.result_axes)

@@ -24,11 +24,11 @@ def prepare(driver: Driver, plan: QuantilePlan, *operands: Operand) -> Kernel:
 
 def _sort(driver: Driver, plan: QuantilePlan, operands: tuple[Operand, ...]) -> Kernel:
     padded, size = power_of_two(max(plan.shape[1], 4)), working_float(plan.types[0]).size
-    columns = min(_TILE_BYTES // (padded * size), power_of_two(max(plan.slices // _ENOUGH_BLOCKS, 8, _TURN // padded)))
-    pitch = padded + padded // 32 | 1
-    fields = {"slices": _slices(plan, operands), "columns": divisor(columns), "padded_rows": divisor(padded)}
-    build, blocks = _build("sort_slices.cu", plan, operands), ceil_div(plan.slices, columns)
-    launch = driver.bind(build, "sort_slices", blocks, fields | {"pitch": pitch}, columns * pitch * size)
+    columns = min(_TILE_BYTES // (padded * size), THREADS)
+    pitch = padded + (padded // 8 + 32 // columns if columns < 32 else 1)
+    build = _build("sort_slices.cu", plan, operands, ROWS=padded, COLUMNS=columns, PITCH=pitch)
+    shared_bytes = columns * pitch * size
+    launch = driver.bind(build, "sort_slices", ceil_div(plan.slices, columns), _slices(plan, operands), shared_bytes)
     return lambda *arrays: launch(arrays[0], arrays[-2], arrays[-1])
 
 
@@ -61,7 +61,8 @@ def _slices(plan: QuantilePlan, operands: tuple[Operand, ...]) -> Fields:
     return {**formats, **shape, **question, "counts_nan": not plan.skipna}
 
 
-def _build(file: str, plan: QuantilePlan, operands: tuple[Operand, ...]) -> Variant:
+def _build(file: str, plan: QuantilePlan, operands: tuple[Operand, ...], **macros: int) -> Variant:
     """Where a call has no mask, x stands for it."""
     storage = Storage(plan.types[0], not operands[0].is_packed, all(operand.is_narrow for operand in operands))
-    return variant(file, storage, VALUE=WORK_TYPES[working_float(plan.types[0])], MASKED=plan.has_mask)
+    macros |= {"MASKED": plan.has_mask, "WIDE": plan.shape[2] > 1}
+    return variant(file, storage, VALUE=WORK_TYPES[working_float(plan.types[0])], **macros)

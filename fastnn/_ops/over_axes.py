@@ -19,6 +19,7 @@ class OverAxes(Call):
     operand_types: tuple[Element, ...] = ()  # of the inputs after x
     source: Element
     name: str
+    alone: Operation  # with no further inputs
     chunk_options: Options  # of the same call on a part of x, without `keepdims`
 
     def __init__(
@@ -31,11 +32,6 @@ class OverAxes(Call):
         self.result_axes = [one for one in range(rank) if keepdims or one not in self.axes]
         self.shape = (*front, *(1 if one in self.axes else x.shape[one] for one in self.result_axes))
         self.skipna = skipna and self.source.kind >= Kind.FLOATING
-
-    @property
-    def alone(self) -> Operation:
-        """The operation with no further inputs."""
-        return type(self).__bases__[0] if self.broadcasts else type(self)
 
     def size_of(self, axes: Sequence[int]) -> int:
         return math.prod(self.input_shape[axis] for axis in axes)

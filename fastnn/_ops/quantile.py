@@ -45,7 +45,7 @@ class Quantile(OverAxes):
         self.source, self.q, self.method = element_of("x", x.dtype, REALS_AND_BOOL), np.atleast_1d(q), method
         self.dtype = dtypes.result_dtype(dtype, dtypes.floating(x.dtype), Kind.FLOATING, Kind.FLOATING)
         super().__init__(x, axis, keepdims, skipna, np.shape(q))
-        self.chunk_options = q, method, self.axes, False, self.dtype, skipna
+        self.alone, self.chunk_options = Quantile, (q, method, self.axes, False, self.dtype, skipna)
 
     def work_order(self, order: Order) -> Order:
         """The reduced axes come together, before the innermost kept ones. Small slabs are gathered into one."""

@@ -59,7 +59,7 @@ class Reduce(OverAxes):
             raise ValueError(f"axis={axis} of x with shape {shape} is empty, but {name} needs a value")
         self.fill = asked.of_nothing or 0
         self.second = Result(self.shape, asked.second_dtype(self.dtype), self.fill) if asked.second_dtype else None
-        self.chunk_options = name, self.axes, False, self.dtype, skipna, ddof
+        self.alone, self.chunk_options = Reduce, (name, self.axes, False, self.dtype, skipna, ddof)
         self.returns_states, self.within = returns_states, within or (shape, (0,) * len(shape))
         if returns_states:
             self.dtype, self.second = np.dtype(np.uint64), None

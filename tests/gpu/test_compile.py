@@ -56,6 +56,8 @@ def every_call(x, other):
     if x.dtype == other.dtype:
         yield from reduction_calls(x.dtype)
         yield from moving_calls(x.dtype)
+        for rows, axis in itertools.product((3, 25, 1000, 9000), (0, 1)):
+            yield fastnn.reduce_median, [np.empty((rows, 2), x.dtype).T.copy("FC"[axis]).view(DeviceArray), 1], {}
     yield fastnn.reduce_sum, [x], out
     yield fastnn.reduce_prod, [x], out
 
@@ -163,6 +165,8 @@ def budget(build):
         return 255 if not (is_narrow and is_usual) else 80 if needs_more else 64
     if not is_narrow or macros["STRIDED"] == "1" or macros.get("QUICK") == "Float64Lrn":
         return 255
+    if "slices" in build.file:
+        return 64
     if build.file == "moving.cu":
         return 255 if macros["RANK"] != "3" else {"4": 40, "8": 40, "16": 64, "32": 128}[macros["STATE_BYTES"]]
     if build.file == "small_pool.cu" and macros["GRADIENT"] == "0":

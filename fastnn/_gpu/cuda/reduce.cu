@@ -22,7 +22,7 @@ constexpr int IN_FLIGHT = clamped((ROOM - int(sizeof(Members))) / (LOAD_BYTES * 
 constexpr bool HAS_COSTLY_GAPS = GAPS && (IS_SHORT || (sizeof(Running) > 24 && (MASKED || LANES == 1)));
 constexpr bool HAS_COSTLY_TERMS =
     (MASKED && sizeof(VALUE) == 8) || (same<Formula, NormOf<float>> && sizeof(ELEMENT) == 2 && !is_half<ELEMENT>);
-constexpr bool TAKES_40 = IS_LIGHT && !WEIGHTED && sizeof(Members) <= 64 && !HAS_COSTLY_GAPS && !HAS_COSTLY_TERMS;
+constexpr bool TAKES_40 = IS_LIGHT && sizeof(Members) <= 64 && !HAS_COSTLY_GAPS && !HAS_COSTLY_TERMS;
 // Or else 80 registers, or any number.
 constexpr int RESIDENT_BLOCKS = LONG_GROUPS || is_complex<ELEMENT> || Formula::HAS_SHORT_CHAINS ? 1 : TAKES_40 ? 6 : 3;
 

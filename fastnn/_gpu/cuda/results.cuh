@@ -12,7 +12,7 @@ using Running = Either<Formula::HAS_SHORT_CHAINS, Formula::Total, Held<GAPS, For
 static_assert(FIELDS<State> <= WORDS && FIELDS<Running> <= WORDS, "the record's `words` is too small");
 
 // Whether a result can be made within 40 registers.
-constexpr bool IS_LIGHT = sizeof(Index) == 4 && (sizeof(VALUE) == 4 || sizeof(State) <= 16);
+constexpr bool IS_LIGHT = !Formula::HAS_WEIGHTS && sizeof(Index) == 4 && (sizeof(VALUE) == 4 || sizeof(State) <= 16);
 constexpr bool IS_GENERAL = same<RESULT, Any>;  // or else the kernel only stores dense results of that type
 
 struct Outputs {

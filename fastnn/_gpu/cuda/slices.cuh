@@ -1,5 +1,5 @@
 // What both kernels of the slices engine share. x is (slabs, rows, width), and a slice is one column of a slab.
-// Its values are ranked as the keys of a VALUE, and may be MASKED.
+// Its values are ranked as the keys of a VALUE, and may be MASKED. The width is 1 unless WIDE.
 #pragma once
 
 #include "lanes.cuh"
@@ -21,8 +21,8 @@ struct Slices {
     // It reads a slice and a row that exist, so that no branch comes between several loads.
     INLINE Key key(const void* x_data, const void* mask_data, Index slice, Index row) const {
         Index slab = lesser<Index>(slice, count - 1);
-        const Index column = width.peel(slab);
-        const Index at = (slab * Index(rows) + lesser<Index>(row, rows - 1)) * Index(width.value) + column;
+        const Index column = WIDE ? width.peel(slab) : 0, pitch = WIDE ? width.value : 1;
+        const Index at = (slab * Index(rows) + lesser<Index>(row, rows - 1)) * pitch + column;
         const bool is_masked = MASKED && !Array<Bool, true>{mask_data, mask}.get<int>(at);
         const Key key = key_of<VALUE>(Array<ELEMENT>{x_data, x}.get<VALUE>(at), counts_nan);
         return is_masked || row >= rows ? highest<Key>() : key;
