@@ -41,7 +41,7 @@ def share(plan: ReducePlan) -> tuple[Slots, int, int]:
     is_small = items * plan.outputs * size <= _SMALL_BYTES
     lanes = 1 if is_tiny(plan) else max(plan.gpu_load_bytes // size, 1)
     if plan.has_gaps:  # counts need registers too
-        lanes = min(lanes, 4 if size > 1 else 8)
+        lanes = min(lanes, 4 if size > 1 or plan.has_weights else 8)
     if _has_long_runs(plan) and not (is_small and size >= 4):  # no wide load would serve more
         lanes = math.gcd(lanes, plan.axes[-1].length)
     # Memory is half idle while a grid's last blocks run, so they are short: 32 kB, or 64 if joins are costly.
