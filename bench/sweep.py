@@ -203,7 +203,8 @@ def publish_slice_lengths() -> None:
         for dtype, count, axis in columns:
             x = values[: values.size // length * length].astype(dtype).reshape((-1, length) if axis else (length, -1))
             call = timed("reduce_quantile", x, q=tuple(np.arange(1, count + 1) / (count + 1)), axis=axis)
-            rows[-1].append(f"{nanoseconds_per_element(*call):.2g}" if count <= length else "")
+            # Longer than the time for which one slow worker can leave calls on a single thread.
+            rows[-1].append(f"{nanoseconds_per_element(*call, budget=0.3):.2g}" if count <= length else "")
     heads = [f"{count} q, {dtype} {'rows' if axis else 'columns'}" for dtype, count, axis in columns]
     publish("slice-lengths", table(["length", *heads], rows))
 
