@@ -37,7 +37,7 @@ def _search(driver: Driver, plan: QuantilePlan, operands: tuple[Operand, ...]) -
     columns = min(power_of_two(width), _MOST_TARGETS // power_of_two(2 * len(plan.q)))
     tiles, bins = ceil_div(plan.slices, columns), columns * 2 * len(plan.q) * _BINS
     passes, build = working_float(plan.types[0]).size, _build("search_slices.cu", plan, operands)
-    table_bytes = tiles * passes * bins * (4 if all(operand.is_narrow for operand in operands) else 8)
+    table_bytes = tiles * passes * bins * (4 if _storage(operands).is_narrow else 8)
     has_room = table_bytes <= scratch_limit(operands[0].size * plan.types[0].size)
     parts = max(min(_ENOUGH_BLOCKS // tiles, rows * columns // _LEAST_PART) * has_room, ceil_div(rows, NARROW_LIMIT))
     part_rows = ceil_div(rows, parts * _TURN) * _TURN
@@ -61,8 +61,12 @@ def _slices(plan: QuantilePlan, operands: tuple[Operand, ...]) -> Fields:
     return {**formats, **shape, **question, "counts_nan": not plan.skipna}
 
 
+def _storage(operands: tuple[Operand, ...]) -> Storage:
+    """Only x has a build for its type and its strides."""
+    return Storage(operands[0].type, not operands[0].is_packed, all(operand.is_narrow for operand in operands))
+
+
 def _build(file: str, plan: QuantilePlan, operands: tuple[Operand, ...], **macros: int) -> Variant:
     """Where a call has no mask, x stands for it."""
-    storage = Storage(plan.types[0], not operands[0].is_packed, all(operand.is_narrow for operand in operands))
     macros |= {"MASKED": plan.has_mask, "WIDE": plan.shape[2] > 1}
-    return variant(file, storage, VALUE=WORK_TYPES[working_float(plan.types[0])], **macros)
+    return variant(file, _storage(operands), VALUE=WORK_TYPES[working_float(plan.types[0])], **macros)

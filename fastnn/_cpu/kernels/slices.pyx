@@ -34,7 +34,7 @@ def quantile(plan, *operands):
     lanes = VECTOR_BYTES // plan.value_type.size
     filled = min(slabs if width == 1 else width, lanes)
     # A network's time for an element grows with the rows, and a search's falls.
-    is_short = rows <= min(max(160 * filled * len(plan.q), 64), LONGEST_SORTED)
+    is_short = rows <= min(160 * filled * len(plan.q), LONGEST_SORTED)
     return (SortJob if is_short else SearchJob)(plan, operands)
 
 
@@ -126,8 +126,7 @@ cdef Rows rows_of(
     Operand array, ElementType type, int64_t offset, int64_t pitch, const Values* shape, Scratch* spare
 ) noexcept nogil:
     """Where they lie if that is possible for all, and else in scratch."""
-    cdef int64_t beyond = VECTOR_BYTES
-    cdef Rows found = array.rows(offset, shape.length, pitch, shape.rows, type, beyond)
+    cdef Rows found = array.rows(offset, shape.length, pitch, shape.rows, type, VECTOR_BYTES)
     if found.count == shape.rows:
         return found
     cdef uint8_t[:, :, ::1] buffer = take_table(spare, shape.rows, shape.length, size_of(type))
