@@ -352,3 +352,23 @@ def reduce_count(
     array([1, 2])
     """
     return _reduce(x, where, ("count", axis, keepdims, None, True), out)
+
+
+def reduce_logsumexp(
+    x: Array,
+    axis: Integers | None = None,
+    *,
+    keepdims: bool = False,
+    dtype: DTypeLike | None = None,
+    skipna: bool = False,
+    where: Array | None = None,
+    out: Array | None = None,
+) -> Array:
+    """``log(sum(exp(x)))`` of real values, without overflow; -inf for none. The arguments are those of `reduce_sum`.
+
+    Examples
+    --------
+    >>> fastnn.reduce_logsumexp([[1000, 1000], [0, -np.inf]], axis=1)
+    array([1000.69314718,    0.        ])
+    """
+    return _reduce(x, where, ("logsumexp", axis, keepdims, dtype, skipna), out)

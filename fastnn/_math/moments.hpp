@@ -80,11 +80,11 @@ struct Deviations {
     static INLINE Deviations from(PowerSums powers, Doubles count) {
         const Compensated<double> sum = powers.first, squares = powers.second;
         const Doubles divisor = or_one(count);
-        const Doubles centre = cast<double>(cast<float>(sum.result() / divisor));
+        const Doubles centre = cast<double>(cast<float>(quotient(sum.result(), divisor)));
         const auto less_centres = [&](Doubles value, Doubles factor) INLINED {
             return value - centre * upper_half(factor) - centre * (factor - upper_half(factor));
         };
-        const Doubles excess = less_centres(sum.sum, count) + sum.error, rest = excess / divisor;
+        const Doubles excess = less_centres(sum.sum, count) + sum.error, rest = quotient(excess, divisor);
         const Doubles about_centre = less_centres(squares.sum, sum.sum) + squares.error - centre * (excess + sum.error);
         return {count, centre, rest, Compensated<double>::of(bound<true>(Doubles{}, about_centre - excess * rest))};
     }
@@ -101,7 +101,7 @@ struct Deviations {
         return {count, mean * ratio, rest * ratio, {squares.sum * ratio * ratio, squares.error * ratio * ratio}};
     }
     INLINE Doubles variance(double ddof) const {
-        return count > ddof ? squares.result() / (count - ddof) : not_a_number<double>();
+        return count > ddof ? quotient(squares.result(), count - ddof) : not_a_number<double>();
     }
 };
 
@@ -143,13 +143,6 @@ template <class A> struct InUnits {
         }
         return {own.scaled.join(other.scaled), own.unit};
     }
-};
-
-// A variance is `scaled * unit**2`, which may be out of range where its root is not.
-struct Variance {
-    Doubles scaled, unit;
-    INLINE Doubles itself() const { return scaled * unit * unit; }
-    INLINE Doubles root() const { return square_root(scaled) * unit; }
 };
 
 template <class A> INLINE Variance variance_of(const InUnits<A>& state, double ddof) {

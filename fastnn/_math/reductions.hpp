@@ -5,7 +5,7 @@
 //   State    what the result is made from, and what Dask's chunks hand on; every S of one kind has the same fields
 #pragma once
 
-#include "extremes.hpp"
+#include "exponential.hpp"
 #include "products.hpp"
 #include "weights.hpp"
 
@@ -87,8 +87,8 @@ template <class S>
 struct NormOf : Partwise<S, BySize<S, SumOfSquares<double>, WideSquares<Sum<double>>>,
                          BySize<S, Exact, WideSquares<Exact>>, WideSquares<Exact>> {
     static INLINE Doubles result(ForParts<S, WideSquares<Exact>> state, ResultOptions) {
-        if constexpr (is_complex<S>) return state.real.join(state.imag).root();
-        else return state.root();
+        if constexpr (is_complex<S>) return state.real.join(state.imag).result().root();
+        else return state.result().root();
     }
 };
 
@@ -234,6 +234,15 @@ template <class S> struct WeightedMomentsOf : WeightedVarianceOf<S> {
     }
 };
 
+template <class S> using LogSumExp = Exponentials<Compensated<S>>;
+
+template <class S> struct LogSumExpOf : Accumulators<Exponentials<Sum<S>>, LogSumExp<S>> {
+    static constexpr bool HAS_SHORT_CHAINS = true;
+    static INLINE Vec<S> result(LogSumExp<S> state, ResultOptions) {
+        return state.top + log_one_plus<S>(state.others.result());
+    }
+};
+
 template <class S, class T> struct Count : JoinsAs<Sum<T>, Count<S, T>> {
     using Input = S;
     template <class Values> static INLINE Count of(Values) { return {{{splat<T>(1)}}}; }
@@ -260,6 +269,7 @@ template <class S> struct CountOf : Accumulators<Count<S, Int<S>>, Count<Widest<
     X(AllOf, int, i64, u64, float, double, Complex<double>) \
     X(AnyOf, int, i64, u64, float, double, Complex<double>) \
     X(CountOf, float, double, Complex<double>)              \
+    X(LogSumExpOf, float, double)                           \
     X(VarianceOf, float, double, Complex<double>)           \
     X(StdOf, float, double, Complex<double>)                \
     X(MomentsOf, float, double, Complex<double>)            \

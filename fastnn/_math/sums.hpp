@@ -70,6 +70,13 @@ template <class A> struct WideSum {
 };
 template <class A> constexpr bool ignores_zeros<WideSum<A>> = true;
 
+// A variance or a sum of squares is `scaled * unit**2`, which may be out of range where its root is not.
+struct Variance {
+    Doubles scaled, unit;
+    INLINE Doubles itself() const { return scaled * unit * unit; }
+    INLINE Doubles root() const { return square_root(scaled) * unit; }
+};
+
 // Only float64 has squares that float64 cannot hold. Tiny and huge values are scaled and summed apart (Blue's method).
 template <class A> struct WideSquares {
     using Lane = double;
@@ -97,13 +104,13 @@ template <class A> struct WideSquares {
     }
 
     // Only the largest class that has any values, and the one below it, can matter.
-    INLINE Doubles root() const {
+    INLINE Variance result() const {
         const Doubles low = tiny.result(), middle = ordinary.result(), high = huge.result();
-        if (!any((low != 0) | (high != 0))) return square_root(middle);
+        if (!any((low != 0) | (high != 0))) return {middle, splat(1.0)};
         const Doubles larger = high != 0 ? high : middle != 0 ? middle : low;
         const Doubles smaller = high != 0 ? middle : middle != 0 ? low : Doubles{};
         const Doubles scale = high != 0 ? splat(UP) : middle != 0 ? splat(1.0) : splat(DOWN);
-        return square_root(larger + smaller * DOWN * DOWN) * scale;
+        return {larger + smaller * DOWN * DOWN, scale};
     }
 };
 template <class A> constexpr bool ignores_zeros<WideSquares<A>> = true;

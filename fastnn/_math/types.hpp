@@ -60,6 +60,7 @@ using Complex128 = Complex<double>;
 
 template <class T> constexpr bool is_half = same<T, Half> || same<T, BFloat>;
 template <class T> constexpr bool is_floating = is_half<T> || same<T, float> || same<T, double>;
+template <class T> constexpr int MANTISSA_BITS = sizeof(T) == 4 ? 23 : 52;
 template <class T> constexpr bool is_complex = same<T, Complex64> || same<T, Complex128>;
 
 // Numbered as in _core/dtypes.py. Only scratch holds EXTENDED.

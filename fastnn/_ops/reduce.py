@@ -60,6 +60,7 @@ class Reduce(OverAxes):
         self.fill = asked.of_nothing or 0
         self.second = Result(self.shape, asked.second_dtype(self.dtype), self.fill) if asked.second_dtype else None
         self.alone, self.chunk_options = Reduce, (name, self.axes, False, self.dtype, skipna, ddof)
+        self.widest = element_of("the result", self.dtype) if asked.is_as_wide_as_result else Element.BOOL
         self.returns_states, self.within = returns_states, within or (shape, (0,) * len(shape))
         if returns_states:
             self.dtype, self.second = np.dtype(np.uint64), None
@@ -107,7 +108,7 @@ class Reduce(OverAxes):
             kernel="reduce",
             types=(source, *self.operand_types, *results),
             formula=self.reduction.formula,
-            value_type=_value_type(source, self.reduction.keeps_integers),
+            value_type=self.value_type(source),
             words=self.words,
             finds_place=self.reduction.finds_place,
             gpu_load_bytes=self.reduction.gpu_load_bytes,
@@ -121,6 +122,13 @@ class Reduce(OverAxes):
             has_weights="weights" in self.names,
             returns_states=self.returns_states,
         )
+
+    def value_type(self, source: Element) -> Element:
+        if source.kind == Kind.COMPLEX:
+            return Element.COMPLEX128
+        if source.kind == Kind.FLOATING or not self.reduction.keeps_integers:
+            return dtypes.working_float(source, self.widest)
+        return dtypes.working_integer(source)
 
     def _in_parts(self, result: Element, axes: list[tuple[int, int]]) -> tuple[Element, Element, list[tuple[int, int]]]:
         """With no gaps, the parts of complex numbers can be one more axis of real ones: kept, or for a norm reduced."""
@@ -147,19 +155,11 @@ class JoinStates(Reduce):
 
     def plan(self, order: Order) -> ReducePlan:
         plan = super().plan(order)
-        value_type = _value_type(self.source, self.reduction.keeps_integers)
+        value_type = self.value_type(self.source)
         types = (Element.UINT64, *(element_of("the result", one.dtype) for one in self.results()))
         return replace(
             plan, types=types, value_type=value_type, axes=(ReduceAxis(self.input_shape[2], 0),), joins_states=True
         )
-
-
-def _value_type(source: Element, keeps_integers: bool) -> Element:
-    if source.kind == Kind.COMPLEX:
-        return Element.COMPLEX128
-    if source.kind == Kind.FLOATING or not keeps_integers:
-        return dtypes.working_float(source)
-    return dtypes.working_integer(source)
 
 
 def _merged(axes: list[tuple[int, int]], finds_place: bool) -> tuple[ReduceAxis, ...]:

@@ -22,6 +22,7 @@ class Reduction(NamedTuple):
     for_bools: str | None = None
     takes_scalar_axis: bool = True  # 0 or -1, on an array of no axes
     finds_place: bool = False
+    is_as_wide_as_result: bool = False  # so floats are not enough for a float64 result
     gpu_load_bytes: int = 16  # of elements that a thread has the registers to keep a chain for each
 
     def result_dtype(self, source: DType, asked: DType | None, highest: Kind = Kind.COMPLEX) -> DType:
@@ -49,6 +50,7 @@ def _int64(_: DType) -> DType:
 _EXTREME = Reduction("", 2, dtypes.native, None, REALS_AND_BOOL, keeps_integers=True)
 _PLACE = _EXTREME._replace(dtype=_int64, finds_place=True, gpu_load_bytes=8)
 _VARIANCE = Reduction("VarianceOf", 6, _real, math.nan, takes_scalar_axis=False, gpu_load_bytes=8)
+_LOG_SUM = Reduction("LogSumExpOf", 3, dtypes.floating, -math.inf, REALS_AND_BOOL)
 
 REDUCTIONS = {
     "sum": Reduction("SumOf", 2, _widened, 0, for_integers="wrapping_sum", for_bools="any"),
@@ -65,6 +67,7 @@ REDUCTIONS = {
     "argmin": _PLACE._replace(formula="ArgMinOf"),
     "argmax": _PLACE._replace(formula="ArgMaxOf"),
     "count": Reduction("CountOf", 1, _int64, 0),
+    "logsumexp": _LOG_SUM._replace(takes_scalar_axis=False, is_as_wide_as_result=True, gpu_load_bytes=4),
     "var": _VARIANCE,
     "std": _VARIANCE._replace(formula="StdOf"),
     "moments": _VARIANCE._replace(formula="MomentsOf", words=11, dtype=dtypes.floating, second_dtype=_real),

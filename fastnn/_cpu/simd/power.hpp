@@ -1,7 +1,7 @@
 // norm ** -beta on vectors, for a norm and a result well inside the normal range.
 #pragma once
 
-#include "simd.hpp"
+#include "exponential.hpp"
 
 namespace fastnn {
 
@@ -39,39 +39,14 @@ template <int QUARTERS> INLINE Vec<double> inverse_quarter_power(Vec<double> nor
 // With norm = m * 2**k, this is m ** -beta * 2 ** (-beta * k). The product beta * k is formed exactly: rounding it
 // would cost a large norm its last digits.
 template <class T> struct AnyPower {
-    static constexpr double LN2 = 0.693147180559945309417;
-    static constexpr int EXPONENT_BIAS = std::numeric_limits<T>::max_exponent - 1;
-    // Adding this rounds a small number to an integer, and leaves that integer in the low bits.
-    static constexpr T ROUNDER = T(1.5) * (u64(1) << MANTISSA_BITS<T>);
     T whole, head, tail;  // -beta, and its two parts
     // For |beta| <= 2, m ** -beta is this cubic over its mirror image, to 2e-7 (Pade's approximant).
     T cubic[4] = {(3 - whole) * (2 - whole) * (1 - whole), 3 * (3 - whole) * (2 - whole) * (3 + whole),
                   3 * (3 + whole) * (2 + whole) * (3 - whole), (3 + whole) * (2 + whole) * (1 + whole)};
 
-    // From term FIRST on. Float64's long ones go by Estrin's scheme, since the length of a chain would set their time.
-    template <int TERMS, int FIRST = 0, class Coefficient> static INLINE Vec<T> polynomial(Vec<T> x, Coefficient c) {
-        if constexpr (TERMS == 1) {
-            return splat<T>(c(FIRST));
-        } else {
-            constexpr int LOW = same<T, float> ? 1 : TERMS > 8 ? 8 : TERMS > 4 ? 4 : TERMS > 3 ? 2 : 1;
-            Vec<T> power = x;
-            for (int n = 1; n < LOW; n *= 2) power *= power;
-            return mul_add(polynomial<TERMS - LOW, FIRST + LOW>(x, c), power, polynomial<LOW, FIRST>(x, c));
-        }
-    }
-
-    // Taylor's series, or in float32 the interpolant at Chebyshev's nodes, which needs a term less.
-    static constexpr double exp2_term(int n) {
-        constexpr double fitted[] = {1.00000008, 0.693147188, 0.240221075, 0.0555035711, 0.00967603192, 0.00133908634};
-        if (same<T, float>) return fitted[n];
-        double term = 1;
-        for (int i = 1; i <= n; i++) term *= LN2 / i;
-        return term;
-    }
-
     // 2 ** (rounded - ROUNDER + rest), where rest is at most a half.
     static INLINE Vec<T> exp2(Vec<T> rounded, Vec<T> rest) {
-        const Vec<T> power = polynomial<same<T, float> ? 6 : 13>(rest, [](int n) INLINED { return exp2_term(n); });
+        const Vec<T> power = mul_add(rest, exp2_slope<T>(rest), splat<T>(1));
         return (Vec<T>)((Bits<T>)power + ((Bits<T>)rounded << MANTISSA_BITS<T>));
     }
 
@@ -81,19 +56,19 @@ template <class T> struct AnyPower {
         const auto m = (Vec<T>)((shifted & ((UInt<T>(1) << MANTISSA_BITS<T>)-1)) + low);
         if constexpr (same<T, float>) {
             const Vec<T> k = cast<T>((Mask<T>)shifted >> MANTISSA_BITS<T>);
-            const Vec<T> rounded = mul_add(k, splat(whole), splat(ROUNDER));
-            const Vec<T> rest = mul_add(k, splat(tail), mul_add(k, splat(head), ROUNDER - rounded));
-            const Vec<T> above = polynomial<4>(m, [&](int n) INLINED { return cubic[n]; });
-            const Vec<T> below = polynomial<4>(m, [&](int n) INLINED { return cubic[3 - n]; });
+            const Vec<T> rounded = mul_add(k, splat(whole), splat(ROUNDER<T>));
+            const Vec<T> rest = mul_add(k, splat(tail), mul_add(k, splat(head), ROUNDER<T> - rounded));
+            const Vec<T> above = polynomial<T, 4>(m, [&](int n) INLINED { return cubic[n]; });
+            const Vec<T> below = polynomial<T, 4>(m, [&](int n) INLINED { return cubic[3 - n]; });
             return above / below * exp2(rounded, rest);
         } else {  // beta may be large, so m goes into the exponent too, by log(m) = 2 atanh(s)
             const Bits<T> biased = (shifted + (Bits<T>)splat<T>(1)) >> MANTISSA_BITS<T>;
-            const Vec<T> k = (Vec<T>)(biased | (Bits<T>)splat(ROUNDER)) - (ROUNDER + EXPONENT_BIAS);
+            const Vec<T> k = (Vec<T>)(biased | (Bits<T>)splat(ROUNDER<T>)) - (ROUNDER<T> + EXPONENT_BIAS<T>);
             const Vec<T> s = (m - 1) / (m + 1);
-            const Vec<T> series = polynomial<10>(s * s, [](int n) INLINED { return 2 / LN2 / (2 * n + 1); });
+            const Vec<T> series = polynomial<T, 10>(s * s, [](int n) INLINED { return 2 / LN2 / (2 * n + 1); });
             const Vec<T> small = mul_add(s * whole, series, k * tail);
-            const Vec<T> rounded = mul_add(s * whole, series, k * whole) + ROUNDER;
-            return exp2(rounded, mul_add(k, splat(head), ROUNDER - rounded) + small);
+            const Vec<T> rounded = mul_add(s * whole, series, k * whole) + ROUNDER<T>;
+            return exp2(rounded, mul_add(k, splat(head), ROUNDER<T> - rounded) + small);
         }
     }
 };

@@ -71,6 +71,24 @@ template <int BYTES, class V> INLINE V swap_neighbours(V v) {
     }
 }
 
+// Turns N chains into one whose lane i joins all the lanes of chain i.
+template <int N, class Chain> INLINE Chain join_lanes(Chain* runs) {
+    using T = typename Chain::Lane;
+    if constexpr (N == 1) {
+        return runs[0];
+    } else {
+        const Mask<T> upper = (lane_numbers<Int<T>>() & N / 2) != 0;
+#pragma GCC unroll 4
+        for (int i = 0; i < N / 2; i++) {
+            const Chain a = runs[i], b = runs[i + N / 2], crossed = blend(upper, a, b);
+            const auto swapped = [&](int f)
+                                     INLINED { return swap_neighbours<N / 2 * sizeof(T)>(field_of(crossed, f)); };
+            runs[i] = join_terms(blend(upper, b, a), from_fields<Chain>(swapped));
+        }
+        return join_lanes<N / 2>(runs);
+    }
+}
+
 // A chain's worth of each of a batch of runs. Only the `head` of its first vector counts, and whole vectors follow
 // that.
 struct Segment {
@@ -173,23 +191,6 @@ struct Folds {
             int64_t i = 0;
             for (; WAYS > 1 && i + WAYS * L <= s.length; i += WAYS * L) fold_band<WAYS>(totals, s, slab, i, L);
             for (; i < s.length; i += L) fold_band<1>(totals, s, slab, i, std::min<int64_t>(s.length - i, L));
-        }
-    }
-
-    // Turns N chains into one whose lane i joins all the lanes of chain i.
-    template <int N> static INLINE Chain join_lanes(Chain* runs) {
-        if constexpr (N == 1) {
-            return runs[0];
-        } else {
-            const Mask<T> upper = (lane_numbers<Int<T>>() & N / 2) != 0;
-#pragma GCC unroll 4
-            for (int i = 0; i < N / 2; i++) {
-                const Chain a = runs[i], b = runs[i + N / 2], crossed = blend(upper, a, b);
-                const auto swapped = [&](int f)
-                                         INLINED { return swap_neighbours<N / 2 * sizeof(T)>(field_of(crossed, f)); };
-                runs[i] = join_terms(blend(upper, b, a), from_fields<Chain>(swapped));
-            }
-            return join_lanes<N / 2>(runs);
         }
     }
 

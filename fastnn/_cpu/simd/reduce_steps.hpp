@@ -17,6 +17,9 @@ template <class A> INLINE A join_terms(const A& a, const A& b) {
     if constexpr (same<A, Sum<float>> || same<A, Sum<double>>) return {add_elsewhere(a.sum, b.sum)};
     else return a.join(b);
 }
+INLINE Powers join_terms(const Powers& a, const Powers& b) {
+    return {add_elsewhere(a.sum, b.sum), a.squares + b.squares, a.upper + b.upper};
+}
 template <class A> INLINE Counted<A> join_terms(const Counted<A>& a, const Counted<A>& b) {
     return {join_terms(a.values, b.values), a.count + b.count};
 }

@@ -195,6 +195,7 @@ inline Reducer find_quick(const Request& r) {
     if (name == "MeanOf") return quick_sum<MeanOf>(r);
     if (name == "NormOf") return quick_float<NormOf>(r);
     if (name == "ProductOf") return quick_float<ProductOf>(r);
+    if (name == "LogSumExpOf") return quick_float<LogSumExpOf>(r);
     if (name == "WrappingSumOf") return quick_wrapping_sum(r);
     if (name == "MinOf") return quick_extreme<MinOf>(r);
     if (name == "MaxOf") return quick_extreme<MaxOf>(r);

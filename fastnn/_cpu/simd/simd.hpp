@@ -384,8 +384,6 @@ template <class T> INLINE int store_where(T* to, Vec<T> v, Mask<T> mask) {
 template <class V> INLINE V magnitude(V v) { return (V)((Bits<LaneOf<V>>)v << 1 >> 1); }
 template <class V> INLINE auto is_finite(V v) { return v - v == 0; }
 
-template <class T> constexpr int MANTISSA_BITS = std::numeric_limits<T>::digits - 1;
-
 // The CPU's own flags tell whether finite values have taken a step out of its range, since the last look. NaN and inf
 // raise neither FE_OVERFLOW nor FE_UNDERFLOW.
 inline bool has_left_range(int flags) {

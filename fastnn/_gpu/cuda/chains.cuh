@@ -52,6 +52,13 @@ INLINE auto plus(Leader<S, LARGEST> chain, V value, Index place, bool is_kept) {
     const bool wins = is_kept & (is_ahead | (GAPS && chain.place < 0));
     return decltype(chain){wins ? term : chain.value, wins ? place : chain.place};
 }
+// Chains are short enough for the GPU's own exponential.
+template <class V> INLINE auto plus(Exponentials<Sum<float>> chain, V value, Index, bool is_kept) {
+    const float term = is_kept ? convert<float>(value) : -infinity<float>(), others = chain.others.sum;
+    const float ratio = exp2f(term == chain.top ? 0 : fabs(term - chain.top) * float(-1 / LN2));
+    return decltype(chain){extreme<true>(term, chain.top),
+                           {term > chain.top ? fma(others, ratio, ratio) : others + ratio}};
+}
 
 template <class A, class V> INLINE A with_value(A chain, V value, Index place, bool is_kept, double weight = 1) {
     const auto term = convert<Chain::Input>(value);

@@ -66,3 +66,8 @@ template <int MOST> struct Axes {
     }
     INLINE Index offset(Index number) const { return offsets<1>(number, 0)[0]; }
 };
+
+template <int KEPT, int REDUCED> struct Layout {
+    Axes<KEPT> kept;
+    Axes<REDUCED> reduced;
+};

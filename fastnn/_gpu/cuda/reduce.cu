@@ -16,15 +16,17 @@ constexpr int MOST_WORDS = 22;  // or else shared memory has room for the member
 template <class E> constexpr int BYTES_OF = greater<int>(sizeof(Load<E>), 4);
 constexpr int LOAD_BYTES = BYTES_OF<ELEMENT> + MASKED * BYTES_OF<Bool> + WEIGHTED * BYTES_OF<WEIGHT>, ROOM = 96;
 constexpr bool IS_CROWDED = MOST_LANES * (sizeof(Member) + 4 * (sizeof(ELEMENT) + MASKED)) > ROOM;
-constexpr int GROUP = LONG_GROUPS ? 16 : IS_CROWDED ? 3 : 4;
+constexpr bool IS_LOG_SUM = same<Formula, LogSumExpOf<VALUE>>;  // whose joins are costly, and whose chains drift
+constexpr int GROUP = IS_LOG_SUM ? 8 : LONG_GROUPS ? 16 : IS_CROWDED ? 3 : 4;
 constexpr int IN_FLIGHT = clamped((ROOM - int(sizeof(Members))) / (LOAD_BYTES * GROUP), 1, 16 / GROUP) * GROUP;
 
-constexpr bool HAS_COSTLY_GAPS = GAPS && (IS_SHORT || (sizeof(Running) > 24 && (MASKED || LANES == 1)));
-constexpr bool HAS_COSTLY_TERMS =
-    (MASKED && sizeof(VALUE) == 8) || (same<Formula, NormOf<float>> && sizeof(ELEMENT) == 2 && !is_half<ELEMENT>);
+constexpr bool HAS_COSTLY_GAPS = GAPS && (IS_SHORT || IS_LOG_SUM || (sizeof(Running) > 24 && (MASKED || LANES == 1)));
+constexpr bool HAS_COSTLY_TERMS = (IS_LOG_SUM && IS_SHORT) || (MASKED && sizeof(VALUE) == 8) ||
+                                  (same<Formula, NormOf<float>> && sizeof(ELEMENT) == 2 && !is_half<ELEMENT>);
 constexpr bool TAKES_40 = IS_LIGHT && sizeof(Members) <= 64 && !HAS_COSTLY_GAPS && !HAS_COSTLY_TERMS;
 // Or else 80 registers, or any number.
-constexpr int RESIDENT_BLOCKS = LONG_GROUPS || is_complex<ELEMENT> || Formula::HAS_SHORT_CHAINS ? 1 : TAKES_40 ? 6 : 3;
+constexpr bool IS_HEAVY = is_complex<ELEMENT> || (Formula::HAS_SHORT_CHAINS && sizeof(Plain::Lane) == 8);
+constexpr int RESIDENT_BLOCKS = LONG_GROUPS || IS_HEAVY ? 1 : TAKES_40 ? 6 : 3;
 
 // Each member of a block has a slot. Slots lie as their first items do in a dense array, so that neighbours read
 // neighbours: in the shape (batches, rows, columns, run). Batch and column number the task, and the others the member.
@@ -40,11 +42,6 @@ struct Slots {
         const int column = columns.peel(task), in_run = run.peel(member);
         return ((task * int(rows.value) + member) * int(columns.value) + column) * int(run.value) + in_run;
     }
-};
-
-template <int KEPT, int REDUCED> struct Layout {
-    Axes<KEPT> kept;
-    Axes<REDUCED> reduced;
 };
 
 struct Parameters {
@@ -70,7 +67,8 @@ template <class A, class WithItem> INLINE A with_group(const A& member, WithItem
         unrolled(GROUP, [&](int k) { chain = with_item(k && k % 4 == 0 ? settled(chain) : chain, k); });
         return chain;
     };
-    if constexpr (same<Plain::Lane, double>) return settled(member.join(widened<A>(extended(Chain::identity()))));
+    if constexpr (same<Plain::Lane, double> || IS_LOG_SUM)
+        return settled(member.join(widened<A>(extended(Chain::identity()))));
     else return extended(member);
 }
 
