@@ -46,7 +46,7 @@ cdef tuple checked_operands(operation, tuple values):
     for name, value in zip(names[1:], values[1:]):
         operands.append(checked(name, value, True, False))
         if type(first) not in backends and type(value) not in backends:
-            refuse_mismatch(names[0], first, name, value)
+            refuse_mismatch(names[0], first, name, value, operation.broadcasts or operation.arranges)
     return tuple(operands)
 
 

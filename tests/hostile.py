@@ -138,7 +138,7 @@ def is_deliberate(error):
     """Whether a `raise` in the package made it. Any slip in the code can end in a TypeError or a ValueError too."""
     frame = traceback.extract_tb(error.__traceback__)[-1]
     if frame.filename.endswith(".pyx"):  # whose source is not installed
-        return frame.name.endswith((".check_out", ".checked_pair")) and str(error).startswith("out ")
+        return frame.name.endswith((".check_out", ".checked_tuple")) and str(error).startswith("out ")
     if f"{os.sep}onnxruntime{os.sep}" in frame.filename:  # whose checks a session inherits
         return True
     return frame.filename.startswith(fastnn.__path__[0]) and frame.line.startswith("raise ")

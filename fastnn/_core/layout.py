@@ -49,6 +49,11 @@ def compact(array: Any) -> Any:
     return array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
 
 
+def padded(shape: Shape, rank: int) -> Shape:
+    """Its last axes, after as many of length 1 as broadcasting to this rank would add."""
+    return ((1,) * rank + shape)[len(shape) :]
+
+
 def inverse(order: Order) -> Order:
     return tuple(map(order.index, range(len(order))))
 

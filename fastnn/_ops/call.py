@@ -33,6 +33,7 @@ class Call(ABC):
     fill: float = 0  # every result, if the first input is empty
     second: Result | None = None  # of a call that gives a pair; it is 1-D, or has the shape of the first
     broadcasts = False  # the other inputs, to the shape of the first
+    arranges = False  # so its kernel gets the arrays as they are given, and transposes and broadcasts them itself
     honours_masks: ClassVar[bool] = False  # of the first input
     elementwise = False  # so the result can overwrite the first input
     check_values: Callable[[Array], None] | None = None  # of the last input, if its dtype does not settle the matter

@@ -15,5 +15,8 @@ class Cache:
         out: Array | None,
         are_parsed: bool = False,
     ) -> Array: ...
+    def compute(
+        self, backend: Backend, operation: Operation, inputs: tuple[Array, ...], options: tuple[Any, ...], out: Any
+    ) -> Array: ...
 
 CACHE: Cache

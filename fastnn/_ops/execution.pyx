@@ -11,6 +11,7 @@ from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcmp, memcpy
 
 from functools import partial
+from itertools import combinations
 
 import numpy as np
 
@@ -49,24 +50,26 @@ cdef class Prepared:
     cdef tuple order, result_order
     cdef list results
     cdef dict launches  # on a device, by the layouts of each `out` that has been checked and written
-    cdef bint is_transposed, is_scalar, is_pair, broadcasts
+    cdef bint is_transposed, is_scalar, is_tuple, broadcasts
 
     def __init__(self, backend, operation, options, inputs):
         layouts = [Layout(*backend.describe(array)) for array in inputs]
         self.device = one_device([layout.device for layout in layouts])
         self.backend, self.call = backend, operation(*layouts, *options)
         self.order, self.results = self.call.work_order(layouts[0].order()), self.call.results()
-        self.result_order, self.is_pair = self.call.result_order(self.order), len(self.results) == 2
+        self.result_order, self.is_tuple = self.call.result_order(self.order), len(self.results) > 1
         self.is_transposed = any(list(order) != sorted(order) for order in (self.order, self.result_order))
-        self.is_scalar = not self.call.shape
+        self.is_transposed &= not self.call.arranges
+        self.is_scalar = not all([result.shape for result in self.results])
         self.broadcasts = self.call.broadcasts and any([layout.shape != layouts[0].shape for layout in layouts])
         self.check_values = self.call.check_values
         self.launches = None if None in [layout.device for layout in layouts] else {}
+        rank = len(self.result_order)
         allocators = [
-            backend.allocator(shape, dtype, self.result_order if len(shape) != 1 else (0,))
+            backend.allocator(shape, dtype, self.result_order if len(shape) == rank else tuple(range(len(shape))))
             for shape, dtype, _ in self.results
         ]
-        self.new_result = partial(call_both, *allocators) if self.is_pair else allocators[0]
+        self.new_result = partial(call_each, allocators) if self.is_tuple else allocators[0]
         self.kernel = partial(fill, self.results) if 0 in layouts[0].shape else None
 
     cdef run(self, tuple inputs, out):
@@ -74,15 +77,15 @@ cdef class Prepared:
             self.check_values(inputs[len(inputs) - 1])
         if self.launches and self.backend.is_ready(self.device) and (result := self.repeat(inputs, out)) is not None:
             return result
-        if out is not None and self.is_pair:
-            out = self.checked_pair(out)
+        if out is not None and self.is_tuple:
+            out = self.checked_tuple(out)
         elif out is not None:
             self.check_out(out, self.results[0])
         if self.device is not None:
             return self.backend.on_device(self.device, self.compute, inputs, out, self.new_result)
         result = self.compute(inputs, out)
         if self.is_scalar and out is None:
-            return (result[0][()], result[1][()]) if self.is_pair else result[()]
+            return tuple([one if one.ndim else one[()] for one in result]) if self.is_tuple else result[()]
         return result
 
     cdef repeat(self, tuple inputs, out):
@@ -91,13 +94,13 @@ cdef class Prepared:
             return None
         if out is None:
             out = self.new_result()
-        elif not self.can_write(inputs, out) or (self.is_pair and self.backend.may_overlap(*out)):
+        elif not self.can_write(inputs, out) or (self.is_tuple and any(self.may_overlap(out))):
             return None
-        launch(*(inputs + (out if self.is_pair else (out,))))
+        launch(*(inputs + (out if self.is_tuple else (out,))))
         return out
 
     cdef tuple layouts_of(self, out):
-        cdef tuple arrays = () if out is None else out if self.is_pair and type(out) is tuple and out else (out,)
+        cdef tuple arrays = () if out is None else out if self.is_tuple and type(out) is tuple and out else (out,)
         return tuple([self.backend.describe(one) if type(one) is self.backend.array_type else None for one in arrays])
 
     cpdef compute(self, tuple inputs, out):
@@ -106,7 +109,7 @@ cdef class Prepared:
             out = self.new_result()
         elif not self.can_write(inputs, out):
             result = self.compute(inputs, None)
-            for to, values in zip(out, result) if self.is_pair else [(out, result)]:
+            for to, values in zip(out, result) if self.is_tuple else [(out, result)]:
                 self.backend.copy(to, values)
             return out
         if self.kernel is None:  # only now, since planning for a result that cannot exist could take all memory
@@ -117,8 +120,8 @@ cdef class Prepared:
         target = out
         if self.is_transposed:
             inputs = transposed(inputs, self.order)
-            target = transposed(out, self.result_order) if self.is_pair else out.transpose(self.result_order)
-        if self.is_pair:
+            target = transposed(out, self.result_order) if self.is_tuple else out.transpose(self.result_order)
+        if self.is_tuple:
             self.kernel(*inputs, *target)
         elif len(inputs) == 1:
             self.kernel(inputs[0], target)
@@ -127,14 +130,14 @@ cdef class Prepared:
         else:
             self.kernel(*(inputs + (target,)))
         if not (layouts is None or None in layouts or layouts in self.launches or len(self.launches) >= MOST_LAUNCHES):
-            arrays = inputs + (target if self.is_pair else (target,))
+            arrays = inputs + (target if self.is_tuple else (target,))
             self.launches[layouts] = self.backend.by_address(self.kernel, arrays)
         return out
 
     cdef bint can_write(self, tuple inputs, out) except -1:
         """Whether a kernel can write to `out` without changing what it has yet to read."""
         if type(out) is tuple:
-            return self.can_write(inputs, out[0]) and self.can_write(inputs, out[1])
+            return all([self.can_write(inputs, one) for one in out])
         first, backend = inputs[0], self.backend
         if backend.may_overlap(first, out) and not (
             self.call.elementwise
@@ -147,19 +150,21 @@ cdef class Prepared:
                 return False
         return True
 
-    cdef tuple checked_pair(self, out):
+    cdef tuple checked_tuple(self, out):
         if not isinstance(out, (tuple, list)):
             raise TypeError(f"out is a {type(out).__name__}, but must be a pair of arrays, like the result")
-        if len(out) != 2:
+        if len(out) != len(self.results):
             raise ValueError(f"out has length {len(out)}, but must be a pair of arrays, like the result")
         for array, result in zip(out, self.results):
             self.check_out(array, result)
         backend = self.backend
-        if backend.may_overlap(*out) and share_memory(
-            *[(backend.address(array), Layout(*backend.describe(array))) for array in out]
-        ):
-            raise ValueError("out holds two arrays that overlap, but each result must have memory of its own")
+        for pair in self.may_overlap(out):
+            if share_memory(*[(backend.address(array), Layout(*backend.describe(array))) for array in pair]):
+                raise ValueError("out holds two arrays that overlap, but each result must have memory of its own")
         return tuple(out)
+
+    cdef list may_overlap(self, arrays):
+        return [pair for pair in combinations(arrays, 2) if self.backend.may_overlap(*pair)]
 
     cdef check_out(self, out, result):
         if not isinstance(out, self.backend.array_type):
@@ -186,8 +191,8 @@ def fill(results, *arrays):
         array[...] = result.fill
 
 
-def call_both(first, second):
-    return first(), second()
+def call_each(list functions):
+    return tuple([function() for function in functions])
 
 
 cdef tuple transposed(tuple arrays, tuple order):
@@ -212,11 +217,18 @@ cdef class Cache:
         self.calls.clear()
 
     cpdef run(self, backend, operation, tuple inputs, tuple arguments, out, bint are_parsed=False):
+        return (<Prepared>self.find(backend, operation, inputs, arguments, are_parsed)).run(inputs, out)
+
+    def compute(self, backend, operation, tuple inputs, tuple options, out):
+        """For a kernel that is made of other calls. It is on its device and stream already, and checks no `out`."""
+        return (<Prepared>self.find(backend, operation, inputs, options, True)).compute(inputs, out)
+
+    cdef find(self, backend, operation, tuple inputs, tuple arguments, bint are_parsed):
         """Plain arguments that were seen before are not even parsed."""
         cdef Key key
         cdef bint has_key = make_key(&key, backend, operation, inputs, arguments, are_parsed)
         if not has_key and not are_parsed:
-            return self.run(backend, operation, inputs, operation.parse(*arguments), out, True)
+            return self.find(backend, operation, inputs, operation.parse(*arguments), True)
         cdef Prepared prepared = self.calls.get(key.hash >> 34) if has_key else None
         if prepared is None or not is_same(prepared.key, &key):
             prepared = Prepared(backend, operation, arguments if are_parsed else operation.parse(*arguments), inputs)
@@ -225,7 +237,7 @@ cdef class Cache:
                 self.calls[key.hash >> 34] = prepared
             if len(self.calls) > self.capacity:
                 del self.calls[next(iter(self.calls))]
-        return prepared.run(inputs, out)
+        return prepared
 
 
 CACHE = Cache()

@@ -11,8 +11,6 @@ from fastnn._core.dtypes import REALS_AND_BOOL, Element, Kind, element_of
 from fastnn._core.layout import Order
 from fastnn._ops.call import Call, Operation, Options
 
-_KINDS = {"where": (Kind.BOOL,), "weights": REALS_AND_BOOL}
-
 
 class OverAxes(Call):
     honours_masks = True
@@ -50,13 +48,16 @@ def taking(operation: Any, *operands: str) -> Any:
 
         def __init__(self, x: Array, *rest: Any) -> None:
             super().__init__(x, *rest[len(operands) :])
-            self.operand_types = tuple(_checked(name, one, x.shape) for name, one in zip(operands, rest, strict=False))
+            self.operand_types = tuple(
+                broadcasting(name, one, x.shape) for name, one in zip(operands, rest, strict=False)
+            )
 
     return WithOperands if operands else operation
 
 
-def _checked(name: str, operand: Array, shape: Shape) -> Element:
-    element = element_of(name, operand.dtype, _KINDS[name])
+def broadcasting(name: str, operand: Array, shape: Shape) -> Element:
+    """Checks an operand that broadcasts to x."""
+    element = element_of(name, operand.dtype, (Kind.BOOL,) if name == "where" else REALS_AND_BOOL)
     pairs = zip(reversed(operand.shape), reversed(shape), strict=False)
     if len(operand.shape) > len(shape) or any(own not in (1, length) for own, length in pairs):
         raise ValueError(f"{name} has shape {operand.shape}, but must broadcast to that of x: {shape}")
