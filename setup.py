@@ -40,7 +40,7 @@ SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"] * CHE
 FLAGS += [*SANITIZERS, "-O1", "-g1", "-fno-wrapv"] * CHECKED
 # These checks double the build's time. AddressSanitizer still sees an access through a null or stray pointer.
 FLAGS += ["-fno-sanitize=null,object-size,pointer-overflow,vptr", "-fno-sanitize-address-use-after-scope"] * CHECKED
-# Has GCC interleave the long chains of neighbouring vectors, which LRN's powers gain from.
+# Has GCC interleave the long chains of neighbouring vectors, which powers and exponentials gain from.
 INTERLEAVING = ["-fschedule-insns", "-fsched-pressure", "-fno-sched-interblock"]
 # Lets GCC keep a memoryview's fields in registers, which small tiles gain from.
 LIGHT_VIEWS = ["--param=sra-max-scalarization-size-Ospeed=256"]
@@ -96,7 +96,7 @@ class BuildKernels(build_ext):
             self.add_openmp()
         if not CHECKED and self.probe("int main() {}\n", ["-Werror", *INTERLEAVING], []):
             for extension in self.extensions:
-                extension.extra_compile_args += INTERLEAVING * (".window_" in extension.name)
+                extension.extra_compile_args += INTERLEAVING * bool(re.search(r"\.(window|normalise)_", extension.name))
         if self.probe("int main() {}\n", ["-Werror", *LIGHT_VIEWS], []):
             for extension in self.extensions:
                 extension.extra_compile_args += LIGHT_VIEWS * bool(re.search(r"\.(map|reduce|window)_", extension.name))

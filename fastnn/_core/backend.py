@@ -8,7 +8,7 @@ from typing import Any
 from fastnn._core.arguments import Shape
 from fastnn._core.dtypes import DType
 from fastnn._core.layout import Order, inverse
-from fastnn._core.plans import BlockPlan, Plan
+from fastnn._core.plans import BlockPlan, NormalisePlan, Plan
 
 Array = Any
 Kernel = Callable[..., None]  # takes the inputs, and then the results
@@ -31,6 +31,8 @@ class Backend(ABC):
     name: str
     array_type: type[Any]
     tile_bytes: int  # of an array that one kernel hands to the next
+    held: int  # the elements of a slice that one task can hold
+    holds_slabs = False  # a slice of several lines
     is_guest = False  # or it serves views of another library's CUDA arrays
 
     @abstractmethod
@@ -44,6 +46,10 @@ class Backend(ABC):
     @abstractmethod
     def fuse(self, plan: BlockPlan) -> Kernel | None:
         """The same, if it can do this epilogue in one pass."""
+
+    @abstractmethod
+    def table_parts(self, plan: NormalisePlan) -> int:
+        """In how many parts it adds up each sum of the plan's table."""
 
     @abstractmethod
     def empty(self, shape: Shape, dtype: DType) -> Array: ...

@@ -250,3 +250,45 @@ class QuantilePlan(Plan):
         """Each writes so many of the quantiles."""
         parts = (slice(first, first + size) for first in range(0, len(self.q), size))
         return [replace(self, q=self.q[part], places=self.places[part]) for part in parts]
+
+
+class Phase(IntEnum):
+    """Numbered as in _math/normalise.hpp."""
+
+    WHOLE, SUMS, GIVEN = range(3)
+
+
+class Slices(IntEnum):
+    """What a slice is, of (slabs, lines, length). Numbered as in _cpu/simd/normalise_rows.hpp."""
+
+    LINES, COLUMNS, SLABS = range(3)
+
+
+class NormaliseOptions(NamedTuple):
+    slice_size: float
+    share: float
+    root_eps: float
+    flat_gain: float
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class NormalisePlan(Plan):
+    """Its arrays are (slabs, lines, length). A last one may be a table of sums: (2, slabs, parts, lines or length)."""
+
+    engine = "normalise"
+    formula: str  # in _math/normalise.hpp
+    phase: Phase
+    work: Element
+    rounding: Element  # the type that other inputs than x are converted to
+    options: NormaliseOptions
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # by the arrays' names; 1 where one is constant
+    slices: Slices = Slices.LINES
+    sums_down: bool = False  # so the table has sums of columns, and not of lines
+
+    @property
+    def has_table(self) -> bool:
+        return len(self.types) > len(self.shapes)
+
+    @property
+    def results(self) -> int:
+        return self.has_table + ("out" in self.shapes)

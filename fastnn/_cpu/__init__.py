@@ -14,7 +14,7 @@ from fastnn._core.arguments import Shape
 from fastnn._core.backend import Array, Backend
 from fastnn._core.dtypes import DType
 from fastnn._core.layout import Order
-from fastnn._core.plans import BlockPlan, Plan, StagedPlan
+from fastnn._core.plans import BlockPlan, NormalisePlan, Plan, StagedPlan
 from fastnn._cpu import block
 from fastnn._cpu.maps import may_share_file
 from fastnn._cpu.runtime import threads
@@ -36,13 +36,13 @@ def runnable_instruction_sets() -> list[str]:
 class CpuBackend(Backend):
     array_type = np.ndarray
     name = "NumPy"
-    tile_bytes = 5 << 18
+    tile_bytes, held, holds_slabs = 5 << 18, 1 << 18, True
     describe = staticmethod(attrgetter("shape", "strides", "dtype", "flags.aligned"))  # type: ignore[assignment]
     empty = staticmethod(np.empty)  # type: ignore[assignment]
 
     def __init__(self, instruction_set: str | None = None) -> None:
         self.instruction_set = instruction_set or runnable_instruction_sets()[-1]
-        names = "convert", "map", "reduce", "window", "pool", "slices"
+        names = "convert", "map", "reduce", "window", "pool", "slices", "normalise"
         self.modules = {name: import_module(f"fastnn._cpu.kernels.{name}_{self.instruction_set}") for name in names}
 
     def prepare(self, plan: Plan) -> Callable[..., None]:
@@ -52,6 +52,9 @@ class CpuBackend(Backend):
 
     def fuse(self, plan: BlockPlan) -> Callable[..., None] | None:
         return block.prepare(self, plan)
+
+    def table_parts(self, plan: NormalisePlan) -> int:
+        return int(self.modules["normalise"].tiling(plan)[-1])
 
     def job_for(self, plan: Plan) -> tuple[Any, tuple[Any, ...]]:
         """A job, and the operands through which it sees its arrays.

@@ -13,7 +13,7 @@ from fastnn._core.backend import Array, Backend, Compute, Kernel
 from fastnn._core.dtypes import DType
 from fastnn._core.layout import byte_bounds
 from fastnn._core.plans import BlockPlan, LrnPlan, Plan, StagedPlan
-from fastnn._gpu import block, stages, window
+from fastnn._gpu import block, normalise, stages, window
 from fastnn._gpu.arguments import MOST_STRIDES, Operand, merged
 from fastnn._gpu.driver import Driver
 from fastnn._gpu.variants import PACK_BYTES
@@ -45,6 +45,8 @@ class Launches:
 class GpuBackend(Backend):
     name = "CuPy"
     tile_bytes = 64 << 20  # which takes the GPU longer than its launch takes the host
+    held = normalise.HELD
+    table_parts = staticmethod(normalise.table_parts)
 
     def __init__(self, driver: Driver) -> None:
         self.driver, self.array_type = driver, driver.array_type
