@@ -1,10 +1,11 @@
-"""Fast, accurate local response normalisation, bias, fractional pooling, reductions, quantiles and moving windows."""
+"""Fast, accurate normalisation, softmax, bias, fractional pooling, reductions, quantiles and moving windows."""
 
 from fastnn import _cpu  # noqa: F401  (first, since it says what to do if nothing is built)
 from fastnn._bias import bias_add, bias_add_grad
 from fastnn._epilogue import epilogue, epilogue_grad
 from fastnn._lrn import lrn, lrn_grad
 from fastnn._moving import moving_max, moving_mean, moving_min, moving_std, moving_sum, moving_var
+from fastnn._normalise import layer_norm, layer_norm_grad, rms_norm, rms_norm_grad
 from fastnn._pool import (
     fractional_avg_pool,
     fractional_avg_pool_grad,
@@ -19,6 +20,7 @@ from fastnn._reduce import (
     reduce_argmin,
     reduce_count,
     reduce_euclidean_norm,
+    reduce_logsumexp,
     reduce_max,
     reduce_mean,
     reduce_min,
@@ -31,6 +33,7 @@ from fastnn._reduce import (
 )
 from fastnn._regions import Regions, fractional_regions, regular_regions
 from fastnn._runtime import get_num_threads, set_num_threads, show_config
+from fastnn._softmax import log_softmax, log_softmax_grad, softmax, softmax_grad
 from fastnn._version import VERSION as _VERSION
 
 __version__ = _VERSION
@@ -46,6 +49,10 @@ __all__ = [
     "fractional_max_pool_grad",
     "fractional_regions",
     "get_num_threads",
+    "layer_norm",
+    "layer_norm_grad",
+    "log_softmax",
+    "log_softmax_grad",
     "lrn",
     "lrn_grad",
     "moving_max",
@@ -60,6 +67,7 @@ __all__ = [
     "reduce_argmin",
     "reduce_count",
     "reduce_euclidean_norm",
+    "reduce_logsumexp",
     "reduce_max",
     "reduce_mean",
     "reduce_median",
@@ -72,6 +80,10 @@ __all__ = [
     "reduce_sum",
     "reduce_var",
     "regular_regions",
+    "rms_norm",
+    "rms_norm_grad",
     "set_num_threads",
     "show_config",
+    "softmax",
+    "softmax_grad",
 ]

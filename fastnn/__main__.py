@@ -33,6 +33,11 @@ def main() -> int:
     calls |= {name: ([x], {"axis": 1}) for name in fastnn.__all__ if name.startswith("reduce_")}
     calls["reduce_quantile"] = [x], {"q": [0.1, 0.5, 0.9], "axis": (0, 2, 3)}
     calls["reduce_std"] = [x], {"axis": (2, 3), "weights": np.cos(np.linspace(-1.5, 1.5, 40))[:, None]}
+    scale, bias, shares = grad[0, :, :1, :1], grad[1, :, :1, :1], fastnn.softmax(x, axis=1)
+    for name, inputs in {"layer_norm": [x, scale, bias], "rms_norm": [x, scale]}.items():
+        calls |= {name: (inputs, {"axis": (0, 2, 3)}), f"{name}_grad": ([grad, *inputs], {"axis": 1})}
+    for name, y in {"softmax": shares, "log_softmax": np.log(shares)}.items():
+        calls |= {name: ([x], {"axis": -1}), f"{name}_grad": ([grad, y], {"axis": 1})}
     calls |= {name: ([x], {"size": 9, "axis": 1}) for name in fastnn.__all__ if name.startswith("moving_")}
 
     print(f"\n{f'float32 {x.shape}':26}{'fastnn':>11}{'NumPy':>11}")

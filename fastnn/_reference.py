@@ -265,6 +265,67 @@ def _place(largest: bool, rows: Values, counts: Any) -> Any:
     return np.where(wins.any(1), wins.argmax(1), -1)
 
 
+def _top_and_log(x: Values, axis: Ints, where: Any) -> tuple[Values, Values, Values]:
+    """x under the mask; its largest value; and the logarithm of the sum of exponentials, less that."""
+    x = np.where(where, x if x.dtype.kind == "f" else x.astype(np.float64), -np.inf)
+    top = x.max(axis, keepdims=True, initial=-np.inf)
+    lower = np.where(x == top, 0, np.exp(x - top)).sum(axis, keepdims=True)
+    return x, top, np.log1p(lower + np.maximum((x == top).sum(axis, x.dtype, keepdims=True) - 1, 0))
+
+
+def log_softmax(x: Values, *, axis: Ints, where: Any = True) -> Any:
+    x, top, log = _top_and_log(x, axis, where)
+    return np.where(top == np.inf, np.nan, np.where(top == -np.inf, top, x - top - log))
+
+
+def softmax(x: Values, *, axis: Ints, where: Any = True) -> Any:
+    return np.exp(log_softmax(x, axis=axis, where=where))
+
+
+def softmax_grad(grad: Values, y: Values, *, axis: Ints) -> Any:
+    return y * (grad - (grad * y).sum(axis, keepdims=True))
+
+
+def log_softmax_grad(grad: Values, y: Values, *, axis: Ints) -> Any:
+    return grad - np.exp(y) * grad.sum(axis, keepdims=True)
+
+
+def _standardised(x: Values, axis: Ints, eps: float, is_centred: bool, skipna: bool = False) -> tuple[Any, Any]:
+    """z, and the factor that gave it."""
+    mean = partial(reduce_mean, axis=axis, keepdims=True, where=(x == x) if skipna else True)
+    for _ in range(2 * is_centred):  # twice, since the mean is rounded
+        x = x - mean(x)
+    divisor = np.sqrt(mean(x * x) + eps)
+    gain = 1 / np.where(divisor == 0, np.inf, divisor)
+    return x * gain, gain
+
+
+def layer_norm(
+    x: Values, scale: Any = None, bias: Any = None, *, axis: Ints, eps: float = 1e-5, skipna: bool = False
+) -> Any:
+    return _standardised(x, axis, eps, True, skipna)[0] * (1 if scale is None else scale) + (
+        0 if bias is None else bias
+    )
+
+
+def rms_norm(x: Values, scale: Any = None, *, axis: Ints, eps: float = 1e-5) -> Any:
+    return _standardised(x, axis, eps, False)[0] * (1 if scale is None else scale)
+
+
+def _norm_grad(is_centred: bool, grad: Values, x: Values, *affine: Any, axis: Ints, eps: float = 1e-5) -> Any:
+    def summed(terms: Values, like: Values) -> Any:
+        lengths = (1,) * (x.ndim - like.ndim) + like.shape
+        return terms.sum(tuple(one for one, n in enumerate(lengths) if n == 1)).reshape(like.shape)
+
+    (z, gain), (scale, bias, *_) = _standardised(x, axis, eps, is_centred), (*affine, None, None)
+    h, mean = grad if scale is None else grad * scale, partial(reduce_mean, axis=axis, keepdims=True)
+    sums = [None if one is None else summed(terms, one) for terms, one in [(grad * z, scale), (grad, bias)]]
+    return gain * (h - z * mean(h * z) - (mean(h) if is_centred else 0)), *sums[: 1 + is_centred]
+
+
+layer_norm_grad, rms_norm_grad = partial(_norm_grad, True), partial(_norm_grad, False)
+
+
 def reduce_quantile(x: Values, q: Any, axis: Ints | None = None, *, method: str = "linear", **more: Any) -> Any:
     results = [_reduction(_quantile)(x, axis, q=one, method=method, **more) for one in np.append(q, 0)]
     return np.stack(results)[:-1] if np.ndim(q) else results[0]  # the last gives no quantiles their shape
@@ -284,6 +345,7 @@ reduce_euclidean_norm = _reduction(lambda rows, counts: np.sqrt(np.sum(np.abs(ro
 reduce_min, reduce_max = _reduction(partial(_extreme, False)), _reduction(partial(_extreme, True))
 reduce_minmax = _reduction(lambda *tables: (_extreme(False, *tables), _extreme(True, *tables)))
 reduce_argmin, reduce_argmax = _reduction(partial(_place, False)), _reduction(partial(_place, True))
+reduce_logsumexp = _reduction(lambda rows, counts: np.add(*_top_and_log(rows, 1, counts)[1:]))
 reduce_count = _reduction(lambda rows, counts: np.sum((rows == rows) & counts, 1, np.int64))
 
 

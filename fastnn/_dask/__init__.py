@@ -11,10 +11,11 @@ from fastnn._core import masks
 from fastnn._core.backend import Array
 from fastnn._core.layout import compact
 from fastnn._core.meaning import is_masked
-from fastnn._dask import chunks, local, reductions
+from fastnn._dask import chunks, local, reductions, slices
 from fastnn._ops.bias import BiasAddGrad
 from fastnn._ops.call import Operation, Options, Result
 from fastnn._ops.local import LocalCall
+from fastnn._ops.normalise import Normalise
 from fastnn._ops.over_axes import OverAxes
 
 
@@ -37,9 +38,11 @@ def build(operation: Operation, inputs: tuple[Array, ...], options: Options, out
     metas = [_meta_for(one, arrays[0]._meta) for one in call.results()]
     if 0 in arrays[0].shape + call.shape:
         filled = tuple(map(_filled, call.results(), metas))
-        return filled if call.second else filled[0]
+        return filled if len(filled) > 1 else filled[0]
     if isinstance(call, OverAxes):
         return reductions.reduce(call, arrays, *metas)
+    if isinstance(call, Normalise):
+        return slices.normalise(call, arrays, build)
     assert isinstance(call, LocalCall)
     if call.second and not call.is_gradient:
         return tuple(local.by_tiles(call, options, arrays, metas))

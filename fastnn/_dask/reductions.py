@@ -76,10 +76,16 @@ def _results(front: Shape, shape: Shape, root: Partial) -> Any:
     return tuple(results) if len(results) == 2 else results[0]
 
 
-def _chunked_like(x: Array, other: Array) -> Array:
+def chunked_like(x: Array, other: Array) -> Array:
     """It keeps its length of 1 along any axis on which it is broadcast."""
     other = other[(None,) * (x.ndim - other.ndim)]
     return other.rechunk(tuple((1,) if n == 1 else sizes for n, sizes in zip(other.shape, x.chunks, strict=True)))
+
+
+def chunk_beside(array: Array, block: tuple[int, ...]) -> Any:
+    """Of an array that is chunked like x, after any first axis of its own."""
+    numbers = (0,) * (array.ndim - len(block)) + block
+    return TaskRef((array.name, *(number if n > 1 else 0 for number, n in zip(numbers, array.shape, strict=True))))
 
 
 def _with_whole_slices(x: Array, axes: tuple[int, ...]) -> Array:
@@ -96,11 +102,13 @@ def reduce(call: OverAxes, arrays: list[Array], *metas: Array) -> Any:
     x = arrays[0] if isinstance(call, Reduce) else _with_whole_slices(arrays[0], call.axes)
     finds_place = isinstance(call, Reduce) and call.reduction.finds_place
     filled = [[number for number, size in enumerate(sizes) if size] for sizes in x.chunks]
-    is_joined = any(len(filled[axis]) > 1 for axis in call.axes)
+    returns_states = isinstance(call, Reduce) and call.returns_states
+    is_joined = returns_states or any(len(filled[axis]) > 1 for axis in call.axes)
     declared = call.names[0], x.dtype, call.honours_masks, is_masked(x._meta)
-    others = [_chunked_like(x, one) for one in arrays[1:]]
+    others = [chunked_like(x, one) for one in arrays[1:]]
     operands = {name: one.dtype for name, one in zip(call.names[1:], others, strict=True)}
-    tree = Tree(call.alone, call.chunk_options, operands, call.axes, call.dtype, call.skipna, is_joined, *declared)
+    dtype = call.chunk_options[3] if returns_states else call.dtype
+    tree = Tree(call.alone, call.chunk_options, operands, call.axes, dtype, call.skipna, is_joined, *declared)
     name = f"reduce_{call.name}-{tokenize([array.name for array in (x, *others)], repr(tree), call.shape)}"
     starts = [[span.start for span in spans(sizes)] for sizes in x.chunks]
     result_axes = sorted(call.result_axes)
@@ -114,10 +122,7 @@ def reduce(call: OverAxes, arrays: list[Array], *metas: Array) -> Any:
     def leaf(block: tuple[int, ...]) -> Any:
         # Chunks of one shape share their prepared call, unless it depends on where they lie.
         within = (x.shape, tuple(map(operator.getitem, starts, block))) if finds_place else None
-        inputs = [TaskRef((x.name, *block))]
-        for other in others:
-            own_block = (number if length > 1 else 0 for number, length in zip(block, other.shape, strict=True))
-            inputs.append(TaskRef((other.name, *own_block)))
+        inputs = [TaskRef((x.name, *block)), *(chunk_beside(other, block) for other in others)]
         return add((f"leaf-{name}", *block), tree.leaf, within, *inputs)
 
     for index in itertools.product(*(range(len(sizes)) for sizes in chunks)):
@@ -125,7 +130,7 @@ def reduce(call: OverAxes, arrays: list[Array], *metas: Array) -> Any:
         blocks = [numbers if axis in call.axes else [numbers[along[axis]]] for axis, numbers in enumerate(filled)]
         level = list(map(leaf, itertools.product(*blocks)))
         while (count := len(level)) > 1:
-            is_root = count <= _FAN_IN
+            is_root = count <= _FAN_IN and not returns_states
             level = [
                 add((f"join-{name}", *index, count, i), tree.branch, is_root, *level[i : i + _FAN_IN])
                 for i in range(0, count, _FAN_IN)
