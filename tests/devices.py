@@ -104,6 +104,8 @@ class OnDevice:
 
         def call(*arguments, **keywords):
             results = function(*map(put, arguments), **{key: put(value) for key, value in keywords.items()})
-            return tuple(map(self.device.get, results)) if isinstance(results, tuple) else self.device.get(results)
+            if not isinstance(results, tuple):
+                return self.device.get(results)
+            return tuple(None if one is None else self.device.get(one) for one in results)
 
         return call

@@ -15,7 +15,7 @@ PAIRS = ["reduce_minmax", "reduce_moments"]  # test_statistics.py has the rules 
 
 
 def dtypes_of(reduction):
-    return ar.FLOATS + ar.INTEGERS + ar.BOOL + ar.COMPLEX * (not re.search("min|max|median", reduction))
+    return ar.FLOATS + ar.INTEGERS + ar.BOOL + ar.COMPLEX * (not re.search("min|max|median|logsumexp", reduction))
 
 
 def suited_to(name):
@@ -66,6 +66,14 @@ OPERATIONS["reduce_std"] = lambda x: ([x], {"axis": 2, "weights": np.arange(x.sh
 OPERATIONS["reduce_quantile"] = lambda x: ([x], {"q": 0.3, "axis": 2, "method": "midpoint"})
 OPERATIONS |= {name: lambda x: ([x], {"size": 5, "axis": 1}) for name in ("moving_sum", "moving_min")}
 OPERATIONS |= {name: lambda x: ([x], {"size": 3, "axis": (1, -1)}) for name in ("moving_mean", "moving_max")}
+OPERATIONS |= {
+    "layer_norm": lambda x: ([x, *(random(x.shape[-1], x.dtype, seed) for seed in (1, 2))], {"axis": (1, -1)}),
+    "rms_norm": lambda x: ([x], {"axis": -1, "eps": 1}),
+    "softmax": lambda x: ([x], {"axis": 2}),
+    "log_softmax": lambda x: ([x], {"axis": 1, "where": np.arange(x.shape[-1]) != 1}),
+    "softmax_grad": lambda x: ([random(x.shape, x.dtype, 1), x], {"axis": -1}),
+    "log_softmax_grad": lambda x: ([random(x.shape, x.dtype, 1), x], {"axis": 2}),
+}
 OPERATIONS["moving_var"] = lambda x: ([x], {"size": 4, "axis": 2})
 OPERATIONS["moving_std"] = lambda x: ([x], {"size": 19, "axis": -1, "skipna": True})
 

@@ -6,6 +6,7 @@ from fractions import Fraction
 import numpy as np
 from arrays import exact
 from hostile import assert_close, integers, values
+from hypothesis import assume
 
 from fastnn import Regions
 from fastnn import _reference as reference
@@ -96,6 +97,7 @@ def reduction(name):
             "argmin",
             "argmax",
             "count",
+            "logsumexp",
             "median",
             "quantile",
         )
@@ -109,6 +111,30 @@ def reduction(name):
         readers = {"ddof": lambda ddof: real("ddof", ddof), "q": lambda q: np.array(q, "f8"), "method": str}
         options |= {key: readers[key](value) for key, value in more.items()}
         assert_close(result, getattr(reference, name)(x, axis=axis, **options))
+
+    return verify
+
+
+def normalisation(name):
+    def verify(result, axis, dtype=None, where=None, **given):
+        results = as_tuple(result)
+        dtype, options = converted(results[0], dtype), {"axis": integers(axis)}
+        options |= {} if where is None else {"where": values(where)}
+        options |= {key: read(given.pop(key)) for key, read in [("eps", float), ("skipna", bool)] if key in given}
+        arrays = [
+            None
+            if given[key] is None
+            else exact(values(given[key]) if key in "xy" else values(given[key]).astype(dtype))
+            for key in ("grad", "x", "y", "scale", "bias")
+            if key in given
+        ]
+        if name.endswith("norm_grad") and arrays[2] is not None:  # the limit that docs/accuracy.md states
+            terms = abs(arrays[0] * arrays[2]).sum(options["axis"])
+            assume(not (terms > np.finfo("f8" if dtype == "f8" else "f4").max).any())
+        for ours, right in zip(results, as_tuple(getattr(reference, name)(*arrays, **options)), strict=True):
+            assert (ours is None) == (right is None)
+            if right is not None:  # terms may cancel
+                assert_close(ours, right, np.full_like(right, np.abs(right[np.isfinite(right)]).max(initial=1)))
 
     return verify
 

@@ -60,6 +60,9 @@ def test_nothing_touches_the_pages_round_an_array(cpu, data, shape, dtype, at_en
         *((name, [x], {"axis": axis}) for name in REDUCTIONS if name in OPERATIONS),
         ("reduce_quantile", [x], {"q": (0, 0.3, 1), "axis": axis, "where": random(shape, bool)}),
         ("reduce_var", [x], {"axis": axis, "weights": random(shape, "f8")}),
+        ("layer_norm", [x, x, random(shape[-1], dtype)], {"axis": axis}),
+        ("softmax", [x], {"axis": axis, "where": random(shape, bool)}),
+        ("softmax_grad", [x, x], {"axis": axis}),
         *((name, [x], {"axis": axis[:3], "size": size}) for name in OPERATIONS if name.startswith("moving")),
     ]
     for name, arrays, options in calls:

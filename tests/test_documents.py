@@ -159,6 +159,10 @@ def test_the_median_of_a_stack_has_no_cosmic_rays():
     assert median < 30 < 2000 < mean
 
 
+def test_the_transformer_block_is_the_same_with_fastnn():
+    assert 0 < float(run_example("transformer_block.py").split()[-1]) < 1e-4
+
+
 def test_the_netcdf_example():
     pytest.importorskip("netCDF4")
     assert "Both equal numpy.ma's" in run_example("netcdf_gaps.py")

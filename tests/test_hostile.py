@@ -35,6 +35,11 @@ def good_call(name, seed):
     if name.startswith("moving"):
         good = {"size": 3, "axis": 1, "origin": 0, "min_count": 1, "dtype": None, "skipna": False}
         return {"x": x} | good | ({"ddof": 0} if name in ("moving_var", "moving_std") else {}), oracles.moving(name)
+    if name.endswith(("_norm", "softmax", "norm_grad", "softmax_grad")):
+        good = {"x": x, "y": x, "grad": sample(seed + 1), "scale": [1, 2, 3], "bias": None, "axis": 1, "eps": 0.5}
+        good |= {"dtype": None, "skipna": False, "where": None}
+        taken = good.keys() & inspect.signature(getattr(fastnn, name)).parameters
+        return {key: good[key] for key in sorted(taken)}, oracles.normalisation(name)
     return {
         "lrn": lambda: ({"x": x} | LRN, oracles.lrn),
         "lrn_grad": lambda: ({"x": x, "grad": sample(seed + 1)} | LRN, oracles.lrn),
@@ -66,6 +71,13 @@ def test_operations(name, data, seed):
 def test_the_epilogues_gradient(data, seed):
     good = {"x": sample(seed, dtypes=ar.FLOATS), "grad": sample(seed + 1, POOLED), "out": None}
     check(data, fastnn.epilogue_grad, good | EPILOGUE | {"lrn": None}, oracles.epilogue)
+
+
+@pytest.mark.parametrize("name", ["layer_norm_grad", "rms_norm_grad"])
+@given(st.data(), seeds)
+def test_the_gradients_of_norms(name, data, seed):
+    good, verify = good_call(name, seed)
+    check(data, getattr(fastnn, name), good | {"out": None}, verify)
 
 
 @given(st.data())

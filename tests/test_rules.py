@@ -93,8 +93,9 @@ def test_an_empty_batch(device, name):
     assert empty.shape == tuple(0 if axis == 0 and length == 5 else length for axis, length in enumerate(full.shape))
 
 
-@every_operation
+@pytest.mark.parametrize("name", [name for name in OPERATIONS if name not in ("log_softmax", "reduce_logsumexp")])
 def test_subnormals_are_kept(device, name):
+    """test_normalise.py has the inputs that give those two a subnormal result."""
     x = np.ones(SHAPE, "f4") if name == "reduce_prod" else random(SHAPE) * np.float32(1e-40)
     x[:, :, 0] *= np.float32(1e-40 if name == "reduce_prod" else 1)
     arguments, keywords = OPERATIONS[name](x)

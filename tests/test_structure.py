@@ -26,8 +26,8 @@ needs_sources = pytest.mark.skipif(not (PACKAGE / "_cpu/simd").exists(), reason=
 LAYERS = [
     ["compat", "__main__"],
     [""],
-    ["_epilogue"],
-    ["_lrn", "_bias", "_moving", "_pool", "_quantile", "_reduce", "_runtime"],
+    ["_epilogue", "_softmax"],
+    ["_lrn", "_bias", "_moving", "_normalise", "_pool", "_quantile", "_reduce", "_runtime"],
     ["_dispatch"],
     ["_dask", "_masked"],
     ["_devices"],

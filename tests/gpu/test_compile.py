@@ -56,6 +56,7 @@ def every_call(x, other):
     if x.dtype == other.dtype:
         yield from reduction_calls(x.dtype)
         yield from moving_calls(x.dtype)
+        yield from normalise_calls(x.dtype)
         for rows, axis in itertools.product((3, 25, 1000, 9000), (0, 1)):
             yield fastnn.reduce_median, [np.empty((rows, 2), x.dtype).T.copy("FC"[axis]).view(DeviceArray), 1], {}
     yield fastnn.reduce_sum, [x], out
@@ -85,6 +86,19 @@ def moving_calls(dtype):
     ]
     for name, skipna, (shape, axis, size) in itertools.product(MOVING, (False, True), cases):
         yield getattr(fastnn, name), [np.empty(shape, dtype).view(DeviceArray), size], {"axis": axis, "skipna": skipna}
+
+
+def normalise_calls(dtype):
+    """Rows that are held, short ones, a middle axis, and slices that are too long."""
+    cases = [((8, 768), 1, (768,)), ((8, 10), 1, (10,)), ((2, 21, 64), 1, (21, 1)), ((3, 2, 4096), (0, 2), (2, 1))]
+    for shape, axis, affine in cases if dtype in ar.FLOATS or dtype == "u1" else ():
+        x, scale = (np.empty(one, dtype).view(DeviceArray) for one in (shape, affine))
+        inputs = {"layer_norm": [x, scale, scale], "rms_norm": [x, scale], "softmax": [x], "log_softmax": [x]}
+        for name, arrays in inputs.items():
+            yield getattr(fastnn, name), arrays, {"axis": axis}
+            yield getattr(fastnn, f"{name}_grad"), [x, *arrays], {"axis": axis}
+        yield fastnn.layer_norm, [x], {"axis": axis, "skipna": True}
+        yield fastnn.softmax, [x], {"axis": axis, "where": np.ones(shape[-1], bool).view(DeviceArray)}
 
 
 def pool_calls(like, other):
@@ -155,6 +169,8 @@ def budget(build):
     is_narrow = macros["INDEX"] == "int" and macros["ELEMENT"] in ("float", "Half", "BFloat")
     if macros.get("REDUCTION", "").startswith("Weighted"):
         return 255
+    if macros.get("REDUCTION") == "LogSumExpOf" and (macros["GAPS"] == "1" or macros["ELEMENT"] != "float"):
+        return 80 if is_narrow and macros.get("LONG_GROUPS") != "1" else 255
     if "REDUCTION" in macros:
         has_room = macros["ELEMENT"] == "float" and macros["REDUCTION"] not in ("VarianceOf", "StdOf", "MomentsOf")
         return 40 if is_narrow and (has_room or macros["GAPS"] == "0") and macros.get("LONG_GROUPS") != "1" else 255
@@ -163,6 +179,11 @@ def budget(build):
         stages_four = (macros.get("STAGES"), macros.get("HOLDERS")) == ("1", "2")
         needs_more = stages_four and (macros["RELU"] == "0" or macros["RUN"] == "8")
         return 255 if not (is_narrow and is_usual) else 80 if needs_more else 64
+    if build.file == "normalise.cu":
+        is_usual = is_narrow and macros["OUT_ACCESS"] != "APART" and macros["FORMULA"] != "NanLayerNorm"
+        if not is_usual or (macros["IS_GRADIENT"] == "0" and macros["OTHER_ACCESS"] != "ABSENT"):
+            return 255
+        return 64 if macros["IS_GRADIENT"] == "1" else 48 if macros["LANES"] == "8" else 40
     if not is_narrow or macros["STRIDED"] == "1" or macros.get("QUICK") == "Float64Lrn":
         return 255
     if "slices" in build.file:

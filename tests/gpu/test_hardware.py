@@ -125,6 +125,7 @@ def test_more_than_two_to_the_31_elements(cupy):
         lambda a: fastnn.fractional_max_pool_grad(fastnn.fractional_avg_pool(a, regions), a, regions),
         lambda a: fastnn.reduce_sum(a, 1),
         lambda a: fastnn.reduce_median(a, 1),
+        lambda a: fastnn.layer_norm(a, end[0], axis=1),
     ):
         assert_same_bits(call(x)[-2:].get(), call(end).get())
     assert_same_bits(fastnn.bias_add_grad(x, axis=1).get(), fastnn.bias_add_grad(end, axis=1).get())

@@ -430,6 +430,23 @@ def test_the_kernels_of_quantiles(shape, dtype, count, kernels):
     assert [launch.name for launch in launches] == kernels
 
 
+@pytest.mark.parametrize(
+    ("name", "shape", "axis", "kernels"),
+    [
+        ("layer_norm", (999, 8192), 1, ["normalise"]),
+        ("softmax", (512, 999), 0, ["normalise"]),
+        ("layer_norm", (999, 8196), 1, ["reduce", "normalise"]),
+        ("softmax", (1 << 22,), 0, ["reduce", "join_states", "normalise"]),
+        ("layer_norm_grad", (80_000, 768), 1, ["normalise", "reduce", "reduce"]),
+    ],
+)
+def test_the_kernels_of_normalisation(name, shape, axis, kernels):
+    x, scale = blank(shape, "f4"), blank(shape[-1:], "f4")
+    with recording() as launches:
+        getattr(fastnn, name)(*([x, x, scale, scale] if name.endswith("grad") else [x]), axis=axis)
+    assert [launch.name for launch in launches] == kernels
+
+
 @pytest.mark.parametrize(("name", "dtype"), [("mean", "f2"), ("moments", "c8")])
 @given(st.data(), st.lists(st.sampled_from([1, 2, 3, 20, 49, 128, 200, 9000]), min_size=1, max_size=3))
 def test_weights_in_any_arrangement_of_slots(gpu, as_if_large, name, dtype, data, lengths):
