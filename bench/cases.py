@@ -48,6 +48,9 @@ class Case(NamedTuple):
             if grads:
                 options["winners"] = fastnn.epilogue(x, bias, **options, return_winners=True)[1]
             return [*grads, x, bias], options
+        if self.normalises():
+            shapes = [options.pop("scale")] * (2 if "layer" in self.operation else 1) if "scale" in options else []
+            return [*[self.random()] * self.operation.endswith("grad"), x, *map(self.random, shapes)], options
         if "where" in options:
             options["where"] = self.random(options["where"]) > 0
         if "weights" in options:
@@ -58,6 +61,9 @@ class Case(NamedTuple):
         if self.operation == "bias_add":
             return [x, self.random((self.shape[options["axis"]],)).astype(options.get("dtype", self.dtype))], options
         return [self.random(), x] if self.operation == "lrn_grad" else [x], options
+
+    def normalises(self) -> bool:
+        return self.operation.removesuffix("_grad") in ("layer_norm", "rms_norm", "softmax", "log_softmax")
 
     def reduced_axes(self) -> tuple[int, ...]:
         axes, axis = range(len(self.shape)), self.options["axis"]
@@ -108,6 +114,19 @@ CASES = [
     Case("epilogue", "VGG NCHW", (8, 64, 112, 112), {"axis": 1} | VGG_BLOCK),
     Case("epilogue_grad", "AlexNet NCHW", (16, 96, 55, 55), {"axis": 1} | ALEXNET_BLOCK),
     Case("epilogue_grad", "VGG NHWC", (8, 112, 112, 64), {"axis": -1} | VGG_BLOCK),
+    Case("layer_norm", "768", (8192, 768), {"axis": -1, "scale": (768,)}),
+    Case("layer_norm", "groups NCHW", (16, 32, 4, 56, 56), {"axis": (2, 3, 4), "scale": (32, 4, 1, 1)}),
+    Case("layer_norm", "batch NCHW", (32, 64, 56, 56), {"axis": (0, 2, 3), "scale": (64, 1, 1)}),
+    Case("layer_norm", "batch NHWC", (32, 56, 56, 64), {"axis": (0, 1, 2), "scale": (64,)}),
+    Case("layer_norm_grad", "768", (8192, 768), {"axis": -1, "scale": (768,)}),
+    Case("rms_norm", "4096", (1536, 4096), {"axis": -1, "scale": (4096,)}),
+    Case("rms_norm", "float16", (1536, 4096), {"axis": -1, "scale": (4096,)}, "float16"),
+    Case("softmax", "attention", (24, 512, 512), {"axis": -1}),
+    Case("softmax", "10 classes", (600_000, 10), {"axis": -1}),
+    Case("softmax", "channels", (4, 21, 256, 256), {"axis": 1}),
+    Case("softmax_grad", "attention", (24, 512, 512), {"axis": -1}),
+    Case("log_softmax", "vocabulary", (128, 50_257), {"axis": -1}),
+    Case("reduce_logsumexp", "10 classes", (1_000_000, 10), {"axis": (1,)}),
     Case("reduce_sum", "one long vector", (20_000_000,), {"axis": None}),
     Case("reduce_sum", "rows", (4000, 5000), {"axis": (1,)}),
     Case("reduce_sum", "columns", (4000, 5000), {"axis": (0,)}),

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import normalisers
 import numpy as np
 from cases import Case
 
@@ -71,6 +72,8 @@ def lrn_options(case: Case) -> tuple[int, float, float]:
 
 
 def numpy_call(case: Case, library: Any = np) -> Timed:
+    if case.normalises():
+        return normalisers.numpy_call(case, library)
     (x, *_), options = case.arguments()
     if case.operation == "bias_add":
         add = partial(library.add, x, broadcast_bias(case))
@@ -111,8 +114,10 @@ def bottleneck_call(case: Case) -> Timed:
 
 def scipy_call(case: Case) -> Timed:
     """Its filters fill the edges, and cannot leave NaNs out."""
-    from scipy import ndimage
+    from scipy import ndimage, special
 
+    if function := getattr(special, case.operation.removeprefix("reduce_"), None):
+        return partial(function, case.random(), case.options["axis"])
     name = {"moving_mean": "uniform", "moving_min": "minimum", "moving_max": "maximum"}.get(case.operation)
     if name is None or "skipna" in case.options:
         return None
@@ -141,6 +146,8 @@ def torch_reduction(case: Case, name: str, x: Any) -> Timed:
 def torch_call(case: Case) -> Timed:
     import torch
 
+    if case.normalises():
+        return normalisers.torch_call(case)
     x, axis = torch.from_dlpack(case.random()), case.options["axis"]
     if name := reduction(case):
         return torch_reduction(case, name, x)
@@ -181,6 +188,8 @@ def tensorflow_call(case: Case) -> Timed:
     if case.operation == "bias_add":
         bias = tf.constant(broadcast_bias(case).ravel())
         return partial(ops.BiasAdd, value=x, bias=bias, data_format="NCHW" if axis == 1 else "NHWC")
+    if case.operation in ("softmax", "log_softmax"):
+        return partial(getattr(tf.nn, case.operation), x, axis)
     if "lrn" in case.operation and axis == -1:
         size, alpha, beta = lrn_options(case)
         options = {"depth_radius": size // 2, "alpha": alpha / size, "beta": beta}
@@ -214,6 +223,9 @@ def onnxruntime_call(case: Case) -> Timed:
         node, constant = helper.make_node(f"Reduce{name.title()}", "xc", "y"), np.array(case.reduced_axes())
     elif case.operation == "bias_add":
         node, constant = helper.make_node("Add", "xc", "y"), broadcast_bias(case)
+    elif case.operation in ("softmax", "log_softmax"):
+        kind = case.operation.title().replace("_", "")
+        node, constant = helper.make_node(kind, "x", "y", axis=case.options["axis"]), None
     elif case.operation == "lrn" and case.options["axis"] == 1:
         size, alpha, beta = lrn_options(case)
         node, constant = helper.make_node("LRN", "x", "y", size=size, alpha=alpha, beta=beta), None

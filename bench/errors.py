@@ -1,7 +1,9 @@
 """Measures the errors of fastnn and other libraries on hard inputs, and writes the tables in the docs."""
 
+import decimal
 import math
 from collections.abc import Callable, Iterator
+from decimal import Decimal
 from fractions import Fraction
 from functools import partial
 from typing import Any
@@ -9,8 +11,10 @@ from typing import Any
 import bottleneck
 import numpy as np
 import pandas
+import scipy
 import torch
 from pages import publish, table
+from scipy import special
 
 import fastnn
 
@@ -51,6 +55,50 @@ LIBRARIES["PyTorch"] |= {
     "lower quartile": lambda x, axis: torch.from_numpy(x).quantile(0.25, axis),
     "weighted mean": lambda x, _: torch.from_numpy(WEIGHTS) @ torch.from_numpy(x) / torch.from_numpy(WEIGHTS).sum(),
 }
+ROWS: dict[str, dict[str, Callable[[np.ndarray], Any]]] = {
+    "fastnn": {
+        name: partial(getattr(fastnn, name), axis=0) for name in ("layer_norm", "rms_norm", "softmax", "log_softmax")
+    }
+    | {"logsumexp": fastnn.reduce_logsumexp},
+    "NumPy or SciPy": {name: getattr(special, name) for name in ("softmax", "log_softmax", "logsumexp")}
+    | {
+        "layer_norm": lambda x: (x - x.mean()) / np.sqrt(x.var() + 1e-5),
+        "rms_norm": lambda x: x / np.sqrt((x * x).mean() + 1e-5),
+    },
+    "PyTorch": {
+        "layer_norm": lambda x: torch.layer_norm(torch.from_numpy(x), x.shape),
+        "rms_norm": lambda x: torch.rms_norm(torch.from_numpy(x), x.shape, eps=1e-5),
+        "softmax": lambda x: torch.from_numpy(x).softmax(0),
+        "log_softmax": lambda x: torch.from_numpy(x).log_softmax(0),
+        "logsumexp": lambda x: torch.from_numpy(x).logsumexp(0),
+    },
+}
+
+
+def hard_rows() -> Iterator[tuple[str, str, np.ndarray]]:
+    """No value is near its row's mean, where any error would be many ulp."""
+    rng = np.random.default_rng(0)
+    apart = rng.uniform(1, 2, 768) * np.resize([1, -1], 768)
+    yield "layer_norm", "768 values round 0", np.float32(apart)
+    yield "layer_norm", "2\\*\\*20 + [0, 1, 3]", np.float32(2**20 + np.array([0, 1, 3]))
+    yield "layer_norm", "768 values round 1e12", 1e12 + apart
+    yield "rms_norm", "300 and -400", np.float16([300, -400])
+    yield "rms_norm", "768 values of about 1e30", np.float32(1e30 * apart)
+    yield "softmax", "50,257 normal values", rng.standard_normal(50_257, np.float32)
+    yield "log_softmax", "25 and 0", np.float32([25, 0])
+    yield "logsumexp", "0 and -25", np.float32([0, -25])
+
+
+def row_truths(operation: str, row: np.ndarray) -> list[Fraction]:
+    with decimal.localcontext(prec=50):
+        values = list(map(Decimal, row.tolist()))
+        if operation.endswith("norm"):
+            mean = sum(values) / len(values) if operation == "layer_norm" else 0
+            divisor = (sum((value - mean) ** 2 for value in values) / len(values) + Decimal("1e-5")).sqrt()
+            return [Fraction((value - mean) / divisor) for value in values]
+        total = sum(value.exp() for value in values).ln()
+        logs = [total] if operation == "logsumexp" else [value - total for value in values]
+        return [Fraction(log.exp() if operation == "softmax" else log) for log in logs]
 
 
 def hard_series() -> Iterator[tuple[str, str, np.ndarray, int]]:
@@ -135,6 +183,14 @@ def main() -> None:
         rows.append([f"{x.dtype} {operation} of {size:,}", label, *errors])
     versions = f"bottleneck {bottleneck.__version__}, pandas {pandas.__version__}."
     publish("moving-errors", f"{table(['moving', 'input', *MOVING], rows)}\n\n{versions}")
+
+    rows = []
+    for operation, label, x in hard_rows():
+        truths = row_truths(operation, x)
+        with np.errstate(all="ignore"):
+            errors = [worst_error(np.ravel(np.asarray(calls[operation](x))), truths) for calls in ROWS.values()]
+        rows.append([f"{x.dtype} `{operation}`", label, *errors])
+    publish("row-errors", f"{table(['operation', 'input', *ROWS], rows)}\n\nSciPy {scipy.__version__}.")
 
 
 if __name__ == "__main__":
