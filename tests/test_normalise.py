@@ -301,6 +301,18 @@ def test_a_subnormal_share_is_kept(nn, dtype, gap):
     assert nn.softmax(x, axis=0)[1] == -nn.log_softmax(x, axis=0)[0] == nn.reduce_logsumexp(x) == share > 0
 
 
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_logsumexp_of_short_rows_of_each_length(cpu, dtype):
+    ar.skip_unless_exact_is_wider(dtype)
+    for n in range(1, 35):
+        x = 5 + random((2, 21, n), dtype, n)
+        x[:, 0], x[0, 1, -1], x[0, 2, 0], x[0, 3, :2], x[0, 4, 1:] = -INF, NAN, INF, 9, -INF
+        for axis in 2, (0, 2):
+            expected = reference.reduce_logsumexp(exact(x), axis)
+            bound = np.nan_to_num(8 * ar.eps(dtype) * abs(expected), posinf=0)
+            assert_within(fastnn.reduce_logsumexp(x, axis), expected, bound)
+
+
 def test_logsumexp_is_as_accurate_as_its_dtype(nn):
     x = random((5, 300))
     expected = reference.reduce_logsumexp(exact(x), 1)

@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "reduce_rows.hpp"
+#include "transpose.hpp"
 
 namespace fastnn {
 
@@ -182,6 +183,36 @@ template <template <class> class R> Reducer quick_float(const Request& r) {
                                    [&](auto value) { return quick<R<decltype(value)>, decltype(value)>(r); });
 }
 
+// Joins of exponentials are costly. So short runs are turned into columns, whose tops are then found first.
+template <class T> void fold_log_sum_runs(Table totals, const Bands& s) {
+    using Loops = Folds<T, Exponentials<Sum<T>>, LogSumExp<T>, false, false, true>;
+    constexpr int L = lanes<T>, BLOCK = 16 / sizeof(T), LONGEST = 32;
+    if (s.length > LONGEST) return Loops::fold_runs(totals, s);
+    for (i64 run = 0; run < s.count; run += L) {
+        T* lines[L];
+        unrolled(L, [&](int i) INLINED { lines[i] = (T*)Loops::row_of(s, std::min(run + i, s.count - 1), 0).values; });
+        Vec<T> columns[LONGEST], top = -infinity<T>(), lower{}, other_ties = splat<T>(s.length - 1);
+        for (i64 i = 0; i < s.length; i += BLOCK) {
+            const i64 position = std::max<i64>(std::min(i, s.length - BLOCK), 0);
+            transpose<true>((T*)(columns + position), L, lines, position);
+        }
+        for (i64 i = 0; i < s.length; i++) top = extreme<true>(columns[i], top);
+        for (i64 i = 0; i < s.length; i++) {
+            prefetch(lines[0], s.ahead + i * VECTOR_BYTES);
+            lower += zero_unless(columns[i] != top, Exponential<T>(columns[i] - top).lifted());
+            other_ties -= zero_unless(columns[i] != top, splat<T>(1));
+        }
+        join_to(totals, run, LogSumExp<T>{top, Compensated<T>::of(lower * Exponential<T>::DROP + other_ties)},
+                s.is_first);
+    }
+}
+
+inline Reducer quick_log_sum(const Request& r) {
+    Reducer found = quick_float<LogSumExpOf>(r);
+    found.fold_runs = r.value_type == FLOAT32 ? fold_log_sum_runs<float> : fold_log_sum_runs<double>;
+    return found;
+}
+
 inline Reducer quick_wrapping_sum(const Request& r) {
     return for_type<Bool, int8_t, uint8_t, int16_t, uint16_t, int, unsigned, i64>(r.element, [&](auto e) {
         using E = decltype(e);
@@ -195,7 +226,7 @@ inline Reducer find_quick(const Request& r) {
     if (name == "MeanOf") return quick_sum<MeanOf>(r);
     if (name == "NormOf") return quick_float<NormOf>(r);
     if (name == "ProductOf") return quick_float<ProductOf>(r);
-    if (name == "LogSumExpOf") return quick_float<LogSumExpOf>(r);
+    if (name == "LogSumExpOf") return quick_log_sum(r);
     if (name == "WrappingSumOf") return quick_wrapping_sum(r);
     if (name == "MinOf") return quick_extreme<MinOf>(r);
     if (name == "MaxOf") return quick_extreme<MaxOf>(r);
