@@ -46,6 +46,7 @@ INLINE double lanes_added(Doubles v) {
 }
 
 template <class T> struct HeldSlices : HeldTile {
+    using Sums = TwoSums<Sum<double>>;
     static constexpr int L = lanes<T>;
     const bool has_other = arrays[OTHER].first, has_table = table.data;
 
@@ -199,8 +200,26 @@ template <class T> struct HeldSlices : HeldTile {
         return made;
     }
 
+    // N lines, down their columns. Meanwhile it asks for their results' memory and the next tile's.
+    template <int N, class Terms> NOT_INLINED void add_band(i64 top, Terms terms) const {
+        Line band[N];
+        unrolled(N, [&](int k) INLINED { band[k] = line_at(top + k); });
+        const T *const values = next.start<T>(top), *const results = arrays[RESULTS].start<T>(top);
+        const Table to = table;
+        for (i64 i = 0, end = length; i < end; i += lanes<double>) {
+            prefetch(values, i * N * sizeof(T)), prefetch(results, i * N * sizeof(T));
+            Sums sums = total_at<Sums>(to, i);
+            unrolled(N, [&](int k) INLINED { sums = sums.join(Sums::of(terms(band[k].template at<double>(i)))); });
+            join_to(to, i, sums, true);
+        }
+    }
+
     template <class Terms> INLINE void add_up(Terms terms) const {
-        using Sums = TwoSums<Sum<double>>;
+        if (sums_down && same<T, float>) {  // whose sums have digits to spare, and so need no chains
+            for (i64 top = 0; top + 4 <= lines; top += 4) add_band<4>(top, terms);
+            for (i64 top = lines / 4 * 4; top < lines; top++) add_band<1>(top, terms);
+            return;
+        }
         const auto add = [&](i64 i, Sums sums) INLINED { join_to(table, i, sums, false); };
         fold_each<Folding<Sums>>(sums_down ? COLUMNS : LINES, terms, add);
     }
