@@ -67,7 +67,7 @@ template <int MOST> struct Axes {
     INLINE Index offset(Index number) const { return offsets<1>(number, 0)[0]; }
 };
 
-template <int KEPT, int REDUCED> struct Layout {
+template <int KEPT, int REDUCED> struct SplitAxes {
     Axes<KEPT> kept;
     Axes<REDUCED> reduced;
 };

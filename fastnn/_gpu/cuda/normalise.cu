@@ -25,7 +25,7 @@ constexpr int GRADIENT_BLOCKS = TURNS * LANES > 8 || (PHASE && SUMMING == BY_ITE
 constexpr int RESIDENT_BLOCKS = !IS_USUAL ? 1 : IS_GRADIENT ? GRADIENT_BLOCKS : FORWARD_BLOCKS;
 
 struct Parameters {
-    Layout<KEPT_RANK, RANK> x, other, scale, bias, out;
+    SplitAxes<KEPT_RANK, RANK> x, other, scale, bias, out;
     Axes<PHASE ? MOST_STRIDES : 1> states, sums;
     i64 state_step, sum_step;  // from word to word
     NormaliseOptions options;
@@ -35,7 +35,7 @@ struct Parameters {
 
 template <class E, int ACCESS, class VIA = RESULT> struct Strided {
     const E* data;
-    const Layout<KEPT_RANK, RANK>& layout;
+    const SplitAxes<KEPT_RANK, RANK>& layout;
 
     INLINE E* address(Index slice, Index item) const {
         return (E*)data + (layout.kept.offset(slice) + layout.reduced.offset(item));

@@ -49,9 +49,9 @@ struct Parameters {
     i64 items, slice_items;
     Divisor tiles;  // the blocks of one slice
     Slots slots;
-    Layout<KEPT_RANK, RANK> x;
-    Layout<MASKED ? KEPT_RANK : 1, MASKED ? RANK : 1> mask;
-    Layout<WEIGHTED ? KEPT_RANK : 1, WEIGHTED ? RANK : 1> weights;
+    SplitAxes<KEPT_RANK, RANK> x;
+    SplitAxes<MASKED ? KEPT_RANK : 1, MASKED ? RANK : 1> mask;
+    SplitAxes<WEIGHTED ? KEPT_RANK : 1, WEIGHTED ? RANK : 1> weights;
     Axes<SCATTERED_PLACES ? MOST_AXES : 1> places;  // the reduced axes, if they are not in an index's order
 };
 
