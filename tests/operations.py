@@ -69,10 +69,10 @@ OPERATIONS |= {name: lambda x: ([x], {"size": 3, "axis": (1, -1)}) for name in (
 OPERATIONS |= {
     "layer_norm": lambda x: ([x, *(random(x.shape[-1], x.dtype, seed) for seed in (1, 2))], {"axis": (1, -1)}),
     "rms_norm": lambda x: ([x], {"axis": -1, "eps": 1}),
-    "softmax": lambda x: ([x], {"axis": 2}),
-    "log_softmax": lambda x: ([x], {"axis": 1, "where": np.arange(x.shape[-1]) != 1}),
+    "softmax": lambda x: ([x], {"axis": 2, "where": np.arange(x.shape[-1]) != 1}),
+    "log_softmax": lambda x: ([x], {"axis": 1}),
     "softmax_grad": lambda x: ([random(x.shape, x.dtype, 1), x], {"axis": -1}),
-    "log_softmax_grad": lambda x: ([random(x.shape, x.dtype, 1), x], {"axis": 2}),
+    "log_softmax_grad": lambda x: ([random(x.shape, x.dtype, 1), x], {"axis": 0}),
 }
 OPERATIONS["moving_var"] = lambda x: ([x], {"size": 4, "axis": 2})
 OPERATIONS["moving_std"] = lambda x: ([x], {"size": 19, "axis": -1, "skipna": True})

@@ -131,10 +131,12 @@ def normalisation(name):
         if name.endswith("norm_grad") and arrays[2] is not None:  # the limit that docs/accuracy.md states
             terms = abs(arrays[0] * arrays[2]).sum(options["axis"])
             assume(not (terms > np.finfo("f8" if dtype == "f8" else "f4").max).any())
-        for ours, right in zip(results, as_tuple(getattr(reference, name)(*arrays, **options)), strict=True):
+        expected = as_tuple(getattr(reference, name)(*arrays, **options))
+        for number, (ours, right) in enumerate(zip(results, expected, strict=True)):
             assert (ours is None) == (right is None)
-            if right is not None:  # terms may cancel
-                assert_close(ours, right, np.full_like(right, np.abs(right[np.isfinite(right)]).max(initial=1)))
+            if right is not None:  # terms may cancel, and those of dscale and dbias are about as large as grad
+                terms = abs(arrays[0]).sum() / max(right.size, 1) if number else 1
+                assert_close(ours, right, np.full_like(right, np.abs(right[np.isfinite(right)]).max(initial=terms)))
 
     return verify
 

@@ -64,7 +64,7 @@ def computed(results):
     return [one.compute(scheduler="sync") if hasattr(one, "compute") else one for one in as_tuple(results)]
 
 
-@pytest.mark.parametrize("name", [name for name in REDUCTIONS if name not in [*PAIRS, "reduce_euclidean_norm"]])
+@pytest.mark.parametrize("name", [name for name in REDUCTIONS if hasattr(np.ma, name[7:])])
 @pytest.mark.parametrize("dtype", ["f8", "i2"])
 @pytest.mark.parametrize("axis", [0, 1, None])
 def test_a_reduction_is_numpy_mas(place, name, dtype, axis):
@@ -74,7 +74,7 @@ def test_a_reduction_is_numpy_mas(place, name, dtype, axis):
     assert_same_masked(result, np.ma.getdata(getattr(np.ma, name[7:])(x, axis)), np.asarray(x.count(axis) > 0))
 
 
-@pytest.mark.parametrize("name", ["reduce_sum", "reduce_euclidean_norm", "reduce_argmax", *PAIRS])
+@pytest.mark.parametrize("name", ["reduce_sum", "reduce_euclidean_norm", "reduce_logsumexp", "reduce_argmax", *PAIRS])
 @pytest.mark.parametrize("skipna", [False, True])
 @pytest.mark.parametrize("where", [None, random((6, 1), bool, 3)])
 @pytest.mark.parametrize("mask", [with_gaps().mask, np.ma.nomask])

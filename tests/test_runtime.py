@@ -200,4 +200,6 @@ def test_the_self_check_covers_every_operation():
         *OPERATIONS,
         *PAIRS,
         "epilogue_grad",
+        "layer_norm_grad",
+        "rms_norm_grad",
     }

@@ -41,6 +41,8 @@ def check(result, name, x, **options):
         if name in VARIANCES and number == len(results) - 1:
             assert ours.dtype.kind != "c"
             bound = max(2 * eps, 1e-12) * size
+        elif name == "reduce_logsumexp":  # whose top may cancel the logarithm
+            bound = max(eps, 8 * min(eps, ar.eps("f4"))) * (size + np.log(max(x.size // max(ours.size, 1), 1)))
         else:
             chain = max(x.size // max(ours.size, 1) / 8, 1) if name == "reduce_prod" else 1
             bound = eps * size + 32 * ar.eps("f8") * chain * magnitudes[number]
