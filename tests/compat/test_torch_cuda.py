@@ -88,8 +88,9 @@ def test_an_lrn_that_has_not_won_is_pytorchs_and_never_loads_cupy(is_usable, sha
 
 def test_a_device_that_cannot_run_our_kernels(is_usable):
     is_usable.return_value = False
-    assert our_calls(lrn(), on_cuda(LARGE, "cuda:1")) == []
-    is_usable.assert_called_once_with(1)
+    device = 0 if torch.cuda.device_count() == 1 else 1  # with a GPU, even a fake tensor's device must exist
+    assert our_calls(lrn(), on_cuda(LARGE, f"cuda:{device}")) == []
+    is_usable.assert_called_once_with(device)
 
 
 RELU, NORM, POOL = nn.ReLU, partial(nn.LocalResponseNorm, 5), partial(nn.MaxPool2d, 3, 2)

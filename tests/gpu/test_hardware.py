@@ -1,5 +1,7 @@
 """What only a real GPU can show."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 from arrays import assert_same_bits, random
@@ -66,6 +68,15 @@ def test_a_captured_call_touches_no_memory_of_the_pool(cupy, name):
         assert all((other == 7).all() for other in others)
 
 
+def test_a_new_threads_first_use_of_cuda_may_be_a_repeated_call(cupy):
+    x, out = cupy.ones((8, 16), "f4"), cupy.zeros(16, "f4")
+    fastnn.reduce_sum(x, 0, out=out)
+    x += 1
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(fastnn.reduce_sum, x, 0, out=out).result()
+    np.testing.assert_array_equal(out.get(), 16)
+
+
 @pytest.fixture
 def torch(cupy):
     torch = pytest.importorskip("torch")
@@ -91,7 +102,11 @@ def test_pytorchs_graph_captures_a_call(cupy, torch, name):
     values, graph = random((4, 20, 300, 7)), torch.cuda.CUDAGraph()
     x = torch.zeros(values.shape, device="cuda")
     arguments, keywords = OPERATIONS[name](values)
-    arguments = [x if a is values else cupy.asarray(a) if isinstance(a, np.ndarray) else a for a in arguments]
+
+    def on_gpu(one):
+        return x if one is values else cupy.asarray(one) if isinstance(one, np.ndarray) else one
+
+    arguments, keywords = list(map(on_gpu, arguments)), {key: on_gpu(one) for key, one in keywords.items()}
     getattr(fastnn, name)(*arguments, **keywords)
     with torch.cuda.graph(graph):
         y = getattr(fastnn, name)(*arguments, **keywords)
