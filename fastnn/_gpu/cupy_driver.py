@@ -1,13 +1,14 @@
 """The only file that touches CuPy."""
 
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, lru_cache
 from operator import attrgetter
 from typing import Any, ClassVar, NamedTuple
 
 import cupy
+from cupy_backends.cuda.api import driver as cuda
 from cupy_backends.cuda.libs import nvrtc
 from numpy.lib import NumpyVersion
 from numpy.typing import NDArray
@@ -15,8 +16,9 @@ from numpy.typing import NDArray
 from fastnn._core.backend import Array, Kernel
 from fastnn._gpu import variants
 from fastnn._gpu.declarations import Fields, Variant, constant, pack
+from fastnn._gpu.launch import Launch
 
-_BLOCK = (constant("indexing.cuh", "THREADS"),)
+_THREADS = constant("indexing.cuh", "THREADS")
 _OLDEST_CUPY = "14.1.0"
 _LOADING = threading.Lock()  # CuPy's first use of NVRTC fails in two threads at once
 
@@ -127,13 +129,20 @@ class CupyDriver:
     def wait_for_device(self) -> None:
         cupy.cuda.runtime.deviceSynchronize()
 
-    def bind(self, variant: Variant, name: str, blocks: int, fields: Fields, shared_bytes: int = 0) -> Kernel:
-        """A launch that lacks only its arrays."""
+    def bind(
+        self, variant: Variant, name: str, blocks: int, fields: Fields, shared_bytes: int = 0, takes: Sequence[int] = ()
+    ) -> Kernel:
+        """A call of the RawKernel itself would take half as long again, to convert its arguments."""
         with _LOADING:
-            function, grid = _kernel(variant, name, self.current_device()), (blocks,)
-        struct = pack(variant, name, fields)
-        by_value = cupy.cuda.function.CNumpyArray(struct)  # or CuPy spends 4 µs on this in every launch
-        return lambda *arrays: function(grid, _BLOCK, (*arrays, by_value), shared_mem=shared_bytes)
+            function = _kernel(variant, name, device := self.current_device()).kernel.ptr
+        launch, get_context, get_stream = cuda.launchKernel, cuda.ctxGetCurrent, cupy.cuda.get_current_stream
+
+        def start(parameters: int) -> None:
+            if not get_context():  # in a new thread
+                cupy.cuda.runtime.setDevice(device)
+            launch(function, blocks, 1, 1, _THREADS, 1, 1, shared_bytes, get_stream(device).ptr, parameters, 0)
+
+        return Launch(start, pack(variant, name, fields).tobytes(), takes)
 
     def is_capturing(self) -> bool:
         stream = cupy.cuda.get_current_stream()

@@ -21,6 +21,5 @@ def prepare(driver: Driver, plan: MapPlan, *operands: Operand) -> Kernel:
         "per_channel": [per_channel_fields(plan, one) for one in inputs[arrays:]],
         "parameter": plan.parameter,
     }
-    launch = driver.bind(build, "map", blocks_for(ceil_div(out.size, storage.pack)), fields)
-    second, third = min(1, len(inputs) - 1), len(inputs) - 1  # an input stands in for one that is missing
-    return lambda *given: launch(given[0], given[second], given[third], given[-1])
+    takes = 0, min(1, len(inputs) - 1), -2, -1  # an input stands in for one that is missing
+    return driver.bind(build, "map", blocks_for(ceil_div(out.size, storage.pack)), fields, takes=takes)

@@ -93,9 +93,8 @@ def prepare(driver: Driver, plan: NormalisePlan, *given: Operand) -> Kernel:
         macros[f"{name.upper()}_ACCESS"] = access
     build = variant("normalise.cu", Storage(plan.types[0], is_narrow=all(one.is_narrow for one in given)), **macros)
     blocks, shared_bytes = ceil_div(teams, THREADS // shares.team), THREADS * (_STATE_BYTES + 16 * shared_sums)
-    launch = driver.bind(build, "normalise", blocks, fields, shared_bytes)
-    numbers = [names.index(name) if name in operands else -1 if name in ("out", "table") else 0 for name in _ARRAYS]
-    return lambda *arrays: launch(*[arrays[number] for number in numbers])
+    takes = [names.index(name) if name in operands else -1 if name in ("out", "table") else 0 for name in _ARRAYS]
+    return driver.bind(build, "normalise", blocks, fields, shared_bytes, takes)
 
 
 def _split(plan: NormalisePlan, name: str, array: Operand) -> tuple[list[Axis], list[Axis], list[Axis]]:

@@ -23,24 +23,26 @@ _WORD_FOR_EACH_WARP = THREADS // 32 * 8  # bytes of shared memory
 
 
 def prepare(driver: Driver, plan: ReducePlan, *operands: Operand) -> Kernel:
-    """The kernels take a mask, weights and two results. Another array stands for one that a call lacks."""
-    mask, weights, first_result = 1 if plan.has_mask else 0, -plan.results - 1, -plan.results
     if plan.joins_states:
-        join = _join(driver, plan, operands, plan.count)
-        return lambda *arrays: join(arrays[0], arrays[first_result], arrays[-1])
+        return _join(driver, plan, operands, plan.count)
     is_short = plan.ends_reduced and len(plan.axes) <= 2 and plan.items <= _LONGEST_SHORT_RUN
     takes_tiles = is_short and not (plan.has_mask or plan.has_weights or is_tiny(plan))
     fold, slices = (_short_runs(driver, plan, operands), 1) if takes_tiles else _fold(driver, plan, operands)
     if slices == 1:
-        return lambda *arrays: fold(arrays[0], arrays[mask], arrays[weights], arrays[first_result], arrays[-1])
+        return fold
     join, parts_bytes = _join(driver, plan, operands, slices), slices * plan.words * plan.outputs * 8
 
     def run(*arrays: Array) -> None:
         parts = driver.scratch(parts_bytes)
-        fold(arrays[0], arrays[mask], arrays[weights], parts, parts)
-        join(parts, arrays[first_result], arrays[-1])
+        fold(*arrays[: -plan.results], *[parts] * plan.results)
+        join(parts, *arrays[-plan.results :])
 
     return run
+
+
+def _takes(plan: ReducePlan) -> list[int]:
+    """x, a mask, weights and two results. Another array stands for one that a call lacks."""
+    return [0, int(plan.has_mask), -plan.results - 1, -plan.results, -1]
 
 
 def _fold(driver: Driver, plan: ReducePlan, operands: Operands) -> tuple[Kernel, int]:
@@ -73,7 +75,7 @@ def _fold(driver: Driver, plan: ReducePlan, operands: Operands) -> tuple[Kernel,
     }
     macros |= {"MOST_LANES": most_lanes, "LONG_GROUPS": slice_items > slots.team * MOST_TURNS}
     build = _build("reduce.cu", plan, operands, slices, **macros)
-    return driver.bind(build, "reduce", tiles * slices, fields, _WORD_FOR_EACH_WARP * plan.words), slices
+    return driver.bind(build, "reduce", tiles * slices, fields, _WORD_FOR_EACH_WARP * plan.words, _takes(plan)), slices
 
 
 def _short_runs(driver: Driver, plan: ReducePlan, operands: Operands) -> Kernel:
@@ -87,7 +89,8 @@ def _short_runs(driver: Driver, plan: ReducePlan, operands: Operands) -> Kernel:
     fields = {"block_runs": runs, "piece": piece, "gap": gap, "width": divisor(width), "axes": axes(own_axes)}
     fields["destination"] = _destination(plan, operands, 1, joiners)
     build = _build("short_runs.cu", plan, operands, 1, **_reading(plan, lanes, len(own_axes)))
-    return driver.bind(build, "short_runs", ceil_div(plan.outputs, runs), fields, runs * (width + gap) * size)
+    blocks, shared_bytes = ceil_div(plan.outputs, runs), runs * (width + gap) * size
+    return driver.bind(build, "short_runs", blocks, fields, shared_bytes, _takes(plan))
 
 
 def _join(driver: Driver, plan: ReducePlan, operands: Operands, slices: int) -> Kernel:
@@ -95,7 +98,7 @@ def _join(driver: Driver, plan: ReducePlan, operands: Operands, slices: int) -> 
     fields = {"destination": _destination(plan, operands, 1, joiners), "slices": slices}
     build = _build("join_states.cu", plan, operands, 1, OF_SLICES=not plan.joins_states)
     blocks = blocks_for(plan.outputs * joiners)
-    return driver.bind(build, "join_states", blocks, fields, _WORD_FOR_EACH_WARP * plan.words)
+    return driver.bind(build, "join_states", blocks, fields, _WORD_FOR_EACH_WARP * plan.words, (0, -plan.results, -1))
 
 
 def _destination(plan: ReducePlan, operands: Operands, slices: int, joiners: int) -> Fields:

@@ -27,9 +27,8 @@ def _sort(driver: Driver, plan: QuantilePlan, operands: tuple[Operand, ...]) -> 
     columns = min(_TILE_BYTES // (padded * size), THREADS)
     pitch = padded + (padded // 8 + 32 // columns if columns < 32 else 1)
     build = _build("sort_slices.cu", plan, operands, ROWS=padded, COLUMNS=columns, PITCH=pitch)
-    shared_bytes = columns * pitch * size
-    launch = driver.bind(build, "sort_slices", ceil_div(plan.slices, columns), _slices(plan, operands), shared_bytes)
-    return lambda *arrays: launch(arrays[0], arrays[-2], arrays[-1])
+    blocks, shared_bytes = ceil_div(plan.slices, columns), columns * pitch * size
+    return driver.bind(build, "sort_slices", blocks, _slices(plan, operands), shared_bytes, takes=(0, -2, -1))
 
 
 def _search(driver: Driver, plan: QuantilePlan, operands: tuple[Operand, ...]) -> Kernel:

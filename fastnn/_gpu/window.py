@@ -16,6 +16,7 @@ from fastnn._gpu.variants import NARROW_FLOATS, Storage, own_build, variant
 
 _REACHES = {1: (2, 4, 5, 8), 2: (2, 4, 5)}  # to either side, that small_window.cu has builds for, by rounds
 _MOST_TERMS = 7**4  # of a result in a box
+_TAKES = 0, -2, -1  # x; the gradient or the bias, or else x again; and the result
 _RUN = 7  # windows that a thread of window.cu joins at once; an odd number spreads a warp over all the banks
 
 
@@ -36,15 +37,12 @@ def _rounds(plan: LrnPlan) -> int:
 
 
 def prepare(driver: Driver, plan: LrnPlan | MovingPlan, *operands: Operand) -> Kernel:
-    """Without a gradient or a bias, x stands for it."""
     if isinstance(plan, MovingPlan):
         return moving.prepare(driver, plan, *operands)
-    launch = _bound(driver, plan, operands[0], *operands[-2:])
-    return lambda *arrays: launch(arrays[0], *arrays[-2:])
+    return _bound(driver, plan, *(operands[number] for number in _TAKES))
 
 
 def _bound(driver: Driver, plan: LrnPlan, *operands: Operand) -> Kernel:
-    """Of x, the gradient or the bias, and the result."""
     (x, grad, out), (quick, wide) = operands, formulas(plan)
     rounds = _rounds(plan)
     fields: dict[str, Any] = {"x": x.format, "grad": grad.format, "out": out.format, "wide": wide.fields}
@@ -54,7 +52,7 @@ def _bound(driver: Driver, plan: LrnPlan, *operands: Operand) -> Kernel:
         macros, blocks, runs = _runs(plan, rounds, storage)
         fields |= {"quick": quick.fields, "activation": activation_fields(plan.activation, grad), **runs}
         small = build("small_window.cu", storage, QUICK=quick.name, ACTIVATES=plan.activation is not None, **macros)
-        return driver.bind(small, "small_window", blocks, fields)
+        return driver.bind(small, "small_window", blocks, fields, takes=_TAKES)
 
     # A long window rounds by its place in a run.
     run = 1 if plan.joins_in_turn and max(before + after + 1 for _, before, after in plan.axes) >= _RUN else _RUN
@@ -62,11 +60,11 @@ def _bound(driver: Driver, plan: LrnPlan, *operands: Operand) -> Kernel:
         box, storage = min(fitting), tiled_storage_of(*operands)
         fields |= {"quick": quick.fields, **boxes.fields(plan.axes, rounds, box)}
         general = build("window.cu", storage, QUICK=quick.name, RUN=run)
-        return driver.bind(general, "window", box.tiles, fields, box.bytes)
+        return driver.bind(general, "window", box.tiles, fields, box.bytes, _TAKES)
 
-    return long_window.prepare(
-        driver, build("long_window.cu", Storage()), fields, plan.axes, rounds, x, wide.state_bytes
-    )
+    in_steps = build("long_window.cu", Storage())
+    launch = long_window.prepare(driver, in_steps, fields, plan.axes, rounds, x, wide.state_bytes)
+    return lambda *arrays: launch(*(arrays[number] for number in _TAKES))
 
 
 def _runs(plan: LrnPlan, rounds: int, storage: Storage) -> tuple[dict[str, int], int, Fields]:

@@ -222,10 +222,11 @@ class Emulator:
         """NVRTC takes longer over a build than most tests do with it."""
         return limits.HAS_NVRTC and is_sampled(variant, one_in=8)
 
-    def bind(self, variant, name, blocks, fields, shared_bytes=0):
+    def bind(self, variant, name, blocks, fields, shared_bytes=0, takes=()):
         by_value = pack(variant, name, fields)
 
         def kernel(*arrays):
+            arrays = [arrays[number] for number in takes] or arrays
             if self.checks_limits(variant):
                 with self.lock:
                     usage = limits.usages(variant)[name]

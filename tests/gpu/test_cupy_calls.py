@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import ctypes
 import inspect
 import re
 import types
@@ -12,6 +13,7 @@ import numpy as np
 import pytest
 
 from fastnn._gpu import GpuBackend, owners, variants
+from fastnn._gpu.declarations import pack
 from gpu.emulator import DeviceArray, Emulator
 
 cupy = pytest.importorskip("cupy")
@@ -35,7 +37,7 @@ def signature(function):
         return inspect.signature(function)
     except ValueError:
         declared = re.match(r"[\w.]+\((.*)\)", function.__doc__)[1]
-        parameters = [re.sub(r"^\w+ (?=\w)", "", part.strip()) for part in re.sub(r"=[^,]*", "=0", declared).split(",")]
+        parameters = [re.sub(r"^(\w+ )+(?=\w)", "", part.strip()) for part in re.sub(r"=[^,]*", "=0", declared).split(",")]
         return inspect.signature(eval(f"lambda {', '.join(parameters)}: 0"))
 
 
@@ -60,7 +62,7 @@ TYPES = {
     r"stream|before|_stream\(\w+\)|cupy.cuda.get_current_stream\(\w*\)": cupy.cuda.Stream.null,
     r"cupy.RawModule\(.*\)": cupy.RawModule,
 }
-NOT_CUPYS = r"self.*|_[A-Z_]+|threading|variants|'; '|str\(error\).*|.*\['name'\]"
+NOT_CUPYS = r"self.*|_[A-Z_]+|pack\(.*|_kernel\(.*|get_stream\(.*|threading|variants|'; '|str\(error\).*|.*\['name'\]"
 
 
 def test_each_attribute_exists_on_its_own_owner():
@@ -80,29 +82,36 @@ def test_the_emulator_has_all_that_the_driver_has():
 
 
 def test_a_launch_loads_the_compiled_file(tmp_path, monkeypatch):
-    seen = {}
-
-    class Kernel(cupy.RawKernel):
-        """What `get_function` gives, so that CuPy's own code takes the call."""
-
-        def kernel(self, *given, shared_mem, **_):
-            seen[self.name] = (*given, shared_mem)
+    seen, launch_kernel = {}, signature(cupy_driver.cuda.launchKernel)
 
     def module(path):
         seen["start"] = np.fromfile(path, "S4", 1)[0]
-        return types.SimpleNamespace(get_function=lambda name: Kernel("", name))
+        function = types.SimpleNamespace(kernel=types.SimpleNamespace(ptr=42))
+        return types.SimpleNamespace(get_function={"map": function}.get)
 
+    def launch(*given):
+        seen.update(launch_kernel.bind(*given).arguments)
+        *arrays, struct = (ctypes.c_void_p * 3).from_address(seen.pop("kernel_params"))
+        seen["arrays"] = [ctypes.c_size_t.from_address(one).value for one in arrays]
+        seen["struct"] = ctypes.string_at(struct, len(expected))
+
+    assert hasattr(cupy.RawKernel, "kernel") and hasattr(cupy.cuda.Function, "ptr")
+    monkeypatch.setattr(cupy_driver.cuda, "launchKernel", launch)
+    monkeypatch.setattr(cupy_driver.cuda, "ctxGetCurrent", lambda: 0)
+    monkeypatch.setattr(cupy.cuda.runtime, "setDevice", lambda device: seen.update(device=device))
+    monkeypatch.setattr(cupy.cuda, "get_current_stream", lambda device: Stream())
     monkeypatch.setenv("FASTNN_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(cupy, "RawModule", module)
     monkeypatch.setattr(cupy_driver.CupyDriver, "current_device", lambda _: 99)
     monkeypatch.setattr(cupy.cuda.runtime, "getDeviceProperties", lambda _: {"major": 8, "minor": 0})
     build = variants.variant("map.cu", variants.Storage(), FORMULA="Bias", WORK="float", PARAMETER="float")
-    cupy_driver.CupyDriver().bind(
-        build, "map", 5, dict.fromkeys(["arrays", "out", "size", "per_channel", "parameter"]), 16
-    )("x")
-    by_value = seen["map"][2][1]
-    assert isinstance(by_value, cupy.cuda.function.CPointer)  # which a launch takes as it is
-    assert seen == {"start": b"\x7fELF", "map": ((5,), (256,), ("x", by_value), 16)}
+    fields = dict.fromkeys(["arrays", "out", "per_channel", "parameter"]) | {"size": 1000}
+    expected, x = pack(build, "map", fields).tobytes(), Foreign().__dlpack__()
+    cupy_driver.CupyDriver().bind(build, "map", 5, fields, 16, takes=(-1, 0))(x, x[1:], x[2:])
+    shape = {f"{name}_dim_{axis}": 1 for name in ("grid", "block") for axis in "yz"}
+    shape |= {"grid_dim_x": 5, "block_dim_x": 256, "shared_mem_bytes": 16}
+    given = {"f": 42, "device": 99, "stream": Stream.ptr, "arrays": [4104, 4096], "struct": expected, "extra": 0}
+    assert seen == {"start": b"\x7fELF", **shape, **given}
 
 
 class Stream:

@@ -1,0 +1,6 @@
+from collections.abc import Callable, Sequence
+from typing import Any
+
+class Launch:
+    def __init__(self, start: Callable[[int], None], struct: bytes, takes: Sequence[int]) -> None: ...
+    def __call__(self, *arrays: Any) -> None: ...
