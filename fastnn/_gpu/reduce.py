@@ -53,7 +53,10 @@ def _fold(driver: Driver, plan: ReducePlan, operands: Operands) -> tuple[Kernel,
     joiners = min(max(THREADS // power_of_two(slots.tasks), 1), power_of_two(slots.team))
 
     is_scattered = plan.finds_place and len(_places(plan)) > 1
-    lanes = 1 if is_scattered else min(_lanes(plan, one, slots, most_lanes) for one in inputs)
+    widths = [_lanes(plan, one, slots, most_lanes) for one in inputs]
+    repeats = [1, *(_repeats(plan, one, slots, most_lanes) for one in inputs[1:])]
+    lanes = 1 if is_scattered else min(map(max, widths, repeats))
+    widths = [min(width, lanes) for width in widths]
     split = [_kept_and_reduced(plan, one) for one in inputs]
     layouts = [{"kept": axes(kept), "reduced": axes(reduced)} for kept, reduced in split]
     shape = {"rows": divisor(slots.rows), "columns": divisor(slots.columns), "run": divisor(slots.run)}
@@ -70,7 +73,9 @@ def _fold(driver: Driver, plan: ReducePlan, operands: Operands) -> tuple[Kernel,
     }
     macros = _reading(plan, lanes, max(len(reduced) for _, reduced in split), is_scattered)
     macros |= {
+        "MASK_WIDTH": widths[plan.has_mask],
         "WEIGHTED": plan.has_weights,
+        "WEIGHT_WIDTH": widths[-1],
         "WEIGHT": ELEMENT_TYPES[inputs[-1].type if plan.has_weights else Element.BOOL],
     }
     macros |= {"MOST_LANES": most_lanes, "LONG_GROUPS": slice_items > slots.team * MOST_TURNS}
@@ -173,6 +178,13 @@ def _lanes(plan: ReducePlan, x: Operand, slots: Slots, most: int) -> int:
             break
         inner *= length
     return lanes
+
+
+def _repeats(plan: ReducePlan, x: Operand, slots: Slots, most: int) -> int:
+    """The adjacent slots that one element serves, since it is broadcast along them."""
+    kept, reduced = _kept_and_reduced(plan, x)
+    count, (length, stride) = (slots.run, reduced[0]) if plan.ends_reduced else (slots.columns, kept[0])
+    return 1 if stride else math.gcd(most, count, length)
 
 
 def _aligned_lanes(x: Operand, most: int, outer_axes: list[Axis]) -> int:

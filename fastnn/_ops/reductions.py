@@ -78,7 +78,7 @@ def _weighted(plain: Reduction, words: int, **more: Any) -> Reduction:
     return plain._replace(formula=f"Weighted{plain.formula}", words=words, for_integers=None, for_bools=None, **more)
 
 
-REDUCTIONS["weighted_sum"] = _weighted(REDUCTIONS["sum"], 2, dtype=dtypes.floating, gpu_load_bytes=8)
-REDUCTIONS["weighted_mean"] = _weighted(REDUCTIONS["mean"], 7, gpu_load_bytes=4)
+REDUCTIONS["weighted_sum"] = _weighted(REDUCTIONS["sum"], 2, dtype=dtypes.floating)
+REDUCTIONS["weighted_mean"] = _weighted(REDUCTIONS["mean"], 7)
 for _name in "var", "std", "moments":
     REDUCTIONS[f"weighted_{_name}"] = _weighted(REDUCTIONS[_name], 14, gpu_load_bytes=1)

@@ -37,7 +37,9 @@ def signature(function):
         return inspect.signature(function)
     except ValueError:
         declared = re.match(r"[\w.]+\((.*)\)", function.__doc__)[1]
-        parameters = [re.sub(r"^(\w+ )+(?=\w)", "", part.strip()) for part in re.sub(r"=[^,]*", "=0", declared).split(",")]
+        parameters = [
+            re.sub(r"^(\w+ )+(?=\w)", "", part.strip()) for part in re.sub(r"=[^,]*", "=0", declared).split(",")
+        ]
         return inspect.signature(eval(f"lambda {', '.join(parameters)}: 0"))
 
 

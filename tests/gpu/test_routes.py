@@ -2,6 +2,7 @@
 
 import math
 import weakref
+from functools import partial
 
 import arrays as ar
 import numpy as np
@@ -126,11 +127,12 @@ def test_the_kernels_and_loads_of_a_sum(shape, axis, dtype, view, kernels, load_
     assert f"-DLANES={load_bytes // x.itemsize}" in launches[0].build.macros
 
 
-@pytest.mark.parametrize(("mask_shape", "lanes"), [((180, 256), 4), ((256,), 4), ((180, 1), 1)])
-def test_a_mask_allows_wide_loads_unless_it_is_broadcast_along_them(mask_shape, lanes):
+@pytest.mark.parametrize("shape", [(180, 256), (256,), (180, 1), (365, 1, 1)])
+@pytest.mark.parametrize(("operand", "dtype", "axis"), [("where", bool, (1, 2)), ("weights", "f8", 0)])
+def test_a_mask_and_weights_allow_wide_loads(shape, operand, dtype, axis):
     with recording() as launches:
-        fastnn.reduce_mean(blank((365, 180, 256)), (1, 2), where=blank(mask_shape, bool))
-    assert f"-DLANES={lanes}" in launches[0].build.macros
+        fastnn.reduce_mean(blank((365, 180, 256)), axis, **{operand: blank(shape, dtype)})
+    assert "-DLANES=4" in launches[0].build.macros
 
 
 @pytest.mark.parametrize("name", ["reduce_sum", "reduce_argmax", "reduce_std"])
@@ -455,6 +457,18 @@ def test_weights_in_any_arrangement_of_slots(gpu, as_if_large, name, dtype, data
     options = {"axis": data.draw(ar.axes(len(shape))), "where": random(shape, bool, 2)}
     result = getattr(OnDevice(gpu), f"reduce_{name}")(x, weights=weights, **options)
     test_weights.check(result, f"reduce_{name}", x, weights, **options)
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("axis", [0, (1, 2), (0, 2)])
+@pytest.mark.parametrize("own", [(30, 1), (41, 1, 1)])
+@pytest.mark.parametrize("size", [2.0**-1000, 2.0**-400, 2.0**400])
+def test_weights_that_are_broadcast_or_scaled_change_no_bits(gpu, axis, own, size):
+    """Two of the sizes leave some weights ordinary."""
+    x, weights, where = random((41, 30, 52)), 2.0 ** random(own, "f8", 1), random(own, bool, 2)
+    mean = partial(OnDevice(gpu).reduce_mean, x, axis, dtype="f8")
+    expected = mean(weights=weights + np.zeros_like(x), where=where | np.zeros(x.shape, bool))
+    assert_same_bits(mean(weights=weights * size, where=where), expected)
 
 
 @pytest.mark.parametrize("function", [fastnn.lrn, fastnn.lrn_grad, fastnn.moving_mean])

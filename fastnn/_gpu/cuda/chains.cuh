@@ -29,7 +29,16 @@ Either<IS_SHORT, Both<Sum<Term>, SumOfSquares<Square>>, Powers> quicker(Powers);
 template <class S, bool LARGEST, class T>
 Either<SCATTERED_PLACES, FirstExtreme<S, LARGEST, T>, Leader<S, LARGEST>> quicker(FirstExtreme<S, LARGEST, T>);
 
-using Quick = Either<Formula::HAS_WEIGHTS, Plain, decltype(quicker(Plain{}))>;
+// Beside float32 values, weights of an ordinary size need no unit. Any other makes their sum inf.
+using WeightedSums = Both<Sum<double>, SumOfWeights>;
+using WeightedChain = Either<same<Plain, InWeightUnits<WeightedSums>>, WeightedSums, Plain>;
+template <class A, class W> INLINE double weight_for(W given) {
+    const double weight = convert<double>(given), size = magnitude(weight);
+    const bool is_wild = same<W, double> && (size > 0x1p400 || (size < 0x1p-400 && size > 0));
+    return same<A, WeightedSums> && is_wild ? infinity<double>() : weight;
+}
+
+using Quick = Either<Formula::HAS_WEIGHTS, WeightedChain, decltype(quicker(Plain{}))>;
 using Chain = Either<GAPS && !same<Formula::Chain, Plain>, Both<Quick, Tally>, Quick>;
 template <class A, class B> constexpr bool fastnn::ignores_zeros<Both<A, B>> = ignores_zeros<A> && ignores_zeros<B>;
 template <class A> INLINE Both<A, Tally> settled(Both<A, Tally> chain) { return {settled(chain.first), chain.second}; }
@@ -60,11 +69,12 @@ template <class V> INLINE auto plus(Exponentials<Sum<float>> chain, V value, Ind
                            {term > chain.top ? fma(others, ratio, ratio) : others + ratio}};
 }
 
-template <class A, class V> INLINE A with_value(A chain, V value, Index place, bool is_kept, double weight = 1) {
+template <class A, class V, class W = int>
+INLINE A with_value(A chain, V value, Index place, bool is_kept, W weight = 1) {
     const auto term = convert<Chain::Input>(value);
     is_kept &= !(SKIPNA && is_nan(term));
     if constexpr (!Formula::HAS_WEIGHTS) return plus(chain, value, place, is_kept);
-    else return is_kept && weight != 0 ? chain.join(A::of(term, weight)) : chain;
+    else return is_kept && convert<double>(weight) != 0 ? chain.join(A::of(term, weight_for<A>(weight))) : chain;
 }
 
 // The formula's own chain of the same values.
@@ -78,4 +88,11 @@ template <class A, class Own = Plain> INLINE auto declared(A chain) -> Either<sa
 }
 template <class A> INLINE Counted<Plain> declared(Both<A, Tally> chain) {
     return {declared(chain.first), Plain::Lane(chain.second.sum)};
+}
+// The same, unless the quick chain has failed: `fold_again` then takes its items into the formula's own.
+template <class A, class Again> INLINE Running declared_or(A chain, Again fold_again) {
+    if constexpr (!same<A, WeightedSums>) return declared(chain);
+    else if (chain.second.sum == infinity<double>()) return fold_again(Running::identity());
+    else if (chain.first.sum == 0 && chain.second.sum == 0) return Running::identity();  // whose unit is the lowest
+    else return {chain, 1};
 }

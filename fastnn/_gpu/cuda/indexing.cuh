@@ -70,4 +70,6 @@ template <int MOST> struct Axes {
 template <int KEPT, int REDUCED> struct SplitAxes {
     Axes<KEPT> kept;
     Axes<REDUCED> reduced;
+
+    INLINE Index offset(Index output, Index item) const { return kept.offset(output) + reduced.offset(item); }
 };

@@ -37,9 +37,7 @@ template <class E, int ACCESS, class VIA = RESULT> struct Strided {
     const E* data;
     const SplitAxes<KEPT_RANK, RANK>& layout;
 
-    INLINE E* address(Index slice, Index item) const {
-        return (E*)data + (layout.kept.offset(slice) + layout.reduced.offset(item));
-    }
+    INLINE E* address(Index slice, Index item) const { return (E*)data + layout.offset(slice, item); }
     INLINE Pack<T, LANES> load(Index slice, Index item, T neutral = 0) const {
         Aligned<E, LANES> given;
         if constexpr (ACCESS == ADJACENT) given = *(const Aligned<E, LANES>*)address(slice, item);

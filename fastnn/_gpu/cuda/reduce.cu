@@ -13,8 +13,11 @@ constexpr int MOST_WORDS = 22;  // or else shared memory has room for the member
 
 // A thread asks for several loads before it uses the first, as far as they fit its registers beside the chains.
 // With LONG_GROUPS, a few blocks have the GPU to themselves.
-template <class E> constexpr int BYTES_OF = greater<int>(sizeof(Load<E>), 4);
-constexpr int LOAD_BYTES = BYTES_OF<ELEMENT> + MASKED * BYTES_OF<Bool> + WEIGHTED * BYTES_OF<WEIGHT>, ROOM = 96;
+using Keeps = Load<Bool, MASK_WIDTH>;
+using Weights = Load<WEIGHT, WEIGHT_WIDTH>;
+template <class L> constexpr int BYTES_OF = greater<int>(sizeof(L), 4);
+constexpr int LOAD_BYTES = BYTES_OF<Load<ELEMENT>> + MASKED * BYTES_OF<Keeps> + WEIGHTED * BYTES_OF<Weights>;
+constexpr int ROOM = 96;
 constexpr bool IS_CROWDED = MOST_LANES * (sizeof(Member) + 4 * (sizeof(ELEMENT) + MASKED)) > ROOM;
 constexpr bool IS_LOG_SUM = same<Formula, LogSumExpOf<VALUE>>;  // whose joins are costly, and whose chains drift
 constexpr int GROUP = IS_LOG_SUM ? 8 : LONG_GROUPS ? 16 : IS_CROWDED ? 3 : 4;
@@ -62,13 +65,13 @@ template <class R> INLINE bool is_decided(const Members& members, bool share_a_t
 }
 
 // Rounding errors grow with the terms that are added in a row, so each group is a chain of its own first.
-template <class A, class WithItem> INLINE A with_group(const A& member, WithItem with_item) {
+template <class Group = Chain, class A, class WithItem> INLINE A with_group(const A& member, WithItem with_item) {
     const auto extended = [&](auto chain) {
         unrolled(GROUP, [&](int k) { chain = with_item(k && k % 4 == 0 ? settled(chain) : chain, k); });
         return chain;
     };
     if constexpr (same<Plain::Lane, double> || IS_LOG_SUM)
-        return settled(member.join(widened<A>(extended(Chain::identity()))));
+        return settled(member.join(widened<A>(extended(Group::identity()))));
     else return extended(member);
 }
 
@@ -81,15 +84,14 @@ INLINE Members fold(const ELEMENT* x, const Bool* mask, const WEIGHT* weights, I
     Members members;
     unrolled(LANES, [&](int i) { members[i] = Member::identity(); });
     Pack<Load<ELEMENT>, IN_FLIGHT> values;
-    Pack<Load<Bool>, IN_FLIGHT> keeps;
-    Pack<Load<WEIGHT>, IN_FLIGHT> factors;
+    Pack<Keeps, IN_FLIGHT> keeps;
+    Pack<Weights, IN_FLIGHT> factors;
     Index item = first;
 
     const auto with_load = [&](Chain chain, int load, int lane) {
         const Index own = item + load * team, place = SCATTERED_PLACES ? p.places.offset(own) : own - first;
         const bool is_kept = MASKED ? keeps[load][lane].byte : ignores_zeros<Chain> || own < end;
-        return with_value(chain, values[load][lane], place, is_kept,
-                          WEIGHTED ? convert<double>(factors[load][lane]) : 1);
+        return with_value(chain, values[load][lane], place, is_kept, factors[load][lane]);
     };
     const auto fold_group = [&](int group) {
         if (group && item + group * GROUP * team >= end) return;
@@ -103,9 +105,24 @@ INLINE Members fold(const ELEMENT* x, const Bool* mask, const WEIGHT* weights, I
         if (is_loaded) unrolled(IN_FLIGHT / GROUP, fold_group), item += IN_FLIGHT * team;
         if (item >= end || is_decided<Formula>(members, p.slots.run.value % LANES == 0)) return members;
         values = fetch<IN_FLIGHT>(x, p.x.reduced, base, item, team, end);
-        if (MASKED) keeps = fetch<IN_FLIGHT>(mask, p.mask.reduced, mask_base, item, team, end);
-        if (WEIGHTED) factors = fetch<IN_FLIGHT>(weights, p.weights.reduced, weights_base, item, team, end);
+        if (MASKED) keeps = fetch<IN_FLIGHT, MASK_WIDTH>(mask, p.mask.reduced, mask_base, item, team, end);
+        if (WEIGHTED)
+            factors = fetch<IN_FLIGHT, WEIGHT_WIDTH>(weights, p.weights.reduced, weights_base, item, team, end);
     }
+}
+
+// One member's items, in the same order, for a chain that has no quick loads.
+template <class A>
+INLINE A fold_again(A member, const ELEMENT* x, const Bool* mask, const WEIGHT* weights, Index output, Index first,
+                    Index end, const Parameters& p) {
+#pragma unroll 1
+    for (; first < end; first += GROUP * p.slots.team)
+        member = with_group<A>(member, [&](A chain, int k) {
+            const Index item = first + k * p.slots.team;
+            if (item >= end || (MASKED && !mask[p.mask.offset(output, item)].byte)) return chain;
+            return with_value(chain, x[p.x.offset(output, item)], 0, true, weights[p.weights.offset(output, item)]);
+        });
+    return member;
 }
 
 KERNEL reduce(const ELEMENT* x, const Bool* mask, const WEIGHT* weights, void* out, void* second,
@@ -130,7 +147,10 @@ KERNEL reduce(const ELEMENT* x, const Bool* mask, const WEIGHT* weights, void* o
         Running running = Running::identity();
 #pragma unroll 1
         for (int member = joiner; member < p.slots.team; member += int(p.destination.joiners.value)) {
-            const Running own = declared(members[p.slots.of(task, member)]);
+            const auto again = [&](auto none) {
+                return fold_again(none, x, mask, weights, first_output + task, start + member, end, p);
+            };
+            const Running own = declared_or(members[p.slots.of(task, member)], again);
             running = settled(running.join(moved(own, SCATTERED_PLACES ? 0 : start + member)));
         }
         return running;
