@@ -104,9 +104,17 @@ JAX = {
     name: RELEASED[name].removesuffix(", out=None").removesuffix(", *")
     for name in ("lrn", "fractional_max_pool", "fractional_avg_pool", "epilogue")
 }
+XARRAY = {"Accessor.weighted": "self, weights"}
+for owner, names in {
+    "Accessor": "sum mean prod var std min max argmin argmax median quantile count rolling",
+    "Rolling": "sum mean var std min max",
+    "Weighted": "sum mean var std",
+}.items():
+    XARRAY |= {f"{owner}.{name}": "self, *args, **kwargs" for name in names.split()}  # which are xarray's
 MODULES = {"fastnn": RELEASED | {"Regions.output_shape": "self, shape"}}
 MODULES |= {"fastnn.compat.tensorflow": TENSORFLOW, "fastnn.compat.torch": TORCH}
 MODULES |= {"fastnn.compat.opencv": OPENCV, "fastnn.compat.onnx": ONNX, "fastnn.compat.jax": JAX}
+MODULES |= {"fastnn.compat.xarray": XARRAY}
 
 
 @pytest.mark.parametrize("name", MODULES)
@@ -115,7 +123,7 @@ def test_the_released_signatures(name):
         parameters = inspect.signature(function).parameters.values()
         return str(inspect.Signature([one.replace(annotation=one.empty) for one in parameters]))[1:-1]
 
-    if name.endswith(("torch", "onnx", "jax")):
+    if name.endswith(("torch", "onnx", "jax", "xarray")):
         pytest.importorskip(name.rpartition(".")[2])
     module, released = importlib.import_module(name), MODULES[name]
     assert {path: plain(operator.attrgetter(path)(module)) for path in released} == released

@@ -1,1 +1,1 @@
-"""A module for each other library: `torch`, `onnx`, `tensorflow`, `jax` and `opencv`."""
+"""A module for each other library: `torch`, `onnx`, `tensorflow`, `jax`, `opencv` and `xarray`."""

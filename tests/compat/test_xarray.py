@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 import fastnn
 
-xarray = pytest.importorskip("xarray")
+xarray = pytest.importorskip("xarray", "2025.11")
 import pandas as pd  # noqa: E402
 
 import fastnn.compat.xarray  # noqa: E402
@@ -246,6 +246,22 @@ def test_a_kernel_runs_for_each_variable(name, dtype):
         assert_same(result, CALLS[name](obj, WEIGHTS))
 
 
+@pytest.mark.parametrize("name", [name for name in CALLS if "weighted" not in name and "box" not in name])
+def test_unusual_labels_and_variables(name):
+    pytest.importorskip("cftime")
+    days = xarray.date_range("2001", periods=12, calendar="noleap", use_cftime=True)
+    stacked = cube().rename(x="z").stack(x=("y", "z"))
+    calendar = xarray.Dataset({"a": cube(), "day": ("t", days.values), "kind": ("y", pd.Categorical(list("ababa")))})
+    for obj in stacked, calendar, xarray.DataArray(cube().data, dims=("t", 7, "x")), cube().t:
+        check(obj, lambda x: CALLS[name](x, None))
+
+
+def test_the_windows_of_an_index_are_no_index():
+    result = cube().t.fastnn.rolling(t=2).mean()
+    result[0] = 7
+    assert result[:2].data.tolist() == [7, 0.5]
+
+
 def test_dates_and_strings_leave_the_other_variables_to_the_kernels():
     mixed = xarray.Dataset({"when": cube("M8[s]"), "a": cube(), "what": cube("U3"), "fixed": cube()[0].drop_vars("t")})
     dated = mixed.drop_vars("what")
@@ -259,8 +275,9 @@ def test_dates_and_strings_leave_the_other_variables_to_the_kernels():
 @pytest.mark.parametrize("name", CALLS)
 def test_dask_stays_lazy(name):
     dask = pytest.importorskip("dask")
-    lazy = cube().chunk(t=5, y=2)
-    for obj, eager in (lazy, cube()), (lazy.to_dataset(), cube().to_dataset()):
+    array = cube().assign_coords(depth=cube()[0].variable)
+    for eager in array, array.to_dataset():
+        obj = eager.chunk(t=5, y=2)
         with dask.config.set(scheduler=lambda *_, **__: pytest.fail("something was computed")), noting_kernels() as ran:
             result = CALLS[name](obj.fastnn, WEIGHTS)
         assert name.partition(",")[0] in ran

@@ -44,7 +44,7 @@ class Rolling(_Wrapper):
     sum, mean, var, std, min, max = (_method(name, roll) for name in ("sum", "mean", "var", "std", "min", "max"))
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._own)
+        yield from self._own
 
     def __len__(self) -> int:
         return len(self._own)

@@ -1,7 +1,7 @@
 """What the kernels take of an xarray object, and what xarray's arguments mean."""
 
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from contextlib import suppress
 from typing import Any
 
@@ -54,13 +54,3 @@ def dims_of(obj: Labelled, dim: Any) -> list[Hashable]:
     dims = list(obj.dims if dim is None else [dim] if isinstance(dim, str) else dim)
     require(dims and set(dims) <= set(obj.dims))
     return dims
-
-
-def as_dataset(obj: Labelled, function: Callable[[xarray.Dataset], xarray.Dataset]) -> Labelled:
-    """Applies a function of Datasets to a DataArray too."""
-    if isinstance(obj, xarray.Dataset):
-        return function(obj)
-    key = object()  # the array's own name may be None, or that of a coordinate
-    result = function(obj.to_dataset(name=key))[key]
-    result.name = obj.name
-    return result

@@ -8,17 +8,7 @@ import xarray
 import fastnn
 from fastnn._core.backend import Array
 from fastnn._core.meaning import is_chunked
-from fastnn.compat.xarray._operands import (
-    Labelled,
-    as_dataset,
-    attrs_of,
-    dims_of,
-    has_numbers,
-    if_served,
-    numbers,
-    require,
-    skips,
-)
+from fastnn.compat.xarray._operands import Labelled, attrs_of, dims_of, has_numbers, if_served, numbers, require, skips
 
 
 def reduce(name: str, obj: Labelled, dim: Any = None, **options: Any) -> Labelled:
@@ -31,14 +21,15 @@ def reduce(name: str, obj: Labelled, dim: Any = None, **options: Any) -> Labelle
 
 
 def _reduced(data: Array, name: str, axis: Any = None, **options: Any) -> Array:
+    if axis == () and name not in ("var", "std", "count") and has_numbers(data):
+        return data  # a variable without the dimension keeps even its gaps
     with if_served:
-        require(axis != ())
         if name in ("sum", "prod"):
             return _total(name, numbers(data), axis, **options)
         skipping = {} if name == "count" else {"skipna": skips(options.get("skipna"))}
         return getattr(fastnn, f"reduce_{name}")(numbers(data), axis, **options | skipping)
-    variable = xarray.Variable([f"axis_{number}" for number in range(data.ndim)], data)
-    return getattr(variable, name)(axis=axis, **options).data
+    bare = xarray.NamedArray([f"axis_{number}" for number in range(data.ndim)], data)  # a Variable converts dates
+    return getattr(bare, name)(axis=axis, **options).data
 
 
 def _total(name: str, x: Array, axis: Any, skipna: bool | None = None, min_count: int | None = None) -> Array:
@@ -81,19 +72,20 @@ def rank(_: str, obj: Labelled, q: Any, dim: Any = None, **options: Any) -> Labe
     require(options.keys() <= {"method", "keep_attrs", "skipna", "numeric_only"} and "quantile" not in obj.dims)
     dims, q = dims_of(obj, None if dim is ... else dim), np.asarray(q, np.float64)
 
-    def of_dataset(dataset: xarray.Dataset) -> xarray.Dataset:
-        ranked = {}
-        for key in dataset.data_vars:
-            with if_served:
-                ranked[key] = _quantiles(dataset.variables[key], q, dims, options)
-        require(ranked)
-        others = dataset.drop_vars(ranked)  # xarray sees to those, and to the coordinates
-        others = others.quantile(q, [one for one in dims if one in others.dims], **options)
-        variables = {**others.variables, **ranked}
-        in_order = {key: variables[key] for key in dataset.data_vars if key in variables}
-        return xarray.Dataset(in_order, others.coords, others.attrs)
+    def by_xarray(others: xarray.Dataset) -> xarray.Dataset:
+        """It sees to the coordinates, and to the variables that are left."""
+        return others.quantile(q, [one for one in dims if one in others.dims], **options)
 
-    return as_dataset(obj, of_dataset)
+    if isinstance(obj, xarray.DataArray):
+        variable = _quantiles(obj.variable, q, dims, options)
+        return xarray.DataArray(variable, by_xarray(obj.coords.to_dataset()).coords, variable.dims, obj.name)
+    ranked = {}
+    for key in obj.data_vars:
+        with if_served:
+            ranked[key] = _quantiles(obj.variables[key], q, dims, options)
+    others = by_xarray(obj.drop_vars(ranked))
+    variables = {**others.variables, **ranked}
+    return xarray.Dataset({key: variables[key] for key in obj if key in variables}, others.coords, others.attrs)
 
 
 def _quantiles(variable: xarray.Variable, q: Array, dims: list[Any], options: dict[str, Any]) -> xarray.Variable:

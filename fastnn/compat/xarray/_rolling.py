@@ -14,33 +14,31 @@ def roll(name: str, rolling: Any, keep_attrs: bool | None = None, **options: Any
     require(options.keys() <= {"ddof"})
     obj = rolling.obj
     if isinstance(obj, xarray.DataArray):
-        values = _moved(name, rolling, options)
-        return xarray.DataArray(values, obj.coords, obj.dims, obj.name, attrs_of(obj, keep_attrs))
+        require(has_numbers(obj.variable, "biuf"))
+        # A result of the input's shape keeps its dimensions, as that of `cumsum` does.
+        return obj.reduce(lambda data: _moved(name, rolling, data, options), keep_attrs=keep_attrs)
     variables = {}
     for key in obj.data_vars:
-        variable, own = obj.variables[key], rolling.rollings.get(key)
-        values = variable.copy().data if own is None else _moved_by_either(name, own, options)
-        encoding = variable.encoding if own is None else None
-        variables[key] = xarray.Variable(variable.dims, values, attrs_of(variable, keep_attrs), encoding)
+        variable = obj.variables[key]
+        result = _of_variable(name, rolling.rollings[key], options) if key in rolling.rollings else variable.copy()
+        result.attrs, variables[key] = attrs_of(variable, keep_attrs), result
     return xarray.Dataset(variables, obj.coords, attrs_of(obj, keep_attrs))
 
 
-def _moved_by_either(name: str, rolling: Any, options: dict[str, Any]) -> Array:
+def _of_variable(name: str, rolling: Any, options: dict[str, Any]) -> Any:
     with if_served:
-        return _moved(name, rolling, options)
-    return getattr(rolling, name)(**options).data
+        return roll(name, rolling, **options).variable
+    return getattr(rolling, name)(**options).variable
 
 
-def _moved(name: str, rolling: Any, options: dict[str, Any]) -> Array:
-    variable = rolling.obj.variable
-    require(has_numbers(variable, "biuf"))
+def _moved(name: str, rolling: Any, data: Array, options: dict[str, Any]) -> Array:
     return getattr(fastnn, f"moving_{name}")(
-        numbers(variable.data),
+        numbers(data),
         tuple(rolling.window),
-        axis=variable.get_axis_num(rolling.dim),
+        axis=rolling.obj.get_axis_num(rolling.dim),
         origin=tuple(0 if is_centred else "trailing" for is_centred in rolling.center),
         min_count=rolling.min_periods,
-        dtype=floating(variable.dtype) if name in ("sum", "mean") else with_nan(variable.dtype),
+        dtype=floating(data.dtype) if name in ("sum", "mean") else with_nan(data.dtype),
         skipna=True,
         **options,
     )

@@ -9,17 +9,7 @@ import fastnn
 from fastnn._core.backend import Array
 from fastnn._core.dtypes import floating
 from fastnn._core.meaning import is_chunked
-from fastnn.compat.xarray._operands import (
-    Labelled,
-    as_dataset,
-    dims_of,
-    has_numbers,
-    if_served,
-    numbers,
-    require,
-    skips,
-    with_nan,
-)
+from fastnn.compat.xarray._operands import Labelled, dims_of, has_numbers, if_served, numbers, require, skips, with_nan
 
 
 def weigh(name: str, weighted: Any, dim: Any = None, *, skipna: Any = None, keep_attrs: Any = None) -> Labelled:
@@ -33,7 +23,12 @@ def weigh(name: str, weighted: Any, dim: Any = None, *, skipna: Any = None, keep
         require(isinstance(obj, xarray.Dataset))
         return getattr(array.weighted(weights), name)(dim, skipna=skipna, keep_attrs=keep_attrs)
 
-    return as_dataset(obj, lambda dataset: dataset.map(of_array, keep_attrs))
+    if isinstance(obj, xarray.Dataset):
+        return obj.map(of_array, keep_attrs)
+    key = object()  # the array's own name may be None, or that of a coordinate
+    result = obj.to_dataset(name=key).map(of_array, keep_attrs)[key]
+    result.name = obj.name
+    return result
 
 
 def _means_the_same(name: str, weights: Array, skipna: bool) -> bool:
