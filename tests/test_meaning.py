@@ -244,6 +244,8 @@ def test_labels_say_how_to_line_them_up():
     bias = xarray.DataArray([200.0, 100], {"x": [6, 5]})
     bias = advice_of(lambda: fastnn.bias_add(a, bias, axis=1), bias=bias, a=a)
     assert fastnn.bias_add(a, bias, axis=1).tolist() == [[101, 202], [130, 240]]
+    with pytest.raises(TypeError, match=r"fastnn\.compat\.xarray, as in a\.fastnn\.weighted"):
+        fastnn.reduce_mean(a, weights=a)
 
 
 @pytest.mark.parametrize(

@@ -177,8 +177,9 @@ def _about_labels(name: str, value: Any) -> str:
     if name == "where":
         arrange = "reindex_like(a, fill_value=False).broadcast_like(a)"
     return (
-        f"{name} is a {type(value).__name__} on {value.dims}, whose labels would be ignored. Let xarray line it up "
-        f"with the DataArray `a` that is worked on: pass {name}.{arrange}.data"
+        f"{name} is a {type(value).__name__} on {value.dims}, whose labels would be ignored. With the DataArray `a` "
+        "that is worked on, use the accessor of fastnn.compat.xarray, as in a.fastnn.weighted(w).mean(); "
+        f"or let xarray line it up: pass {name}.{arrange}.data"
     )
 
 
@@ -202,6 +203,7 @@ def _warn_of_computing(name: str, value: Any) -> None:
     )
     warnings.warn(
         f"{name} is a {type(value).__name__} that holds a Dask array, which is now computed in full. To stay lazy, "
-        f'pass {name}.data, or write {name}.reduce(fastnn.reduce_std, "time", skipna=True)',
+        f"use the accessor of fastnn.compat.xarray, pass {name}.data, "
+        f'or write {name}.reduce(fastnn.reduce_std, "time", skipna=True)',
         stacklevel=len(list(own_frames)) + 1,
     )
