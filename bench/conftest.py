@@ -34,7 +34,7 @@ def measure(benchmark):
 def measure_in_turn(benchmark):
     """Times a job with and without fastnn by turns, so that a machine whose speed drifts treats both alike."""
 
-    def measure(unchanged, call, table, row, share_threads=True):
+    def measure(unchanged, call, table, row, share_threads=True, column="fastnn", **facts):
         times = []
 
         def time_unchanged():
@@ -46,7 +46,9 @@ def measure_in_turn(benchmark):
 
         benchmark.group = f"{table}: {row}"
         benchmark.pedantic(call, setup=time_unchanged, rounds=15, warmup_rounds=2)
-        benchmark.extra_info.update(table=table, row=row, column="fastnn", unchanged=statistics.median(times[2:]))
+        benchmark.extra_info.update(
+            table=table, row=row, column=column, unchanged=statistics.median(times[2:]), **facts
+        )
 
     return measure
 

@@ -78,8 +78,29 @@ def report_gains(section: str, rows: Rows, hardware: str) -> None:
     publish(section, f"{table(['job', 'without fastnn', 'with it', 'gain'], lines)}\n\n{hardware}.")
 
 
+def report_jobs(rows: Rows, hardware: str) -> None:
+    lines = []
+    for name, row in rows.items():
+        reading, old, new, outside = (row["fastnn"][fact] for fact in ("reading", "unchanged", "seconds", "outside"))
+        lines.append([name, duration(old), duration(new), f"**{old / new:.1f}x**", f"{outside:.0%}", duration(reading)])
+    header = ["job", "without fastnn", "with it", "gain", "of that outside fastnn", "reading the file"]
+    publish("jobs", f"{table(header, lines)}\n\n{hardware}.")
+
+
+def report_accessor(rows: Rows, hardware: str) -> None:
+    lines = [
+        [
+            f"`{name}`",
+            *(f"{duration(one['seconds'])}, **{one['unchanged'] / one['seconds']:.2f}x**" for one in row.values()),
+        ]
+        for name, row in rows.items()
+    ]
+    publish("xarray", f"{table(['call', *next(iter(rows.values()))], lines)}\n\n{hardware}.")
+
+
 REPORTS = {"operations": report_operations, "models": partial(report_gains, "models"), "gpu": report_gpu}
 REPORTS |= {name: partial(report_gains, name) for name in ("dask", "gpu-host")}
+REPORTS |= {"jobs": report_jobs, "xarray": report_accessor}
 
 
 def main(path: str) -> None:
