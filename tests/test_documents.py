@@ -24,6 +24,7 @@ FRAMEWORKS = {
     "fastnn.compat.torch": ["torch"],
     "fastnn.compat.onnx": ["onnx", "onnxruntime"],
     "fastnn.compat.jax": ["jax"],
+    "fastnn.compat.xarray": ["xarray"],
 }
 
 
