@@ -1,4 +1,4 @@
-"""The only file that touches CuPy."""
+"""The only file that imports CuPy."""
 
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -8,7 +8,6 @@ from operator import attrgetter
 from typing import Any, ClassVar, NamedTuple
 
 import cupy
-from cupy_backends.cuda.api import driver as cuda
 from cupy_backends.cuda.libs import nvrtc
 from numpy.lib import NumpyVersion
 from numpy.typing import NDArray
@@ -135,14 +134,8 @@ class CupyDriver:
         """A call of the RawKernel itself would take half as long again, to convert its arguments."""
         with _LOADING:
             function = _kernel(variant, name, device := self.current_device()).kernel.ptr
-        launch, get_context, get_stream = cuda.launchKernel, cuda.ctxGetCurrent, cupy.cuda.get_current_stream
-
-        def start(parameters: int) -> None:
-            if not get_context():  # in a new thread
-                cupy.cuda.runtime.setDevice(device)
-            launch(function, blocks, 1, 1, _THREADS, 1, 1, shared_bytes, get_stream(device).ptr, parameters, 0)
-
-        return Launch(start, pack(variant, name, fields).tobytes(), takes)
+        struct = pack(variant, name, fields).tobytes()
+        return Launch(cupy.cuda, device, function, blocks, _THREADS, shared_bytes, struct, takes)
 
     def is_capturing(self) -> bool:
         stream = cupy.cuda.get_current_stream()

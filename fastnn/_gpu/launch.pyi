@@ -1,6 +1,17 @@
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 class Launch:
-    def __init__(self, start: Callable[[int], None], struct: bytes, takes: Sequence[int]) -> None: ...
-    def __call__(self, *arrays: Any) -> None: ...
+    def __init__(
+        self,
+        cuda: ModuleType,
+        device: int,
+        function: int,
+        blocks: int,
+        threads: int,
+        shared_bytes: int,
+        struct: bytes,
+        takes: Sequence[int],
+    ) -> None: ...
+    def __call__(self, *arguments: Any) -> None: ...

@@ -51,7 +51,7 @@ class LongWindow:
 
     def run(self, rounds: int, *arrays: Array) -> None:
         def apply(step: Step, source: Source, box: Box, all_shared: Array | None = None) -> Array:
-            states, corner = source(box), np.dot([span.start for span in box], self.strides).astype(np.int64)
+            states, corner = source(box), int(np.dot([span.start for span in box], self.strides))
             launch = self.step_launch(step, _extents(box))
             launch(*arrays, states, states if all_shared is None else all_shared, corner)
             return states

@@ -227,6 +227,10 @@ class Emulator:
 
         def kernel(*arrays):
             arrays = [arrays[number] for number in takes] or arrays
+            assert all(type(one) is int or isinstance(one, np.ndarray) for one in arrays), (
+                "CuPy's driver takes no other"
+            )
+            arrays = [np.int64(one) if type(one) is int else one for one in arrays]
             if self.checks_limits(variant):
                 with self.lock:
                     usage = limits.usages(variant)[name]

@@ -64,7 +64,7 @@ TYPES = {
     r"stream|before|_stream\(\w+\)|cupy.cuda.get_current_stream\(\w*\)": cupy.cuda.Stream.null,
     r"cupy.RawModule\(.*\)": cupy.RawModule,
 }
-NOT_CUPYS = r"self.*|_[A-Z_]+|pack\(.*|_kernel\(.*|get_stream\(.*|threading|variants|'; '|str\(error\).*|.*\['name'\]"
+NOT_CUPYS = r"self.*|_[A-Z_]+|pack\(.*|_kernel\(.*|threading|variants|'; '|str\(error\).*|.*\['name'\]"
 
 
 def test_each_attribute_exists_on_its_own_owner():
@@ -84,7 +84,7 @@ def test_the_emulator_has_all_that_the_driver_has():
 
 
 def test_a_launch_loads_the_compiled_file(tmp_path, monkeypatch):
-    seen, launch_kernel = {}, signature(cupy_driver.cuda.launchKernel)
+    seen, launch_kernel = {}, signature(cupy.cuda.driver.launchKernel)
 
     def module(path):
         seen["start"] = np.fromfile(path, "S4", 1)[0]
@@ -93,13 +93,13 @@ def test_a_launch_loads_the_compiled_file(tmp_path, monkeypatch):
 
     def launch(*given):
         seen.update(launch_kernel.bind(*given).arguments)
-        *arrays, struct = (ctypes.c_void_p * 3).from_address(seen.pop("kernel_params"))
-        seen["arrays"] = [ctypes.c_size_t.from_address(one).value for one in arrays]
+        *arrays, struct = (ctypes.c_void_p * 4).from_address(seen.pop("kernel_params"))
+        seen["arrays"] = [ctypes.c_int64.from_address(one).value for one in arrays]
         seen["struct"] = ctypes.string_at(struct, len(expected))
 
     assert hasattr(cupy.RawKernel, "kernel") and hasattr(cupy.cuda.Function, "ptr")
-    monkeypatch.setattr(cupy_driver.cuda, "launchKernel", launch)
-    monkeypatch.setattr(cupy_driver.cuda, "ctxGetCurrent", lambda: 0)
+    monkeypatch.setattr(cupy.cuda.driver, "launchKernel", launch)
+    monkeypatch.setattr(cupy.cuda.driver, "ctxGetCurrent", lambda: 0)
     monkeypatch.setattr(cupy.cuda.runtime, "setDevice", lambda device: seen.update(device=device))
     monkeypatch.setattr(cupy.cuda, "get_current_stream", lambda device: Stream())
     monkeypatch.setenv("FASTNN_CACHE_DIR", str(tmp_path))
@@ -109,10 +109,10 @@ def test_a_launch_loads_the_compiled_file(tmp_path, monkeypatch):
     build = variants.variant("map.cu", variants.Storage(), FORMULA="Bias", WORK="float", PARAMETER="float")
     fields = dict.fromkeys(["arrays", "out", "per_channel", "parameter"]) | {"size": 1000}
     expected, x = pack(build, "map", fields).tobytes(), Foreign().__dlpack__()
-    cupy_driver.CupyDriver().bind(build, "map", 5, fields, 16, takes=(-1, 0))(x, x[1:], x[2:])
+    cupy_driver.CupyDriver().bind(build, "map", 5, fields, 16, takes=(-1, 0, 2))(x, x[1:], -5, x[2:])
     shape = {f"{name}_dim_{axis}": 1 for name in ("grid", "block") for axis in "yz"}
     shape |= {"grid_dim_x": 5, "block_dim_x": 256, "shared_mem_bytes": 16}
-    given = {"f": 42, "device": 99, "stream": Stream.ptr, "arrays": [4104, 4096], "struct": expected, "extra": 0}
+    given = {"f": 42, "device": 99, "stream": Stream.ptr, "arrays": [4104, 4096, -5], "struct": expected, "extra": 0}
     assert seen == {"start": b"\x7fELF", **shape, **given}
 
 
