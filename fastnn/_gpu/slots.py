@@ -15,6 +15,8 @@ MOST_TURNS, _MOST_LONG_TURNS = 128, 512
 _MOST_WORDS = constant("reduce.cu", "MOST_WORDS")
 _FEW_ELEMENTS = 1 << 15
 _SMALL_BYTES = 1 << 20  # up to which a second launch costs more time than it saves
+_ENOUGH_BLOCKS = 512  # to keep a large GPU's memory busy
+_SLICE_BYTES = 4 << 10  # of one output, beside which it costs little to hand on a total
 _SCRATCH_BYTES = 8 << 20  # besides 5% of the input
 _SECTOR, _LINE = 32, 128  # the bytes that memory moves at least, and at best
 
@@ -44,12 +46,14 @@ def share(plan: ReducePlan) -> tuple[Slots, int, int]:
         lanes = min(lanes, 4 if size > 1 or plan.has_weights else 8)
     if _has_long_runs(plan) and not (is_small and size >= 4):  # no wide load would serve more
         lanes = math.gcd(lanes, plan.axes[-1].length)
-    # Memory is half idle while a grid's last blocks run, so they are short: 32 kB, or 64 if joins are costly.
+    # A block reads 32 kB, or 64 if joins are costly. In a large array it may read more, if that spares joins.
     usual_turns = min((128 if plan.gpu_load_bytes == 16 else 256) // (lanes * size), 64)
+    ample_turns = min(items * plan.outputs // (_ENOUGH_BLOCKS * _threads(plan) * lanes), MOST_TURNS)
 
     # Narrow tiles and longer blocks are worth it if they spare the slices.
-    slots = _slots(plan, ceil_div(items, min(3 * usual_turns // 2, 64)), lanes, _SECTOR if is_small else _LINE)
-    most_turns = min(4 * usual_turns, 64)
+    turns = max(min(3 * usual_turns // 2, 64), 0 if _has_long_runs(plan) else ample_turns)
+    slots = _slots(plan, ceil_div(items, turns), lanes, _SECTOR if is_small else _LINE)
+    most_turns = max(min(4 * usual_turns, 64), ample_turns)
     if is_small:  # but one block would take too long with a large state for each element
         most_turns = _MOST_LONG_TURNS if lanes > 1 or plan.words < 6 or is_tiny(plan) else MOST_TURNS
     if items <= slots.team * most_turns:
@@ -57,7 +61,8 @@ def share(plan: ReducePlan) -> tuple[Slots, int, int]:
 
     slots = _slots(plan, items, lanes, max(64 * size, _LINE))
     affordable = (_SCRATCH_BYTES + items * plan.outputs * size // 20) // (plan.outputs * plan.words * 8)
-    turns = max(2 * usual_turns, ceil_div(items, slots.team * max(affordable, 1)))
+    worthwhile_turns = min(_SLICE_BYTES // (size * slots.team), ample_turns)
+    turns = max(2 * usual_turns, worthwhile_turns, ceil_div(items, slots.team * max(affordable, 1)))
     slices = ceil_div(items, slots.team * turns)
     return slots, lanes, ceil_div(items, slices * slots.team * 4) * slots.team * 4
 
@@ -78,7 +83,8 @@ def _slots(plan: ReducePlan, team: int, lanes: int, tile_bytes: int) -> Slots:
     lengths = [axis.length for axis in reversed(plan.axes)]
     run, kept, *_ = [*lengths, 1] if plan.ends_reduced else [1, *lengths]
     if _has_long_runs(plan):
-        run = min(power_of_two(max(team, min(_SECTOR // size, run))), count)
+        in_a_row = max(min(_SECTOR // size, run), min(32 * lanes, run // 16))  # a sector, and if it can be a warp
+        run = min(power_of_two(max(team, in_a_row)), count)
         return Slots(count // run, 1, 1, run)
 
     # Short runs, or none. A member stays at one position of them, so a wide load may serve several tasks.

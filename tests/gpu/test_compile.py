@@ -173,7 +173,8 @@ def budget(build):
         return 80 if is_narrow and macros.get("LONG_GROUPS") != "1" else 255
     if "REDUCTION" in macros:
         has_room = macros["ELEMENT"] == "float" and macros["REDUCTION"] not in ("VarianceOf", "StdOf", "MomentsOf")
-        return 40 if is_narrow and (has_room or macros["GAPS"] == "0") and macros.get("LONG_GROUPS") != "1" else 255
+        usual = 64 if build.file == "reduce.cu" else 40
+        return usual if is_narrow and (has_room or macros["GAPS"] == "0") and macros.get("LONG_GROUPS") != "1" else 255
     if build.file.startswith("block"):
         is_usual = macros["WHOLE"] == "1" and int(macros["REACH"]) <= 2 and "Any" not in macros.values()
         stages_four = (macros.get("STAGES"), macros.get("HOLDERS")) == ("1", "2")
@@ -189,7 +190,8 @@ def budget(build):
     if "slices" in build.file:
         return 64
     if build.file == "moving.cu":
-        return 255 if macros["RANK"] != "3" else {"4": 40, "8": 40, "16": 64, "32": 128}[macros["STATE_BYTES"]]
+        of_variance = 128 if macros["BOX"] == "1" else 80
+        return 255 if macros["RANK"] != "3" else {"4": 40, "8": 40, "16": 64, "32": of_variance}[macros["STATE_BYTES"]]
     if build.file == "small_pool.cu" and macros["GRADIENT"] == "0":
         has_half_winners = macros["WINNERS"] == "1" and macros["ELEMENT"] != "float"
         if macros["ACTIVATES"] == "1":
@@ -249,7 +251,7 @@ def test_compiles_within_its_registers(run_nvrtc, build, capability):
     assert capability < 90 or max(usage.registers for usage in usages.values()) <= budget(build), usages
 
 
-@pytest.mark.parametrize(("shape", "load", "count"), [((99, 4096), "v4", 4), ((99, 4097), "[fub]32", 16)])
+@pytest.mark.parametrize(("shape", "load", "count"), [((99, 4096), "v4", 8), ((99, 4097), "[fub]32", 16)])
 def test_sums_ask_for_several_loads_before_they_add(run_nvrtc, shape, load, count):
     with recording(checks_limits=False) as launches:
         fastnn.reduce_sum(np.empty(shape, "f4").view(DeviceArray), 1)

@@ -17,19 +17,15 @@ using Keeps = Load<Bool, MASK_WIDTH>;
 using Weights = Load<WEIGHT, WEIGHT_WIDTH>;
 template <class L> constexpr int BYTES_OF = greater<int>(sizeof(L), 4);
 constexpr int LOAD_BYTES = BYTES_OF<Load<ELEMENT>> + MASKED * BYTES_OF<Keeps> + WEIGHTED * BYTES_OF<Weights>;
-constexpr int ROOM = 96;
-constexpr bool IS_CROWDED = MOST_LANES * (sizeof(Member) + 4 * (sizeof(ELEMENT) + MASKED)) > ROOM;
+constexpr int ROOM = 168;
 constexpr bool IS_LOG_SUM = same<Formula, LogSumExpOf<VALUE>>;  // whose joins are costly, and whose chains drift
-constexpr int GROUP = IS_LOG_SUM ? 8 : LONG_GROUPS ? 16 : IS_CROWDED ? 3 : 4;
+constexpr int GROUP = IS_LOG_SUM ? 8 : LONG_GROUPS ? 16 : 4;
 constexpr int IN_FLIGHT = clamped((ROOM - int(sizeof(Members))) / (LOAD_BYTES * GROUP), 1, 16 / GROUP) * GROUP;
 
-constexpr bool HAS_COSTLY_GAPS = GAPS && (IS_SHORT || IS_LOG_SUM || (sizeof(Running) > 24 && (MASKED || LANES == 1)));
-constexpr bool HAS_COSTLY_TERMS = (IS_LOG_SUM && IS_SHORT) || (MASKED && sizeof(VALUE) == 8) ||
-                                  (same<Formula, NormOf<float>> && sizeof(ELEMENT) == 2 && !is_half<ELEMENT>);
-constexpr bool TAKES_40 = IS_LIGHT && sizeof(Members) <= 64 && !HAS_COSTLY_GAPS && !HAS_COSTLY_TERMS;
-// Or else 80 registers, or any number.
-constexpr bool IS_HEAVY = is_complex<ELEMENT> || (Formula::HAS_SHORT_CHAINS && sizeof(Plain::Lane) == 8);
-constexpr int RESIDENT_BLOCKS = LONG_GROUPS || IS_HEAVY ? 1 : TAKES_40 ? 6 : 3;
+// A thread has 64 registers, 80, or any number.
+constexpr bool IS_HEAVY = is_complex<ELEMENT> || sizeof(Members) + GROUP * LOAD_BYTES > 224 ||
+                          (Formula::HAS_SHORT_CHAINS && sizeof(Plain::Lane) == 8);
+constexpr int RESIDENT_BLOCKS = LONG_GROUPS || IS_HEAVY ? 1 : IS_LIGHT && sizeof(Members) <= 64 ? 4 : 3;
 
 // Each member of a block has a slot. Slots lie as their first items do in a dense array, so that neighbours read
 // neighbours: in the shape (batches, rows, columns, run). Batch and column number the task, and the others the member.
