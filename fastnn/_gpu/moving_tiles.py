@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from fastnn._core.windows import Axes
 from fastnn._gpu.arguments import divisor, strides_of
 from fastnn._gpu.declarations import Fields, constant
-from fastnn._gpu.driver import SHARED_BYTES, THREADS, ceil_div
+from fastnn._gpu.driver import SHARED_BYTES, THREADS, ceil_div, power_of_two
 
 _RUN = constant("moving.cu", "RUN")
 _DIRECT_RUNS = 5  # up to which a window is joined term by term
@@ -105,7 +105,10 @@ class Tile(NamedTuple):
         fields = {"axis": axes[axis], "taps": self.taps(axis), "period": period, "runs": runs[axis]}
         fields |= {"source": self.starts[number % 2], "target": self.starts[1 - number % 2]}
         fields |= {"target_step": results[axis], "totals_step": totals[axis], "windows": tasks(runs[axis] - period)}
-        fields |= {"folds": tasks(runs[axis]), "scans": tasks(2 * ceil_div(runs[axis], period or 1))}
+        scans = tasks(2 * ceil_div(runs[axis], period or 1))
+        # A block would wait long for a few long scans, so a team shares each.
+        team = power_of_two(min(THREADS // scans["count"], period // 4, 32) // 2 + 1)
+        fields |= {"folds": tasks(runs[axis]), "scans": scans, "team": divisor(team), "piece": ceil_div(period, team)}
         return fields | {name: {"of": of} for name, of in steps.items()}
 
 

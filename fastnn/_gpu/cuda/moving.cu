@@ -6,6 +6,7 @@
 // and a prefix of what follows (van Herk; Gil and Werman). A long middle is made of the runs' totals in the same way.
 // An odd RUN, and odd steps between lines, spread a warp over all the banks.
 #include "moving.cuh"
+#include "teams.cuh"
 #include "window.cuh"
 
 using Chain = Held<GAPS, FORMULA::Chain>;
@@ -14,7 +15,10 @@ static_assert(sizeof(Total) == STATE_BYTES, "moving.py has the wrong size for th
 constexpr int RUN = 7, BATCH = sizeof(Value) > 4 ? 4 : 8;
 constexpr bool HAS_UNITS = !same<FORMULA::Wider, void>, IS_VARIANCE = FIELDS<Total> > 2;
 constexpr bool IS_USUAL = !STRIDED && sizeof(Index) == 4 && RANK == 3 && !(BOX && GAPS && sizeof(Value) > 4);
-constexpr int RESIDENT_BLOCKS = !IS_USUAL ? 1 : IS_VARIANCE ? 2 : STATE_BYTES > 8 || HAS_UNITS ? 4 : 6;
+constexpr int RESIDENT_BLOCKS = !IS_USUAL                      ? 1
+                                : IS_VARIANCE                  ? (HAS_UNITS || BOX ? 2 : 3)
+                                : STATE_BYTES > 8 || HAS_UNITS ? 4
+                                                               : 6;
 
 struct MovingAxis {
     i64 length, stride;  // in the array
@@ -68,6 +72,8 @@ struct Pass {
     MovingAxis axis;
     int taps, source, target, target_step, totals_step;
     int period, runs;  // the totals that a middle holds, or 0; and how many there are
+    Divisor team;      // of one scan
+    int piece;         // the totals of a member
     Tasks folds, scans, windows;
     Steps run, terms, results, totals;
 };
@@ -141,20 +147,32 @@ template <class State, class Term> INLINE void make_totals(const Parameters& p, 
         const State chain = with_terms<RUN>(State::identity(), shared<Term>(pass.source) + pass.terms(place) + RUN);
         suffixes[pass.totals(place)] = prefixes[pass.totals(place)] = widened<Total>(chain);
     });
-    pass.scans([&](const Place& place) {
-        const int turn = pass.run(place), first = turn / 2 * pass.period;
-        const int count = lesser(pass.period, pass.runs - first);
-        const bool is_suffix = turn % 2;
-        Total* next = (is_suffix ? suffixes : prefixes) + pass.totals(place);
-        next += (first + (is_suffix ? count - 1 : 0) - turn) * pass.totals_step;
-        Total total = Total::identity();
 #pragma unroll 1
-        for (int run = 0; run < count; run++, next += is_suffix ? -pass.totals_step : pass.totals_step) {
-            const Total earlier = total;
-            total = total.join(*next);
-            *next = is_suffix ? total : earlier;
+    for (int round = 0; round < pass.scans.count * int(pass.team.value); round += THREADS) {
+        int task = round + threadIdx.x;
+        const int member = pass.team.peel(task), skipped = member * pass.piece;
+        const Place place = pass.scans.place_of(task);
+        const int turn = pass.run(place), first = turn / 2 * pass.period;
+        const int all = lesser(pass.period, pass.runs - first);
+        const int count = task < pass.scans.count ? lesser(all - skipped, pass.piece) : 0;
+        const bool is_suffix = turn % 2;
+        const int step = is_suffix ? -pass.totals_step : pass.totals_step;
+        Total* const own = (is_suffix ? suffixes : prefixes) + pass.totals(place) +
+                           (first + (is_suffix ? all - 1 - skipped : skipped) - turn) * pass.totals_step;
+        Total total = Total::identity();
+        if (pass.team.value > 1) {
+#pragma unroll 1
+            for (int run = 0; run < count; run++) total = total.join(own[run * step]);
+            total = join_earlier(total, member, pass.team.value);
         }
-    });
+#pragma unroll 1
+        for (int run = 0; run < count; run++) {
+            const Total earlier = total;
+            total = total.join(own[run * step]);
+            own[run * step] = is_suffix ? total : earlier;
+        }
+    }
+    __syncthreads();
 }
 
 template <class State, class Term>

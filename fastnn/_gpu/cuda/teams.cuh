@@ -9,9 +9,18 @@ template <class T, class Shuffle> INLINE T shuffled(T value, Shuffle shuffle) {
     return same_bits<T>(&words);
 }
 
-// The first lane gets its own. All 32 must call this.
-template <class T> INLINE T of_lane_before(T value) {
-    return shuffled(value, [](int word) { return __shfl_up_sync(0xffffffff, word, 1); });
+// The first lanes get their own. All 32 must call this.
+template <class T> INLINE T of_lane_before(T value, int distance = 1) {
+    return shuffled(value, [&](int word) { return __shfl_up_sync(0xffffffff, word, distance); });
+}
+
+// Of the members before this one, in a team of adjacent lanes. All 32 must call this.
+template <class A> INLINE A join_earlier(A state, int member, int team) {
+#pragma unroll 1
+    for (int distance = 1; distance < team; distance *= 2)
+        if (const A other = of_lane_before(state, distance); member >= distance) state = other.join(state);
+    state = of_lane_before(state);
+    return member ? state : A::identity();
 }
 
 // Of `team` adjacent lanes of a warp, in the first of them. All 32 lanes must call this.
