@@ -14,9 +14,9 @@ from fastnn.compat.torch._bridge import HALVES, needs_gradient
 
 _DTYPES = (torch.float32, torch.float64, *(HALVES if find_spec("ml_dtypes") else [torch.float16]))
 
-# From so many elements on, PyTorch's kernels take an H200 0.4, 1.9 and 0.9 ms for both passes (docs/drop-ins.md), and
-# we take its host an estimated 0.3, 0.6 and 0.7. Below the second, fusing costs the host more than it saves the GPU.
-_FEWEST_ON_CUDA = {"lrn": 1 << 22, "lrn and pool": 1 << 24, "pool": 1 << 26}
+# In elements. Our LRN takes the host less time than PyTorch's, and the first was the smallest that was timed.
+# Below the others, fusing costs an H100's host more than it saves the GPU.
+_FEWEST_ON_CUDA = {"lrn": 1 << 16, "lrn and pool": 1 << 24, "pool": 1 << 26}
 _CUPY_HAS_BFLOAT16 = np.lib.NumpyVersion(np.__version__) >= "2.1.2"
 _DTYPES_ON_CUDA = (torch.float32, *(HALVES if _CUPY_HAS_BFLOAT16 else [torch.float16]))
 
