@@ -64,11 +64,12 @@ def report_gpu(rows: Rows, hardware: str) -> None:
     columns = ["fastnn", "copy", "CuPy", "PyTorch"]
     lines = [
         [name, str(tuple(row["fastnn"]["shape"])), f"{row['copy']['seconds'] / row['fastnn']['seconds']:.0%}"]
+        + [f"**{fastest_peer(row)[1]:.2f}x**" if set(row) - set(OWN) else ""]
         + [duration(row[column]["seconds"]) if column in row else "" for column in columns]
         for name, row in rows.items()
     ]
     device = next(iter(rows.values()))["fastnn"]["device"]
-    publish("gpu", f"{device}.\n\n" + table(["case", "shape", "of a copy's bandwidth", *columns], lines))
+    publish("gpu", f"{device}.\n\n" + table(["case", "shape", "of a copy's bandwidth", "lead", *columns], lines))
 
 
 def report_gains(section: str, rows: Rows, hardware: str) -> None:

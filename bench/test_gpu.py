@@ -34,7 +34,7 @@ def pytorch_call(case):
     return torch_call(case) if pytest.importorskip("torch").cuda.is_available() else None
 
 
-def seconds(call, repeats=20):
+def seconds(call, repeats):
     start, end = cupy.cuda.Event(), cupy.cuda.Event()
     start.record()
     for _ in range(repeats):
@@ -70,8 +70,8 @@ def test_operation(benchmark, case, contender):
     if call is None:
         pytest.skip("no such operation in this library")
     call()  # compiles
-    timings = []
-    benchmark.pedantic(lambda: timings.append(seconds(call)), rounds=5)
+    timings, repeats = [], min(int(0.01 / seconds(call, 1)) + 1, 200)
+    benchmark.pedantic(lambda: timings.append(seconds(call, repeats)), rounds=5)
     facts = {"shape": case.shape, "seconds": statistics.median(timings), "device": DEVICE}
     benchmark.extra_info.update(facts, table="gpu", row=str(case), column=contender)
 
@@ -124,10 +124,8 @@ def test_host_time_of_a_call(benchmark, torch, case, library):
     compare_queues(benchmark, torch_call(OnGpu(*case)), ours, 300, f"{case}, on {library}'s arrays")
 
 
-@pytest.mark.parametrize(("batch", "is_mixed"), [(8, False), (32, False), (128, False), (128, True)])
-@pytest.mark.parametrize(("network", "fuse"), [("alexnet", False), ("alexnet", True), ("vgg11", True)])
-def test_host_time_of_a_training_step(benchmark, torch, network, fuse, batch, is_mixed):
-    import networks
+def compare_training(benchmark, model, shape, fuse, is_mixed, name):
+    import torch
 
     from fastnn.compat.torch import accelerate
 
@@ -136,8 +134,29 @@ def test_host_time_of_a_training_step(benchmark, torch, network, fuse, batch, is
             model(images).sum().backward()
 
     layout = torch.channels_last if is_mixed else torch.contiguous_format
-    model, side = getattr(networks, network)().to("cuda", memory_format=layout), 227 if network == "alexnet" else 112
-    images = torch.randn(batch, 3, side, side, device="cuda").contiguous(memory_format=layout)
+    model = model.to("cuda", memory_format=layout)
+    images = torch.randn(shape, device="cuda").contiguous(memory_format=layout)
     steps = (partial(step, one) for one in (model, accelerate(copy.deepcopy(model), fuse=fuse)))
-    row = f"a training step of {network}{', fused' * fuse}, batch {batch}{', autocast and channels last' * is_mixed}"
+    row = f"a training step of {name}{', fused' * fuse}{', autocast and channels last' * is_mixed}"
     compare_queues(benchmark, *steps, 5, row)
+
+
+@pytest.mark.parametrize(("batch", "is_mixed"), [(8, False), (32, False), (128, False), (128, True)])
+@pytest.mark.parametrize(("network", "fuse"), [("alexnet", False), ("alexnet", True), ("vgg11", True)])
+def test_host_time_of_a_training_step(benchmark, torch, network, fuse, batch, is_mixed):
+    import networks
+
+    model, side = getattr(networks, network)(), 227 if network == "alexnet" else 112
+    compare_training(benchmark, model, (batch, 3, side, side), fuse, is_mixed, f"{network} at batch {batch}")
+
+
+@pytest.mark.parametrize("is_mixed", [False, True])
+@pytest.mark.parametrize("steps", ["lrn", "lrn and pool", "pool"])
+def test_host_time_of_the_smallest_layers_that_are_served(benchmark, torch, steps, is_mixed):
+    """After a convolution that gives the GPU little else to do."""
+    from fastnn.compat.torch._routing import _FEWEST_ON_CUDA
+
+    nn, size = torch.nn, _FEWEST_ON_CUDA[steps]
+    layers = [nn.LocalResponseNorm(5)] * ("lrn" in steps) + [nn.MaxPool2d(2)] * ("pool" in steps)
+    model, name = nn.Sequential(nn.Conv2d(3, 64, 1), nn.ReLU(), *layers), f"ReLU and {steps} on {size:,} elements"
+    compare_training(benchmark, model, (size >> 16, 3, 32, 32), "pool" in steps, is_mixed, name)

@@ -17,6 +17,12 @@ def cupy():
         yield device.cupy
 
 
+@pytest.fixture(autouse=True)
+def leave_memory_to_other_workers(cupy):
+    yield
+    cupy.get_default_memory_pool().free_all_blocks()
+
+
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_an_operation_agrees_with_the_cpu(cupy, name):
     x = random((8, 64, 50, 72))
