@@ -5,14 +5,16 @@ from fastnn._core.dtypes import Element, Kind
 from fastnn._core.plans import MapPlan
 from fastnn._gpu.arguments import Operand, per_channel_fields, storage_of
 from fastnn._gpu.driver import Driver, blocks_for, ceil_div
-from fastnn._gpu.variants import WORK_TYPES, variant
+from fastnn._gpu.variants import ELEMENT_TYPES, WORK_TYPES, variant
 
 
 def prepare(driver: Driver, plan: MapPlan, *operands: Operand) -> Kernel:
-    (*inputs, out), storage = operands, storage_of(*operands)
+    first, *_, out = operands
+    inputs, storage = operands[:-1], storage_of(first._replace(type=out.type), *operands[1:])
+    source = ELEMENT_TYPES[None if storage.element is None else first.type]
     work = WORK_TYPES[Element.UINT64 if plan.work.kind == Kind.INTEGER else plan.work]
     parameter = "float" if plan.work == Element.FLOAT32 else "double"
-    build = variant("map.cu", storage, FORMULA=plan.formula, WORK=work, PARAMETER=parameter)
+    build = variant("map.cu", storage, FORMULA=plan.formula, WORK=work, PARAMETER=parameter, SOURCE=source)
     arrays = len(inputs) - plan.per_channel
     fields = {
         "arrays": [one.format for one in inputs[:arrays]],

@@ -19,7 +19,12 @@ from gpu.recorder import recording
 
 DTYPES = ar.FLOATS + ar.INTEGERS + ar.COMPLEX + ar.BOOL
 BIAS = variants.variant(
-    "map.cu", variants.Storage(Element.FLOAT32, False, True), FORMULA="Bias", WORK="float", PARAMETER="float"
+    "map.cu",
+    variants.Storage(Element.FLOAT32, False, True),
+    FORMULA="Bias",
+    WORK="float",
+    PARAMETER="float",
+    SOURCE="float",
 )
 
 
@@ -185,7 +190,12 @@ def budget(build):
         if not is_usual or (macros["IS_GRADIENT"] == "0" and macros["OTHER_ACCESS"] != "ABSENT"):
             return 255
         return 64 if macros["IS_GRADIENT"] == "1" else 48 if macros["LANES"] == "8" else 40
-    if not is_narrow or macros["STRIDED"] == "1" or macros.get("QUICK") == "Float64Lrn":
+    if (
+        not is_narrow
+        or macros["STRIDED"] == "1"
+        or macros.get("QUICK") == "Float64Lrn"
+        or macros.get("WORK") == "double"
+    ):
         return 255
     if "slices" in build.file:
         return 64

@@ -106,7 +106,9 @@ def test_a_launch_loads_the_compiled_file(tmp_path, monkeypatch):
     monkeypatch.setattr(cupy, "RawModule", module)
     monkeypatch.setattr(cupy_driver.CupyDriver, "current_device", lambda _: 99)
     monkeypatch.setattr(cupy.cuda.runtime, "getDeviceProperties", lambda _: {"major": 8, "minor": 0})
-    build = variants.variant("map.cu", variants.Storage(), FORMULA="Bias", WORK="float", PARAMETER="float")
+    build = variants.variant(
+        "map.cu", variants.Storage(), FORMULA="Bias", WORK="float", PARAMETER="float", SOURCE="float"
+    )
     fields = dict.fromkeys(["arrays", "out", "per_channel", "parameter"]) | {"size": 1000}
     expected, x = pack(build, "map", fields).tobytes(), Foreign().__dlpack__()
     cupy_driver.CupyDriver().bind(build, "map", 5, fields, 16, takes=(-1, 0, 2))(x, x[1:], -5, x[2:])

@@ -1,4 +1,5 @@
 // The map engine: a FORMULA of each element, as one flat stream of packs of WORK.
+// The first array has a type of its own, SOURCE, as frames of integers do.
 #include "channels.cuh"
 
 constexpr int RESIDENT_BLOCKS = 1;
@@ -19,7 +20,8 @@ KERNEL map(const void* first, const void* second, const void* third, void* out_d
     const int count = lesser<Index>(PACK, p.size - at);
     const void* const data[] = {first, second, third};
     Pack<WORK, PACK> inputs[F::INPUTS], results;
-    unrolled(F::ARRAYS, [&](int k) { inputs[k] = Array<ELEMENT>{data[k], p.arrays[k]}.load<WORK>(at, count); });
+    inputs[0] = Array<SOURCE>{first, p.arrays[0]}.load<WORK>(at, count);
+    if constexpr (F::ARRAYS > 1) inputs[F::ARRAYS - 1] = Array<ELEMENT>{second, p.arrays[1]}.load<WORK>(at, count);
     unrolled(F::INPUTS - F::ARRAYS,
              [&](int k) { inputs[F::ARRAYS + k] = p.per_channel[k].pack_at<WORK>(data[F::ARRAYS + k], at); });
     const F formula{{convert<WORK>(p.parameter)}};
