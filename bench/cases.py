@@ -37,7 +37,8 @@ class Case(NamedTuple):
             regions = fastnn.fractional_regions(self.shape, rng=0, **self.options)
             grads = [self.random(regions.output_shape(self.shape))] * self.operation.endswith("grad")
             if self.operation == "fractional_max_pool_grad":
-                return [*grads, x, regions], {"winners": fastnn.fractional_max_pool(x, regions, return_winners=True)[1]}
+                _, winners = fastnn.fractional_max_pool(x, regions, return_winners=True)
+                return [*grads, None, regions], {"winners": winners}
             return [*(grads or [x]), regions], {}
         options = dict(self.options)
         if "epilogue" in self.operation:
@@ -72,9 +73,11 @@ class Case(NamedTuple):
         return tuple(axes) if axis is None else axis
 
     def grown_to(self, size: int) -> "Case":
-        """With a first axis long enough for x to have `size` bytes."""
-        times = math.ceil(size / math.prod(self.shape) / np.dtype(self.dtype).itemsize)
-        return self._replace(shape=(self.shape[0] * times, *self.shape[1:]))
+        """With an axis long enough for x to have `size` bytes. A stack keeps its depth, and its weights."""
+        shape = list(self.shape)
+        is_stack = self.options["axis"] == (0,) and (shape[0] <= 1000 or "weights" in self.options)
+        shape[is_stack] *= math.ceil(size / math.prod(shape) / np.dtype(self.dtype).itemsize)
+        return self._replace(shape=tuple(shape))
 
 
 NCHW_POOL = {"ratio": math.sqrt(2), "axis": (2, 3), "overlapping": True}

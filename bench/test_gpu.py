@@ -96,7 +96,7 @@ def compare_queues(benchmark, theirs, ours, repeats, row):
         return (time.perf_counter() - start) / repeats
 
     times = []
-    benchmark.pedantic(lambda: times.append((queued(theirs), queued(ours))), rounds=6)
+    benchmark.pedantic(lambda: times.append((queued(theirs), queued(ours))), rounds=12)
     unchanged, seconds = map(statistics.median, zip(*times[1:], strict=True))  # the first round compiles
     benchmark.extra_info.update(unchanged=unchanged, seconds=seconds, device=DEVICE)
     benchmark.extra_info.update(table="gpu-host", row=row, column="fastnn")
@@ -156,7 +156,7 @@ def test_host_time_of_the_smallest_layers_that_are_served(benchmark, torch, step
     """After a convolution that gives the GPU little else to do."""
     from fastnn.compat.torch._routing import _FEWEST_ON_CUDA
 
-    nn, size = torch.nn, _FEWEST_ON_CUDA[steps]
+    nn, size = torch.nn, _FEWEST_ON_CUDA[steps] // (2 if is_mixed else 4)
     layers = [nn.LocalResponseNorm(5)] * ("lrn" in steps) + [nn.MaxPool2d(2)] * ("pool" in steps)
     model, name = nn.Sequential(nn.Conv2d(3, 64, 1), nn.ReLU(), *layers), f"ReLU and {steps} on {size:,} elements"
     compare_training(benchmark, model, (size >> 16, 3, 32, 32), "pool" in steps, is_mixed, name)

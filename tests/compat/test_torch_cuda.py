@@ -60,7 +60,7 @@ def fused(*layers):
     return accelerate(nn.Sequential(*layers), fuse=True)
 
 
-@pytest.mark.parametrize("shape", [LARGE, (32, 256, 27, 27)])
+@pytest.mark.parametrize("shape", [LARGE, (64, 256, 27, 27)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_a_large_lrn_is_ours_and_takes_no_cpu_tensor(is_usable, shape, dtype, layout):
@@ -76,7 +76,8 @@ def test_its_gradient_takes_no_cpu_tensor():
 @pytest.mark.parametrize(
     ("shape", "dtype", "options"),
     [
-        ((1, 16, 55, 55), torch.float32, {}),
+        ((8, 96, 55, 55), torch.float32, {}),
+        ((32, 256, 27, 27), torch.bfloat16, {}),
         (LARGE, torch.float64, {}),
         *((LARGE, torch.float32, one) for one in [{"size": 13}, {"beta": 3}, {"alpha": 0}, {"k": 0}, {"k": 1e30}]),
     ],
@@ -102,7 +103,7 @@ RELU, NORM, POOL = nn.ReLU, partial(nn.LocalResponseNorm, 5), partial(nn.MaxPool
         ([RELU, NORM, POOL], LARGE, ["epilogue"]),
         ([NORM, POOL], (64, 96, 55, 55), ["epilogue"]),
         ([RELU, NORM, POOL], (32, 96, 55, 55), ["lrn"]),
-        ([RELU, NORM, POOL], (1, 16, 55, 55), []),
+        ([RELU, NORM, POOL], (8, 96, 55, 55), []),
         ([RELU, NORM], LARGE, ["lrn"]),
         ([RELU, NORM, POOL], (256, 96, 56, 56), ["lrn"]),  # the windows miss a row and a column
         ([RELU, NORM, partial(nn.MaxPool2d, 5)], LARGE, ["lrn"]),

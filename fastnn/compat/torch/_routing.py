@@ -14,9 +14,8 @@ from fastnn.compat.torch._bridge import HALVES, needs_gradient
 
 _DTYPES = (torch.float32, torch.float64, *(HALVES if find_spec("ml_dtypes") else [torch.float16]))
 
-# In elements. Our LRN takes the host less time than PyTorch's, and the first was the smallest that was timed.
-# Below the others, fusing costs an H100's host more than it saves the GPU.
-_FEWEST_ON_CUDA = {"lrn": 1 << 16, "lrn and pool": 1 << 24, "pool": 1 << 26}
+# In bytes. Below these, the host sets the pace of a training step on an H100, and gains nothing or loses.
+_FEWEST_ON_CUDA = {"lrn": 16 << 20, "lrn and pool": 64 << 20, "pool": 256 << 20}
 _CUPY_HAS_BFLOAT16 = np.lib.NumpyVersion(np.__version__) >= "2.1.2"
 _DTYPES_ON_CUDA = (torch.float32, *(HALVES if _CUPY_HAS_BFLOAT16 else [torch.float16]))
 
@@ -26,7 +25,7 @@ def is_small_on_cuda(x: Any, steps: str) -> bool:
     if type(x) is not Tensor or not x.is_cuda or torch.compiler.is_dynamo_compiling():
         return False
     size = x.numel()  # which a tracer makes a tensor
-    return type(size) is int and size < _FEWEST_ON_CUDA[steps]
+    return type(size) is int and size * x.element_size() < _FEWEST_ON_CUDA[steps]
 
 
 def is_redirected(x: Any, *, serves_cuda: bool = False) -> bool:
@@ -61,7 +60,7 @@ def wins_on_cuda(x: Tensor, steps: str, size: int, alpha: float, beta: float, k:
         return False
     if size and not (size <= 11 and 1e-3 <= beta <= 2 and 1e-9 <= min(alpha, k) <= max(alpha, k) <= 1e9):
         return False  # other constants may take a general kernel
-    if x.numel() < _FEWEST_ON_CUDA[steps] or x.dtype not in _DTYPES_ON_CUDA:
+    if x.numel() * x.element_size() < _FEWEST_ON_CUDA[steps] or x.dtype not in _DTYPES_ON_CUDA:
         return False
     is_dense = x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last)
     return is_dense and not torch.version.hip and _gpu.is_usable(x.device.index)
