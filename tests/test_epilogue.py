@@ -121,6 +121,15 @@ def test_matches_the_separate_calls(nn, data, shape, tile_bytes):
         check((nn.epilogue(x, bias, **steps), nn.epilogue_grad(grad, x, bias, **steps)), *block)
 
 
+@pytest.mark.parametrize("lrn", [{"size": 1, "alpha": 1.0}, {"size": 15}])
+def test_a_wider_bias_is_rounded_to_the_result_between_steps_too(nn, lrn):
+    x, bias = random((1, 16, 8), "f2"), random(16, "f4", 1)
+    steps = {"axis": 1, "negative_slope": 0.25, "lrn": lrn}
+    ar.assert_same_bits(nn.epilogue(x, bias, **steps), nn.epilogue(x, bias.astype("f2"), **steps))
+    given, rounded = (nn.epilogue_grad(x, x, one, **steps)[0] for one in (bias, bias.astype("f2")))
+    ar.assert_same_bits(given, rounded)
+
+
 @given(st.data(), ar.shapes(1, 4, 150))
 def test_any_chunks(data, shape):
     test_dask = pytest.importorskip("test_dask")

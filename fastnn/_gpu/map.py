@@ -9,8 +9,9 @@ from fastnn._gpu.variants import ELEMENT_TYPES, WORK_TYPES, variant
 
 
 def prepare(driver: Driver, plan: MapPlan, *operands: Operand) -> Kernel:
-    first, *_, out = operands
-    inputs, storage = operands[:-1], storage_of(first._replace(type=out.type), *operands[1:])
+    (*inputs, out), first = operands, operands[0]
+    # Only the build for any type rounds the values of the channels.
+    storage = storage_of(first._replace(type=plan.rounding), *operands[1:])
     source = ELEMENT_TYPES[None if storage.element is None else first.type]
     work = WORK_TYPES[Element.UINT64 if plan.work.kind == Kind.INTEGER else plan.work]
     parameter = "float" if plan.work == Element.FLOAT32 else "double"
