@@ -89,6 +89,8 @@ class BuildKernels(build_ext):
             best = self.best_instruction_set()
             unwanted = INSTRUCTION_SETS.keys() - ({best} if CHECKED else {"baseline", best})
             self.extensions[:] = [one for one in self.extensions if one.name.rpartition("_")[2] not in unwanted]
+            for spare in (one for one in self.extensions if one.name.endswith("_baseline") and best != "baseline"):
+                spare.extra_compile_args += ["-O1"]  # it only runs if the install moves to an older CPU
         threads = next(extension for extension in self.extensions if extension.name.endswith(".threads"))
         threads.libraries = ["pthread"]
         if not (WINDOWS or MACOS):  # whose threads come from the system; see system.h
