@@ -402,3 +402,30 @@ def test_the_accessor_leaves_nothing_in_its_object():
         assert values() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("method", ["linear", "lower"])
+def test_a_generator_of_dimensions_is_not_used_up(method):
+    table = xarray.DataArray(np.arange(6).reshape(3, 2), dims=("time", "place"))
+    assert table.fastnn.quantile(0.5, iter(["time"]), method=method).data.tolist() == [2, 3]
+
+
+def test_a_quantile_keeps_the_encoding_of_a_dataset():
+    dataset = xarray.Dataset({"depth": (("time", "place"), np.ones((3, 2)))})
+    dataset.encoding["unlimited_dims"] = {"time"}
+    assert dataset.fastnn.quantile(0.5, "place").encoding == dataset.quantile(0.5, "place").encoding != {}
+
+
+def test_a_subclass_keeps_its_type():
+    class Own(xarray.DataArray):
+        __slots__ = ()
+
+    series = Own([1.0, 2, 4], dims="time")
+    results = series.fastnn.mean(), series.fastnn.quantile(0.5), series.fastnn.weighted(series).mean()
+    assert set(map(type, results)) == {Own}
+
+
+def test_windows_show_as_xarrays_own():
+    series = xarray.DataArray([1.0, 2, 4], dims="time")
+    assert repr(series.fastnn.rolling(time=2)) == repr(series.rolling(time=2))
+    assert "median" in dir(series.fastnn.rolling(time=2))

@@ -5,7 +5,7 @@ from typing import Any
 
 import xarray
 
-from fastnn.compat.xarray._operands import Labelled, if_served
+from fastnn.compat.xarray._operands import Labelled, if_served, require
 from fastnn.compat.xarray._reductions import find, rank, reduce
 from fastnn.compat.xarray._rolling import roll
 from fastnn.compat.xarray._weighted import weigh
@@ -16,6 +16,7 @@ __all__ = ["Accessor", "Rolling", "Weighted"]
 def _method(name: str, serve: Callable[..., Any]) -> Callable[..., Any]:
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         with if_served:
+            require(not any(isinstance(one, Iterator) for one in (*args, *kwargs.values())))  # it can be read only once
             return serve(name, self._own, *args, **kwargs)
         return getattr(self._own, name)(*args, **kwargs)
 
@@ -29,6 +30,12 @@ class _Wrapper:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_own"), name)  # which a copy lacks at first
+
+    def __dir__(self) -> list[str]:
+        return dir(self._own)
+
+    def __repr__(self) -> str:
+        return repr(self._own)
 
 
 class Rolling(_Wrapper):

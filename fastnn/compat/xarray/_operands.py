@@ -50,6 +50,11 @@ def with_nan(dtype: DType) -> DType:
     return np.promote_types(dtype, {"b": np.float64, "f": np.float16}.get(dtype.kind, np.float32))
 
 
+def is_plain(obj: Labelled) -> bool:
+    """Only xarray knows how to make a result of a subclass."""
+    return type(obj) in (xarray.DataArray, xarray.Dataset)
+
+
 def dims_of(obj: Labelled, dim: Any) -> list[Hashable]:
     dims = list(obj.dims if dim is None else [dim] if isinstance(dim, str) else dim)
     require(dims and set(dims) <= set(obj.dims))

@@ -8,7 +8,17 @@ import xarray
 import fastnn
 from fastnn._core.backend import Array
 from fastnn._core.meaning import is_chunked
-from fastnn.compat.xarray._operands import Labelled, attrs_of, dims_of, has_numbers, if_served, numbers, require, skips
+from fastnn.compat.xarray._operands import (
+    Labelled,
+    attrs_of,
+    dims_of,
+    has_numbers,
+    if_served,
+    is_plain,
+    numbers,
+    require,
+    skips,
+)
 
 
 def reduce(name: str, obj: Labelled, dim: Any = None, **options: Any) -> Labelled:
@@ -69,7 +79,8 @@ def _all_found(places: Array) -> Array:
 
 def rank(_: str, obj: Labelled, q: Any, dim: Any = None, **options: Any) -> Labelled:
     """`quantile`."""
-    require(options.keys() <= {"method", "keep_attrs", "skipna", "numeric_only"} and "quantile" not in obj.dims)
+    require(options.keys() <= {"method", "keep_attrs", "skipna", "numeric_only"})
+    require(is_plain(obj) and "quantile" not in obj.dims)
     dims, q = dims_of(obj, None if dim is ... else dim), np.asarray(q, np.float64)
 
     def by_xarray(others: xarray.Dataset) -> xarray.Dataset:
@@ -85,7 +96,9 @@ def rank(_: str, obj: Labelled, q: Any, dim: Any = None, **options: Any) -> Labe
             ranked[key] = _quantiles(obj.variables[key], q, dims, options)
     others = by_xarray(obj.drop_vars(ranked))
     variables = {**others.variables, **ranked}
-    return xarray.Dataset({key: variables[key] for key in obj if key in variables}, others.coords, others.attrs)
+    result = xarray.Dataset({key: variables[key] for key in obj if key in variables}, others.coords, others.attrs)
+    result.encoding = others.encoding
+    return result
 
 
 def _quantiles(variable: xarray.Variable, q: Array, dims: list[Any], options: dict[str, Any]) -> xarray.Variable:

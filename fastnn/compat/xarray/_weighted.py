@@ -9,12 +9,22 @@ import fastnn
 from fastnn._core.backend import Array
 from fastnn._core.dtypes import floating
 from fastnn._core.meaning import is_chunked
-from fastnn.compat.xarray._operands import Labelled, dims_of, has_numbers, if_served, numbers, require, skips, with_nan
+from fastnn.compat.xarray._operands import (
+    Labelled,
+    dims_of,
+    has_numbers,
+    if_served,
+    is_plain,
+    numbers,
+    require,
+    skips,
+    with_nan,
+)
 
 
 def weigh(name: str, weighted: Any, dim: Any = None, *, skipna: Any = None, keep_attrs: Any = None) -> Labelled:
     obj, weights = weighted.obj, weighted.weights
-    dims_of(obj, dim)
+    require(is_plain(obj) and dims_of(obj, dim))
     require(has_numbers(weights.variable, "biuf") and _means_the_same(name, numbers(weights.data), skips(skipna)))
 
     def of_array(array: xarray.DataArray) -> Any:
