@@ -86,6 +86,8 @@ def test_maps_of_other_bytes_cost_no_copy(tmp_path, mapped):
     for name in "ab":
         np.ones((2, 3000, 3000), "f4").tofile(tmp_path / name)
     (x, _), (_, same_file), (other_file, _) = (mapped(tmp_path / name).reshape(2, 3000, 3000) for name in "aab")
+    if not (tmp_path / "a").stat().st_ino:
+        pytest.skip("this system does not tell mapped files apart, as under Wine")
     for out in same_file, other_file:
         assert peak_bytes(lambda out=out: fastnn.bias_add(x, x[0], axis=0, out=out)) < x.nbytes / 4
         assert (out == 2).all()

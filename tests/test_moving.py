@@ -123,7 +123,7 @@ def test_windows_that_scratch_has_no_room_for(cpu, monkeypatch, name, shape, axi
     monkeypatch.setattr(cpu.modules["window"], "TABLE_BYTES", table_bytes)
     CACHE.clear()
     x = with_gaps(random(shape, "f8") + 1000, 0.2 * skipna)
-    x.flat[7] = 1e200
+    x.flat[7] = 1e200 if ar.WIDEST.itemsize > 8 else 1e150  # whose square the oracle must hold
     check(fastnn, name, x, size, axis=axis, skipna=skipna, min_count=np.prod(size) // 2)
     CACHE.clear()
 

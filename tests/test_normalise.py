@@ -3,7 +3,6 @@
 import contextlib
 
 import arrays as ar
-import dask.array as da
 import numpy as np
 import pytest
 from arrays import assert_same, assert_same_bits, assert_within, exact, random
@@ -462,9 +461,14 @@ def test_scratch_keeps_its_bound_whatever_scale_is(cpu, shape, axis, affine):
     assert peak_bytes(lambda: fastnn.layer_norm(*inputs[1:], axis=axis, out=x)) < 2**24 + x.nbytes // 20
 
 
+@pytest.fixture(scope="module")
+def da():
+    return pytest.importorskip("dask.array")
+
+
 @pytest.mark.parametrize("name", NAMES)
 @given(data=st.data())
-def test_dask_takes_any_chunks(name, data):
+def test_dask_takes_any_chunks(da, name, data):
     inputs, options = data.draw(calls(name))
 
     def lazy(array):
@@ -488,7 +492,7 @@ def test_dask_takes_any_chunks(name, data):
     check(name, computed, inputs, **options)
 
 
-def test_dask_at_numpys_highest_rank():
+def test_dask_at_numpys_highest_rank(da):
     x, scale = random((1,) * 62 + (4, 6)), random(6)
     results = fastnn.layer_norm_grad(x, da.from_array(x, (1,) * 62 + (2, 3)), scale, axis=-1)[:2]
     for ours, right in zip(da.compute(*results), fastnn.layer_norm_grad(x, x, scale, axis=-1), strict=False):
@@ -496,14 +500,14 @@ def test_dask_at_numpys_highest_rank():
         np.testing.assert_allclose(ours.ravel(), right.ravel(), atol=1e-5)
 
 
-def test_dask_never_gathers_a_slice():
+def test_dask_never_gathers_a_slice(da):
     x = da.zeros((40, 10**8), chunks=(1, 10**7), dtype="f4")
     assert fastnn.layer_norm(x, axis=(0, 1)).chunks == fastnn.softmax(x, axis=1).chunks == x.chunks
 
 
 @pytest.mark.sampled
 @pytest.mark.parametrize("name", ["layer_norm_grad", "log_softmax"])
-def test_dask_chunks_may_be_on_a_device(device, name):
+def test_dask_chunks_may_be_on_a_device(da, device, name):
     inputs = arguments(name, 1e5 + random((8, 64)), 1, random(64), random(64))
     chunked = [da.from_array(device.put(one), 32, asarray=False) for one in inputs]
     results = as_tuple(getattr(fastnn, name)(*chunked, axis=1))

@@ -67,6 +67,7 @@ def test_matches_the_reference_whatever_is_left_out(nn, name, data, shape):
     ],
 )
 def test_many_tiles_and_slices(nn, name, dtype, shape, axis, own):
+    ar.skip_unless_exact_is_wider(dtype)
     x, weights = random(shape, dtype) + 3, abs(random(own, "f8", 1))
     check(getattr(nn, name)(x, axis, weights=weights), name, x, weights, axis=axis)
 

@@ -54,4 +54,6 @@ def _by_name(mapped: _Origin) -> tuple[Any, int] | None:
         status = os.stat(mapped.root.filename or "")
     except OSError:  # it has no name, or no longer
         return None
+    if not status.st_ino:  # some file systems do not number their files
+        return None
     return (status.st_dev, status.st_ino), mapped.array.ctypes.data - mapped.root.ctypes.data + mapped.root.offset
