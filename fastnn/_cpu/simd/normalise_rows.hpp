@@ -70,13 +70,13 @@ template <class T> struct HeldSlices : HeldTile {
     };
     INLINE Line line_at(i64 line) const {
         Line found{{}, -i64(arrays[SCALE].step != 0), -i64(arrays[BIAS].step != 0)};
-        unrolled(RESULTS, [&](int role) INLINED { found.first[role] = arrays[role].start<T>(line); });
+        unrolled(RESULTS, [&](int role) INLINED { found.first[role] = arrays[role].template start<T>(line); });
         return found;
     }
     // What asks for memory, at element i of a line: just ahead in an array, or in a costly step all that comes after.
     template <class Step> INLINE auto fetcher(i64 line, Lines own) const {
         const T* const first = is_costly<Step> ? next.start<T>(line) : own.start<T>(line) + 1024 / sizeof(T);
-        const T* const results = arrays[RESULTS].start<T>(line);
+        const T* const results = arrays[RESULTS].template start<T>(line);
         return [=](i64 i) INLINED {
             prefetch(first, i * sizeof(T));
             if (is_costly<Step>) prefetch(results, i * sizeof(T));
@@ -204,7 +204,7 @@ template <class T> struct HeldSlices : HeldTile {
     template <int N, class Terms> NOT_INLINED void add_band(i64 top, Terms terms) const {
         Line band[N];
         unrolled(N, [&](int k) INLINED { band[k] = line_at(top + k); });
-        const T *const values = next.start<T>(top), *const results = arrays[RESULTS].start<T>(top);
+        const T *const values = next.start<T>(top), *const results = arrays[RESULTS].template start<T>(top);
         const Table to = table;
         for (i64 i = 0, end = length; i < end; i += lanes<double>) {
             prefetch(values, i * N * sizeof(T)), prefetch(results, i * N * sizeof(T));
