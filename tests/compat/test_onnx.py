@@ -396,23 +396,26 @@ def test_python_exits_while_a_daemon_thread_meets_new_shapes(mode):
 
 
 def test_a_session_serves_any_thread_in_an_exit_handler():
+    model = parse(f"({X} x) => ({X} y) {{ y = LRN<size=4>(x) }}").SerializeToString()
     code = f"""
         import atexit, queue, threading, numpy as np
         batches, results = queue.Queue(), queue.Queue()
 
         def run(batch):
-            return session.run(None, dict(x=np.full((batch, 4, 6, 6), 100, "f4")))[0][0, 1, 0, 0]
+            x = np.arange(batch * 144, dtype="f4").reshape(batch, 4, 6, 6)
+            expected = fastnn.lrn(x, 4, axis=1, origin=-1)
+            return np.allclose(session.run(None, dict(x=x))[0], expected, rtol=2e-6, atol=0)
 
         @atexit.register  # before fastnn's, so it runs later
         def finish():
             batches.put(2)
             print(run(1), results.get(timeout=30))
 
-        from fastnn.compat.onnx import InferenceSession
-        session = InferenceSession({ONLY_LRN})
+        import fastnn.compat.onnx
+        session = fastnn.compat.onnx.InferenceSession({model})
         threading.Thread(target=lambda: results.put(run(batches.get())), daemon=True).start()
     """
-    np.testing.assert_allclose(np.array(output(code).split(), float), [100 * 2**-0.75] * 2, rtol=1e-6)
+    assert output(code) == "True True"
 
 
 def test_an_error_is_the_peers_and_a_built_in_one():
@@ -435,7 +438,7 @@ def test_our_declarations_match_the_real_header():
         for name, body in re.findall(r"struct (\w+) \{(.*?)\};", ours.read_text("utf-8"), re.DOTALL)
         for member in re.findall(r"(?m)^    \S[^(;]*\(\*(\w+)\)", body)
     ]
-    assert len(checks) == 33
+    assert len(checks) == 26
     program = f'#include "{real}"\n#include "{ours}"\n#include "same_layout.hpp"\n' + "\n".join(checks)
     command = [os.environ.get("CXX", "c++"), "-std=c++17", "-fsyntax-only", f"-I{Path(__file__).parent}", "-xc++", "-"]
     done = subprocess.run(command, input=program, capture_output=True, text=True)

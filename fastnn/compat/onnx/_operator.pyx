@@ -22,11 +22,9 @@ from fastnn._ops.lrn import Lrn
 
 
 cdef extern from "lrn_operator.hpp" nogil:
-    cdef struct Attributes:
+    cdef struct Work:
         int64_t size
         float alpha, beta, bias
-    cdef struct Work:
-        Attributes attributes
         int type
         int64_t samples, channels, positions
     void* (*prepare_job)(const Work&) noexcept nogil
@@ -57,10 +55,9 @@ cdef dtype_of(int onnx_type):
 
 
 cdef void* prepare(const Work& work) noexcept with gil:
-    cdef Attributes a = work.attributes
     cdef Prepared prepared = Prepared()
     x = types.SimpleNamespace(shape=(work.samples, work.channels, work.positions), dtype=dtype_of(work.type))
-    plan = Lrn(x, (a.size, 1, a.size % 2 - 1), (a.alpha, a.beta, a.bias, True), None).plan((0, 1, 2))
+    plan = Lrn(x, (work.size, 1, work.size % 2 - 1), (work.alpha, work.beta, work.bias, True), None).plan((0, 1, 2))
     prepared.job, (prepared.x, prepared.y) = BACKENDS[np.ndarray].job_for(plan)
     prepared.x.view_packed(work.samples * work.channels * work.positions)
     prepared.y.view_packed(prepared.x.size)

@@ -3,33 +3,23 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <list>
+#include <memory>
 #include <mutex>
-#include <tuple>
 #include <vector>
 
 #include "host_pool.h"
 #include "ort_api.h"
 #include "python_gate.hpp"
 
-struct Attributes {
+// A node's attributes, which are all that its kernel holds, and an input's type and shape.
+struct Work {
     int64_t size = 0;
     float alpha = 1e-4f, beta = 0.75f, bias = 1;
-};
-
-struct Kernel {
-    Attributes attributes;
-    OrtKernelInfo* node;
-};
-
-struct Work {
-    Attributes attributes;
-    int type;
-    int64_t samples, channels, positions;
-    auto fields() const {
-        return std::tie(attributes.size, attributes.alpha, attributes.beta, attributes.bias, type, samples, channels,
-                        positions);
-    }
+    int32_t type = 0;
+    int64_t samples = 0, channels = 0, positions = 1;
+    bool operator==(const Work& other) const { return !std::memcmp(this, &other, sizeof(Work)); }  // it has no padding
 };
 
 // From _operator.pyx. The first two take the GIL, so they are called through the gate.
@@ -43,7 +33,7 @@ static thread_local bool has_refused;  // a node's attributes
 
 static const ort::Api* api;
 constexpr int FAILURE = 1, INVALID_ARGUMENT = 2;
-constexpr int INT_ATTRIBUTE = 1, FLOAT_ATTRIBUTE = 3;
+constexpr int FLOAT32 = 1;
 
 #define TRY(call) \
     if (const ort::Status status = (call)) return status
@@ -57,8 +47,7 @@ class IdleJobs {
   public:
     void* take(const Work& work) {
         const std::lock_guard lock(mutex);
-        const auto found =
-            std::find_if(jobs.begin(), jobs.end(), [&](auto& one) { return one.first.fields() == work.fields(); });
+        const auto found = std::find_if(jobs.begin(), jobs.end(), [&](auto& one) { return one.first == work; });
         if (found == jobs.end()) return nullptr;
         void* const job = found->second;
         jobs.erase(found);
@@ -76,7 +65,7 @@ class IdleJobs {
 };
 
 static ort::Status create_kernel(const ort::CustomOp*, const ort::Api*, const OrtKernelInfo* node, void** kernel) {
-    Attributes a;
+    Work a;
     api->ReleaseStatus(api->KernelInfoGetAttribute_int64(node, "size", &a.size));  // one that is missing stays as it is
     for (auto [name, value] : {std::pair{"alpha", &a.alpha}, {"beta", &a.beta}, {"bias", &a.bias}})
         api->ReleaseStatus(api->KernelInfoGetAttribute_float(node, name, value));
@@ -85,60 +74,44 @@ static ort::Status create_kernel(const ort::CustomOp*, const ort::Api*, const Or
         has_refused = true;
         return api->CreateStatus(INVALID_ARGUMENT, "fastnn leaves this model's LRN to ONNX Runtime");
     }
-    OrtKernelInfo* copy;
-    TRY(api->CopyKernelInfo(node, &copy));
-    *kernel = new Kernel{a, copy};
+    *kernel = new Work(a);
     return nullptr;
 }
 
-static void destroy_kernel(void* kernel) {
-    api->ReleaseKernelInfo(((Kernel*)kernel)->node);
-    delete (Kernel*)kernel;
-}
-
-// ONNX Runtime's own LRN, for a shape that Python can no longer plan.
-static ort::Status run_built_in(const Kernel& kernel, OrtKernelContext* context, int type, const OrtValue* input,
-                                OrtValue* output) {
-    const Attributes& a = kernel.attributes;
-    const char* type_name = "T";
-    OrtOpAttr* attributes[4] = {};
-    OrtOp* op = nullptr;
-    ort::Status status = api->CreateOpAttr("size", &a.size, 1, INT_ATTRIBUTE, &attributes[0]);
-    if (!status) status = api->CreateOpAttr("alpha", &a.alpha, 1, FLOAT_ATTRIBUTE, &attributes[1]);
-    if (!status) status = api->CreateOpAttr("beta", &a.beta, 1, FLOAT_ATTRIBUTE, &attributes[2]);
-    if (!status) status = api->CreateOpAttr("bias", &a.bias, 1, FLOAT_ATTRIBUTE, &attributes[3]);
-    if (!status) status = api->CreateOp(kernel.node, "LRN", "", 13, &type_name, &type, 1, attributes, 4, 1, 1, &op);
-    if (!status) status = api->InvokeOp(context, op, &input, 1, &output, 1);
-    api->ReleaseOp(op);
-    for (OrtOpAttr* attribute : attributes) api->ReleaseOpAttr(attribute);
-    return status;
-}
-
-static ort::Status describe(const OrtValue* tensor, int* type, std::vector<int64_t>* lengths) {
-    ort::Shape* shape;
-    TRY(api->GetTensorTypeAndShape(tensor, &shape));
-    size_t rank = 0;
-    ort::Status status = api->GetDimensionsCount(shape, &rank);
-    lengths->resize(rank);
-    if (!status) status = api->GetDimensions(shape, lengths->data(), rank);
-    if (!status) status = api->GetTensorElementType(shape, type);
-    api->ReleaseTensorTypeAndShapeInfo(shape);
-    return status;
+// By the definition, for a shape that Python can no longer plan. ONNX Runtime's own LRN has only float32 too.
+static ort::Status compute_without_a_plan(const Work& work, const float* x, float* y) {
+    if (work.type != FLOAT32) return api->CreateStatus(FAILURE, "fastnn cannot plan this LRN");
+    for (int64_t i = 0; i < work.samples * work.channels * work.positions; i++) {
+        const int64_t channel = i / work.positions % work.channels;
+        const int64_t before = std::min((work.size - 1) / 2, channel);
+        const int64_t after = std::min(work.size / 2, work.channels - 1 - channel);
+        double squares = 0;
+        for (int64_t tap = -before; tap <= after; tap++) squares += std::pow(x[i + tap * work.positions], 2);
+        const double norm = work.bias + double(work.alpha) / work.size * squares;
+        y[i] = norm == 0 ? 0 : x[i] * std::pow(norm, -work.beta);
+    }
+    return nullptr;
 }
 
 static ort::Status compute(void* kernel, OrtKernelContext* context) {
     static IdleJobs& idle = *new IdleJobs;  // a session may outlive static objects
-    Work work{((Kernel*)kernel)->attributes};
-    std::vector<int64_t> lengths;
+    Work work = *(Work*)kernel;
     const OrtValue* input;
     OrtValue* output;
+    ort::Shape* shape;
+    size_t rank;
     void *x, *y;
     TRY(api->KernelContext_GetInput(context, 0, &input));
-    TRY(describe(input, &work.type, &lengths));
-    if (lengths.size() < 2) return api->CreateStatus(INVALID_ARGUMENT, "LRN's input must have rank 2 or more");
-    TRY(api->KernelContext_GetOutput(context, 0, lengths.data(), lengths.size(), &output));
-    work.samples = lengths[0], work.channels = lengths[1], work.positions = 1;
-    for (size_t axis = 2; axis < lengths.size(); axis++) work.positions *= lengths[axis];
+    TRY(api->GetTensorTypeAndShape(input, &shape));
+    const std::shared_ptr<ort::Shape> owner(shape, api->ReleaseTensorTypeAndShapeInfo);
+    TRY(api->GetTensorElementType(shape, &work.type));
+    TRY(api->GetDimensionsCount(shape, &rank));
+    if (rank < 2) return api->CreateStatus(INVALID_ARGUMENT, "LRN's input must have rank 2 or more");
+    std::vector<int64_t> lengths(rank);
+    TRY(api->GetDimensions(shape, lengths.data(), rank));
+    TRY(api->KernelContext_GetOutput(context, 0, lengths.data(), rank, &output));
+    work.samples = lengths[0], work.channels = lengths[1];
+    for (size_t axis = 2; axis < rank; axis++) work.positions *= lengths[axis];
     if (!work.samples || !work.channels || !work.positions) return nullptr;
     TRY(api->GetTensorMutableData((OrtValue*)input, &x));
     TRY(api->GetTensorMutableData(output, &y));
@@ -149,7 +122,7 @@ static ort::Status compute(void* kernel, OrtKernelContext* context) {
         }};
     void* job = idle.take(work);
     if (!job) unless_python_exits([&] { job = prepare_job(work); });
-    if (!job) return run_built_in(*(Kernel*)kernel, context, work.type, input, output);
+    if (!job) return compute_without_a_plan(work, (float*)x, (float*)y);
     const bool has_run = run_job(job, x, y, &pool);
     if (void* const surplus = idle.put(work, job)) unless_python_exits([&] { release_job(surplus); });
     return has_run ? nullptr : api->CreateStatus(FAILURE, "fastnn has no memory for this LRN");
@@ -163,7 +136,8 @@ template <int FIRST_OPSET, int LAST_OPSET> static ort::CustomOp operator_for() {
     op.GetInputTypeCount = op.GetOutputTypeCount = [](const ort::CustomOp*) { return size_t(0); };
     op.GetStartVersion = [](const ort::CustomOp*) { return FIRST_OPSET; };
     op.GetEndVersion = [](const ort::CustomOp*) { return LAST_OPSET; };
-    op.CreateKernelV2 = create_kernel, op.KernelComputeV2 = compute, op.KernelDestroy = destroy_kernel;
+    op.CreateKernelV2 = create_kernel, op.KernelComputeV2 = compute;
+    op.KernelDestroy = [](void* kernel) { delete (Work*)kernel; };
     return op;
 }
 

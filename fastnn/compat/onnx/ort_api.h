@@ -8,8 +8,6 @@
 struct OrtCustomOpDomain;
 struct OrtKernelContext;
 struct OrtKernelInfo;
-struct OrtOp;
-struct OrtOpAttr;
 struct OrtSessionOptions;
 struct OrtStatus;
 struct OrtTensorTypeAndShapeInfo;
@@ -47,19 +45,7 @@ struct Api {
     void (*ReleaseStatus)(Status);
     void* from_94[5];
     void (*ReleaseTensorTypeAndShapeInfo)(Shape*);
-    void* from_100[111];
-    Status (*CreateOpAttr)(const char* name, const void* values, int count, int type, OrtOpAttr**);
-    void (*ReleaseOpAttr)(OrtOpAttr*);
-    Status (*CreateOp)(const OrtKernelInfo*, const char* name, const char* domain, int opset, const char** type_names,
-                       const int* types, int type_count, const OrtOpAttr* const*, int attribute_count, int inputs,
-                       int outputs, OrtOp**);
-    Status (*InvokeOp)(const OrtKernelContext*, const OrtOp*, const OrtValue* const* inputs, int input_count,
-                       OrtValue* const* outputs, int output_count);
-    void (*ReleaseOp)(OrtOp*);
-    void* from_216[1];
-    Status (*CopyKernelInfo)(const OrtKernelInfo*, OrtKernelInfo**);
-    void (*ReleaseKernelInfo)(OrtKernelInfo*);
-    void* from_219[55];
+    void* from_100[174];
     Status (*KernelContext_ParallelFor)(const OrtKernelContext*, void (*task)(void*, size_t), size_t tasks,
                                         size_t batches, void* argument);
 };
