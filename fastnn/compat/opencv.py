@@ -1,6 +1,7 @@
 """OpenCV's and Caffe's LRN layer. It needs neither."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import fastnn
 from fastnn._core.arguments import as_tuple, integer, integers, shown
@@ -11,6 +12,7 @@ __all__ = ["LRNLayer"]
 _AXES = {"ACROSS_CHANNELS": (1,), "WITHIN_CHANNEL": (2, 3)}
 
 
+@dataclass(eq=False, kw_only=True)
 class LRNLayer:
     """Normalises NCHW arrays across channels, or in a square within each channel.
 
@@ -23,23 +25,19 @@ class LRNLayer:
     array([0.6, 0.8])
     """
 
-    def __init__(
-        self,
-        *,
-        norm_region: str = "ACROSS_CHANNELS",
-        local_size: int = 5,
-        alpha: float = 1e-4,
-        beta: float = 0.75,
-        bias: float = 1.0,
-        norm_by_size: bool = True,
-    ) -> None:
-        if not isinstance(norm_region, str) or norm_region not in _AXES:
-            raise ValueError(f"norm_region={shown(norm_region)} must be one of: {', '.join(_AXES)}")
-        local_size = integer("local_size", local_size)
-        if local_size < 1 or local_size % 2 == 0:
-            raise ValueError(f"local_size={shown(local_size)} must be positive and odd")
-        self.norm_region, self.local_size, self.norm_by_size = norm_region, local_size, norm_by_size
-        self.alpha, self.beta, self.bias = alpha, beta, bias
+    norm_region: str = "ACROSS_CHANNELS"
+    local_size: int = 5
+    alpha: float = 1e-4
+    beta: float = 0.75
+    bias: float = 1.0
+    norm_by_size: bool = True
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.norm_region, str) or self.norm_region not in _AXES:
+            raise ValueError(f"norm_region={shown(self.norm_region)} must be one of: {', '.join(_AXES)}")
+        self.local_size = integer("local_size", self.local_size)
+        if self.local_size < 1 or self.local_size % 2 == 0:
+            raise ValueError(f"local_size={shown(self.local_size)} must be positive and odd")
         self._normalise([[[[]]]])  # reports a bad parameter now
 
     def forward(self, inputs: Sequence[Array]) -> list[Array]:
