@@ -17,7 +17,7 @@ from torch import nn  # noqa: E402
 from torch._subclasses.fake_tensor import FakeTensorMode  # noqa: E402
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 
-from fastnn.compat.torch import _fusion, _lrn, _pooling, _routing, accelerate  # noqa: E402
+from fastnn.compat.torch import _lrn, _routing, accelerate  # noqa: E402
 
 LARGE = (256, 96, 55, 55)  # AlexNet's first LRN at a batch of 256
 
@@ -164,8 +164,7 @@ def test_layers_that_stay_with_pytorch_add_no_operation_and_ask_no_further(gpu, 
             seen[-1].append(function)
             return function(*arguments, **keywords or {})
 
-    for module in _lrn, _fusion, _pooling:
-        monkeypatch.setattr(module, "is_redirected", None)
+    monkeypatch.setattr(_routing, "_is_special", None)
     stock, seen = nn.Sequential(RELU(), NORM(), POOL(), RELU(), POOL(), nn.FractionalMaxPool2d(2, 2)), []
     x = torch.ones(2, 4, 19, 19).contiguous(memory_format=torch.channels_last)
     for model in stock, accelerate(copy.deepcopy(stock), fuse=True):

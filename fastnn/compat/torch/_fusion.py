@@ -1,6 +1,7 @@
 """Which layers can run as one epilogue. It is decided in each call, since layers and hooks come and go."""
 
 import sys
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -10,13 +11,12 @@ from torch.nn.modules import module
 from fastnn.compat.torch import _lrn
 from fastnn.compat.torch._bridge import is_autocast, is_observed, needs_gradient
 from fastnn.compat.torch._epilogue import covers, epilogue, pooled_lengths
-from fastnn.compat.torch._routing import is_redirected, is_saved_by_hooks, is_small_on_cuda, wins_on_cuda
+from fastnn.compat.torch._routing import is_redirected, is_saved_by_hooks, wins_on_cuda
 
 ACTIVATIONS = (nn.ReLU, nn.LeakyReLU)
 # Below so many elements, separate layers are done before our operators have made up for their later start.
 _SMALL, _SMALL_CHANNELS_LAST = 1 << 17, 1 << 21  # PyTorch's pooling is vectorised across channels that are last
 _SMALL_WITH_LRN, _SMALL_CHANNELS_LAST_WITH_LRN = 1 << 15, 1 << 18
-_STEPS = {True: "lrn and pool", False: "pool"}  # by whether there is an LRN
 _NEW_RESULTS = (nn.Conv2d, nn.ConvTranspose2d, nn.BatchNorm2d, nn.GroupNorm, nn.Linear)
 
 
@@ -55,12 +55,10 @@ def _is_quicker_apart(x: Tensor, has_lrn: bool) -> bool:
 
 
 def fused(x: Any, activation: Any, norm: Any, pool: Any) -> Tensor | None:
-    """The result of those layers that are not None, or None if they should run by themselves."""
+    """The result of those layers that are not None, or None if they should run apart. The call is not redirected."""
     if torch.compiler.is_compiling():  # which fuses by itself
         return None
-    if is_redirected(x, serves_cuda=True) or not (isinstance(x, Tensor) and x.is_floating_point() and x.numel() > 0):
-        return None
-    if x.dim() not in ((3, 4) if norm is None else (4,)):
+    if not (isinstance(x, Tensor) and x.is_floating_point() and x.numel() and x.dim() in ((4,) if norm else (3, 4))):
         return None
     if (x.is_cpu and _is_quicker_apart(x, norm is not None)) or is_saved_by_hooks(x):
         return None
@@ -82,8 +80,8 @@ def fused(x: Any, activation: Any, norm: Any, pool: Any) -> Tensor | None:
         if min(pooled_lengths(x.shape, pooling)) < 1:
             return None
     if x.is_cuda:  # The blocks that were timed end in windows at a stride of 2, which leave no part of a plane out.
-        is_usual = (size or activation is not None) and x.dim() == 4 and pooling[:2] == [2, 2]
-        if not (is_usual and wins_on_cuda(x, _STEPS[size > 0], size, *numbers) and covers(x.shape, pooling)):
+        is_usual = x.dim() == 4 and pooling[:2] == [2, 2]
+        if not (is_usual and wins_on_cuda(x, size, *numbers) and covers(x.shape, pooling)):
             return None
     if norm is not None and is_autocast(x):  # as PyTorch's LRN does
         x = x.float()
@@ -119,15 +117,15 @@ def _group_at(layers: list[nn.Module], start: int, x: Any, norm_type: type, pool
 
 
 def run_in_turn(layers: list[nn.Module], x: Any, norm_type: type, pool_type: type) -> Any:
-    kinds, end = [*map(type, layers), None], 0
-    for start, layer in enumerate(layers):
+    end = 0
+    for start, (first, second) in enumerate(pairwise([*map(type, layers), None])):
         if start < end:
             continue
-        has_lrn = kinds[start] is norm_type or kinds[start + 1] is norm_type
-        if (has_lrn or kinds[start + 1] is pool_type) and not is_small_on_cuda(x, _STEPS[has_lrn]):
+        is_pair = second in (norm_type, pool_type) and first in (*ACTIVATIONS, norm_type)
+        if is_pair and not is_redirected(x, "lrn and pool" if norm_type in (first, second) else "pool"):
             group = _group_at(layers, start, x, norm_type, pool_type)
             if group and (y := fused(x, *group)) is not None:
                 x, end = y, start + len(group) - group.count(None)
                 continue
-        x = layer(x)
+        x = layers[start](x)
     return x

@@ -11,19 +11,13 @@ import fastnn
 from fastnn._core.arguments import integer, real, shown
 from fastnn.compat._errors import also
 from fastnn.compat.torch._bridge import backward_of, check_floating, is_autocast, like_input, operator, run, widened
-from fastnn.compat.torch._routing import (
-    is_backward_redirected,
-    is_redirected,
-    is_saved_by_hooks,
-    is_small_on_cuda,
-    wins_on_cuda,
-)
+from fastnn.compat.torch._routing import is_backward_redirected, is_redirected, is_saved_by_hooks, wins_on_cuda
 
 _LARGEST = sys.float_info.max
 
 
 def local_response_norm(x: Any, size: Any, alpha: Any, beta: Any, k: Any) -> Tensor:
-    if is_small_on_cuda(x, "lrn") or is_redirected(x, serves_cuda=True) or is_saved_by_hooks(x):
+    if is_redirected(x, "lrn") or is_saved_by_hooks(x):
         return functional.local_response_norm(x, size, alpha, beta, k)
     try:
         size, *numbers = checked(x, size, alpha, beta, k)
@@ -34,7 +28,7 @@ def local_response_norm(x: Any, size: Any, alpha: Any, beta: Any, k: Any) -> Ten
             return functional.local_response_norm(x, size, alpha, beta, k)
         except Exception as error:
             raise also(refusal, type(error)) from None
-    if x.is_cuda and not wins_on_cuda(x, "lrn", size, *numbers):
+    if x.is_cuda and not wins_on_cuda(x, size, *numbers):
         return functional.local_response_norm(x, size, *numbers)
     if is_autocast(x) and (x.is_cuda or x.dim() > 3):  # where one of PyTorch's own steps is in float32
         x = x.float()

@@ -24,7 +24,7 @@ _LONGEST = {torch.bfloat16: 1 << 7, torch.float16: 1 << 10, torch.float32: 1 << 
 
 def pool(axes: int, x: Any, kernel_size: Any, size: Any, ratio: Any, return_indices: Any, samples: Any) -> Any:
     own = functional.fractional_max_pool2d if axes == 2 else functional.fractional_max_pool3d
-    if (type(x) is Tensor and x.is_cuda) or is_redirected(x):
+    if is_redirected(x):
         return own(x, kernel_size, size, ratio, return_indices, _random_samples=samples)
     if _suits_pytorch(x, axes, kernel_size, samples):
         try:

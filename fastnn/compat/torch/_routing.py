@@ -20,21 +20,21 @@ _CUPY_HAS_BFLOAT16 = np.lib.NumpyVersion(np.__version__) >= "2.1.2"
 _DTYPES_ON_CUDA = (torch.float32, *(HALVES if _CUPY_HAS_BFLOAT16 else [torch.float16]))
 
 
-def is_small_on_cuda(x: Any, steps: str) -> bool:
-    """The first question, since there the host often sets the pace, and the others would slow a model down."""
-    if type(x) is not Tensor or not x.is_cuda or torch.compiler.is_dynamo_compiling():
-        return False
-    size = x.numel()  # which a tracer makes a tensor
-    return type(size) is int and size * x.element_size() < _FEWEST_ON_CUDA[steps]
+def is_redirected(x: Any, steps: str | None = None) -> bool:
+    """True wherever PyTorch records, transforms or redirects the call, or we have no kernel.
 
-
-def is_redirected(x: Any, *, serves_cuda: bool = False) -> bool:
-    """True wherever PyTorch records, transforms or redirects the call, or we have no kernel."""
+    On CUDA we serve only some `steps`, on large inputs. The host often sets the pace there, so that is asked early.
+    """
     if not isinstance(x, Tensor):
         return bool(torch.overrides.has_torch_function_unary(x))
-    if torch.jit.is_tracing() or torch.compiler.is_exporting() or _is_special(x) or _is_transformed(x):
+    if torch.jit.is_tracing():
         return True
-    return not (x.is_cpu or (serves_cuda and x.is_cuda)) or (x.is_floating_point() and x.dtype not in _DTYPES)
+    # Inductor fuses these steps with their neighbours, and has not been timed so on CUDA.
+    if x.is_cuda and (not steps or torch.compiler.is_compiling() or x.numel() * x.itemsize < _FEWEST_ON_CUDA[steps]):
+        return True
+    if torch.compiler.is_exporting() or _is_special(x) or _is_transformed(x):
+        return True
+    return not (x.is_cpu or x.is_cuda) or (x.is_floating_point() and x.dtype not in _DTYPES)
 
 
 def is_saved_by_hooks(x: Any) -> bool:
@@ -54,16 +54,12 @@ def is_backward_redirected(x: Tensor, grad: Tensor) -> bool:
     return _is_special(grad) or _is_transformed(x)
 
 
-def wins_on_cuda(x: Tensor, steps: str, size: int, alpha: float, beta: float, k: float) -> bool:
+def wins_on_cuda(x: Tensor, size: int, alpha: float, beta: float, k: float) -> bool:
     """As far as timings show. Without LRN, `size` is 0."""
-    if torch.compiler.is_compiling():  # Inductor fuses these steps with their neighbours, and has not been timed so
-        return False
     if size and not (size <= 11 and 1e-3 <= beta <= 2 and 1e-9 <= min(alpha, k) <= max(alpha, k) <= 1e9):
         return False  # other constants may take a general kernel
-    if x.numel() * x.element_size() < _FEWEST_ON_CUDA[steps] or x.dtype not in _DTYPES_ON_CUDA:
-        return False
     is_dense = x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last)
-    return is_dense and not torch.version.hip and _gpu.is_usable(x.device.index)
+    return is_dense and x.dtype in _DTYPES_ON_CUDA and not torch.version.hip and _gpu.is_usable(x.device.index)
 
 
 def _is_special(x: Tensor) -> bool:
