@@ -49,12 +49,11 @@ class _Lrn:
 
     def apply(self, kernel: Function, own: Function, gradient: Function, operands: list[Array], name: Name) -> Array:
         x, bias, alpha = operands[0], self.bias, self.alpha
-        if not holds_tensor(x):
-            return apply(Operation(kernel, own, gradient), operands)
-        if not math.isfinite(bias + alpha + self.beta) or bias < 0 or alpha < 0 or bias == alpha == 0:
-            return apply(Operation(None, own, gradient), operands, name)  # TensorFlow takes any numbers
+        is_refused = not math.isfinite(bias + alpha + self.beta) or bias < 0 or alpha < 0 or bias == alpha == 0
+        if is_refused and holds_tensor(x):  # TensorFlow takes any numbers
+            return apply(Operation(None, own, gradient), operands, name)
         # In float64, a narrower square cannot overflow. With a bias, no window of zeros gives NaN.
-        small = _SMALL if self.radius <= 5 and bias > 0 and x.dtype != tf.float64 else 0
+        small = _SMALL if self.radius <= 5 and bias > 0 and x.dtype != "float64" else 0
         return apply(Operation(kernel, own, gradient, small), operands, name)
 
     def keywords(self, name: str, x: Array) -> dict[str, Any]:

@@ -1,8 +1,8 @@
 """PyTorch's LRN and max pooling, on fastnn's kernels. `accelerate(model)` swaps them into a model."""
 
-import itertools
 import warnings
 from collections import defaultdict
+from itertools import pairwise, product
 from typing import Any, TypeVar
 
 from fastnn._core.arguments import flag
@@ -175,34 +175,26 @@ class _Sequential(nn.Sequential):
         return input
 
 
-_SWAPS = {ours.__base__: ours for ours in (LocalResponseNorm, FractionalMaxPool2d, FractionalMaxPool3d)}
-_OURS = (*_SWAPS.values(), _MaxPool2d)
+_OURS = (LocalResponseNorm, FractionalMaxPool2d, FractionalMaxPool3d, _MaxPool2d)
+_SWAPS = {ours.__base__: ours for ours in _OURS}
+_PAIRS = [*product(_fusion.ACTIVATIONS, (LocalResponseNorm, _MaxPool2d)), (LocalResponseNorm, _MaxPool2d)]  # that fuse
 
 
-def _fuse(model: nn.Module) -> None:
-    for layer in model.modules():
-        if type(layer) is nn.MaxPool2d and not _fusion.obstacle(layer):
-            layer.__class__ = _MaxPool2d
-    steps = [*itertools.product(_fusion.ACTIVATIONS, (LocalResponseNorm, _MaxPool2d)), (LocalResponseNorm, _MaxPool2d)]
-    for layers in model.modules():
-        if type(layers) is nn.Sequential and any(pair in steps for pair in itertools.pairwise(map(type, layers))):
-            layers.__class__ = _Sequential
-
-
-def _why_left_alone(layer: nn.Module, with_pools: bool) -> str | None:
-    """None for a layer that was swapped, or is of another kind."""
-    if isinstance(layer, _OURS) or not isinstance(layer, (*_SWAPS, nn.MaxPool2d) if with_pools else tuple(_SWAPS)):
-        return None
-    if type(layer) is nn.MaxPool2d:
-        return f"a MaxPool2d {_fusion.obstacle(layer) or 'needs fuse=True'}"
-    return f"{type(layer).__name__} is a subclass, whose forward may differ"
+def _why_left_alone(layer: nn.Module, fuse: bool) -> str | None:
+    """Of a layer of a kind that we have."""
+    if type(layer) not in _SWAPS:
+        return f"{type(layer).__name__} is a subclass, whose forward may differ"
+    if type(layer) is nn.MaxPool2d and ((obstacle := _fusion.obstacle(layer)) or not fuse):
+        return f"a MaxPool2d {obstacle or 'needs fuse=True'}"
+    return None
 
 
 def _warning(model: nn.Module, fuse: bool) -> str | None:
     has_ours, names = any(isinstance(layer, _OURS) for layer in model.modules()), defaultdict(list)
     for name, layer in model.named_modules():
-        if reason := _why_left_alone(layer, fuse or not has_ours):
-            names[reason].append(name or "the model")
+        is_wanted = fuse or not has_ours or not isinstance(layer, nn.MaxPool2d)
+        if is_wanted and isinstance(layer, tuple(_SWAPS)) and not isinstance(layer, _OURS):
+            names[_why_left_alone(layer, fuse)].append(name or "the model")
     reasons = "; ".join(f"{reason} ({', '.join(where)})" for reason, where in names.items())
     if has_ours:
         return reasons and f"accelerate left some layers to PyTorch: {reasons}"
@@ -239,10 +231,11 @@ def accelerate(model: _Model, *, fuse: bool = False) -> _Model:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
     for layer in model.modules():
-        if type(layer) in _SWAPS:
+        if type(layer) in _SWAPS and not _why_left_alone(layer, fuse):
             layer.__class__, layer._is_swapped = _SWAPS[type(layer)], True
-    if fuse:
-        _fuse(model)
+    for layers in model.modules():
+        if fuse and type(layers) is nn.Sequential and any(pair in _PAIRS for pair in pairwise(map(type, layers))):
+            layers.__class__ = _Sequential
     if warning := _warning(model, fuse):
         warnings.warn(warning, stacklevel=2)
     return model

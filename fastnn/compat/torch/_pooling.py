@@ -83,10 +83,9 @@ def _checked(axes: int, x: Any, kernel_size: Any, size: Any, ratio: Any) -> tupl
     lengths, window = x.shape[-axes:], _each("kernel_size", kernel_size, axes, integer)
     if math.prod(lengths) >= 2**31:
         raise ValueError(f"input has planes of shape {tuple(lengths)}, but they must have under 2**31 elements")
-    if size is None and isinstance(ratio, Tensor) and ratio.shape == (axes,):  # whose product is rounded to its dtype
-        size = [int(n * r) if 0 <= r <= 1 else -1 for n, r in zip(lengths, ratio, strict=True)]
-    elif size is None:
-        ratios = _each("output_ratio", ratio, axes, real)
+    if size is None:  # The product with a tensor is rounded to its dtype.
+        is_tensor = isinstance(ratio, Tensor) and ratio.shape == (axes,)
+        ratios = ratio if is_tensor else _each("output_ratio", ratio, axes, real)
         size = [int(n * r) if 0 <= r <= 1 else -1 for n, r in zip(lengths, ratios, strict=True)]
     counts = _each("output_size", size, axes, integer)
     if not all(k >= 1 and 0 <= m <= n - k + 1 and k <= n for n, k, m in zip(lengths, window, counts, strict=True)):
