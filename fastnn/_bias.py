@@ -7,9 +7,10 @@ from numpy.typing import DTypeLike
 from fastnn._core.arguments import Integers
 from fastnn._core.backend import Array
 from fastnn._dispatch import dispatch
-from fastnn._ops.bias import BiasAdd, BiasAddGrad, BiasAddScaled
+from fastnn._ops.bias import BiasAdd, BiasAddGrad
 
 _NUMBERS = (int, float, np.generic)
+BiasAddScaled = BiasAdd.taking("x", "bias", "scale")
 
 
 def bias_add(
@@ -50,7 +51,7 @@ def bias_add(
     """
     if scale is None or isinstance(scale, _NUMBERS):
         return dispatch(BiasAdd, (x, bias), (axis, dtype, scale), out)
-    return dispatch(BiasAddScaled, (x, bias, scale), (axis, dtype), out)
+    return dispatch(BiasAddScaled, (x, bias, scale), (axis, dtype, None), out)
 
 
 def bias_add_grad(grad: Array, *, axis: Integers, dtype: DTypeLike | None = None, out: Array | None = None) -> Array:
@@ -58,8 +59,6 @@ def bias_add_grad(grad: Array, *, axis: Integers, dtype: DTypeLike | None = None
 
     Floats are accumulated in higher precision and rounded once. `dtype` and `out` are as in `bias_add`.
 
-    Examples
-    --------
     >>> fastnn.bias_add_grad([[1, 2], [3, 4]], axis=0)
     array([3, 7])
     """

@@ -8,11 +8,21 @@ import numpy as np
 from fastnn._core.backend import Array, Backend
 from fastnn._core.meaning import converting, is_chunked, is_masked
 from fastnn._cpu import CpuBackend
+from fastnn._ops.call import Inputs, Operation, Options
+from fastnn._ops.execution import CACHE, Cache
 
 _DLPACK_HOST, _DLPACK_CUDA = (1, 3), (2, 13)  # plain and pinned memory; device and managed memory
 
 # By the exact type of an array. A library's entry is made when its first array arrives.
 BACKENDS: dict[type, Backend] = {np.ndarray: CpuBackend()}
+
+
+def run(operation: Operation, inputs: Inputs, options: Options, out: Any = None, cache: Cache = CACHE) -> Any:
+    """A call on plain operands in memory, whose arguments are parsed."""
+    backend, arrays = BACKENDS[np.ndarray], tuple(inputs.values())
+    if any(type(one) is not np.ndarray for one in arrays):
+        backend, arrays = adopt_all(tuple(inputs), arrays)
+    return cache.run(backend, operation.taking(*inputs), arrays, options, out, True)
 
 
 def adopt(name: str, value: Any) -> tuple[Backend, Array]:

@@ -9,9 +9,10 @@ from fastnn._masked import reduce_masked
 from fastnn._ops.execution import CACHE
 
 cdef dict backends = BACKENDS
+cdef dict variants = {}  # by an operation, and a bit for each input that is left out
 
 
-def dispatch(operation, tuple values, tuple arguments, out, Cache cache=CACHE):
+cpdef dispatch(operation, tuple values, tuple arguments, out, Cache cache=CACHE):
     backend = backends.get(type(values[0]))
     for value in values:
         if type(value) is not type(values[0]):
@@ -19,15 +20,33 @@ def dispatch(operation, tuple values, tuple arguments, out, Cache cache=CACHE):
     if backend is None and (adopted := adopt_tensors(values)):
         backend, values = adopted
     elif backend is None:
-        values = checked_operands(operation, values)
+        names, values = operation.names, checked_operands(operation, values)
         if any(map(is_chunked, values)):
             from fastnn._dask import build
 
-            return build(operation, tuple(map(viewed, operation.names, values)), operation.parse(*arguments), out)
-        if is_masked(values[0]):
-            return reduce_masked(operation, values, arguments, out)
-        backend, values = adopt_all(operation.names, values)
+            inputs = dict(zip(names, map(viewed, names, values)))
+            return build(operation.alone or operation, inputs, operation.parse(*arguments), out)
+        first, (backend, values) = values[0], adopt_all(names, values)
+        if is_masked(first):
+            inputs = dict(zip(names, values), x=first)
+            return reduce_masked(operation.alone or operation, inputs, operation.parse(*arguments), out)
     return cache.run(backend, operation, values, arguments, out)
+
+
+def dispatch_given(operation, tuple values, tuple arguments, out, Cache cache=CACHE):
+    """For an operation whose inputs may be None, all but the first and grad."""
+    cdef tuple names = operation.names
+    cdef int number, absent = 0
+    for number in range(1, len(values)):
+        if values[number] is None and names[number] != "grad":
+            absent |= 1 << number
+    if not absent:
+        return dispatch(operation, values, arguments, out, cache)
+    if (variant := variants.get((operation, absent))) is None:
+        given = [names[number] for number in range(len(values)) if not absent >> number & 1]
+        variant = variants[operation, absent] = operation.alone.taking(*given)
+    values = tuple([values[number] for number in range(len(values)) if not absent >> number & 1])
+    return dispatch(variant, values, arguments, out, cache)
 
 
 def as_array(name, value, is_second=False, may_be_masked=False):

@@ -7,14 +7,14 @@ from typing import Any
 from fastnn import _lrn
 from fastnn._core.arguments import Integers, shown
 from fastnn._core.backend import Array
-from fastnn._dispatch import dispatch
-from fastnn._ops import epilogue as ops
-from fastnn._ops.call import Operation
-from fastnn._ops.epilogue import LRN_KEYS
+from fastnn._dispatch import dispatch_given
+from fastnn._ops.epilogue import Epilogue
 from fastnn._ops.pool import cache_of
 from fastnn._regions import Regions, cells_of
 
-_KEYWORDS = {key: inspect.signature(_lrn.lrn).parameters[key].default for key in LRN_KEYS}
+_FORWARD, _GRADIENT = Epilogue.taking("x", "bias"), Epilogue.taking("x", "grad", "winners", "bias")
+_LRN_KEYS = ("size", "alpha", "beta", "bias", "norm_by_size", "origin")
+_KEYWORDS = {key: inspect.signature(_lrn.lrn).parameters[key].default for key in _LRN_KEYS}
 
 
 def lrn_arguments(lrn: Any) -> tuple[Any, ...] | None:
@@ -24,33 +24,23 @@ def lrn_arguments(lrn: Any) -> tuple[Any, ...] | None:
     if type(lrn) is not dict and not isinstance(lrn, Mapping):
         raise TypeError(f"lrn must be a mapping of lrn's keywords or None, not {shown(lrn)}")
     arguments = {**_KEYWORDS, **lrn}
-    if len(arguments) > len(LRN_KEYS):
-        raise TypeError(f"lrn={shown(lrn)} must have no other keys than {', '.join(LRN_KEYS)}")
+    if len(arguments) > len(_LRN_KEYS):
+        raise TypeError(f"lrn={shown(lrn)} must have no other keys than {', '.join(_LRN_KEYS)}")
     return tuple(arguments.values())
 
 
-def _run(
-    operation: Operation, inputs: tuple[Array, ...], axis: Any, slope: Any, lrn: Any, regions: Any, pair: Any, out: Any
-) -> Any:
+def _run(operation: Any, inputs: Any, axis: Any, slope: Any, lrn: Any, regions: Any, is_pair: Any, out: Any) -> Any:
     if regions is None:
-        return dispatch(operation, inputs, (axis, slope, lrn_arguments(lrn), None, pair), out)
-    arguments = axis, slope, lrn_arguments(lrn), cells_of(regions), pair
-    return dispatch(operation, inputs, arguments, out, cache_of(regions))
-
-
-def _gradient(grad: Array, x: Array, bias: Array | None, winners: Array | None) -> tuple[Operation, tuple[Array, ...]]:
-    if winners is None:
-        return (ops.EpilogueGrad, (x, grad)) if bias is None else (ops.BiasedEpilogueGrad, (x, grad, bias))
-    if bias is None:
-        return ops.EpilogueWinnersGrad, (x, grad, winners)
-    return ops.BiasedEpilogueWinnersGrad, (x, grad, winners, bias)
+        return dispatch_given(operation, inputs, (axis, slope, lrn_arguments(lrn), None, is_pair), out)
+    arguments = axis, slope, lrn_arguments(lrn), cells_of(regions), is_pair
+    return dispatch_given(operation, inputs, arguments, out, cache_of(regions))
 
 
 def input_grad(
     grad: Array, x: Array, *, axis: int, negative_slope: float, lrn: Any, regions: Any, winners: Any = None, out: Array
 ) -> Array:
     """The first result of `epilogue_grad` alone, for a drop-in that has no bias."""
-    return _run(*_gradient(grad, x, None, winners), axis, negative_slope, lrn, regions, False, out)
+    return _run(_GRADIENT, (x, grad, winners, None), axis, negative_slope, lrn, regions, False, out)
 
 
 def epilogue(
@@ -91,8 +81,7 @@ def epilogue(
     array([[2., 4.],
            [0., 8.]])
     """
-    operation, inputs = (ops.Epilogue, (x,)) if bias is None else (ops.BiasedEpilogue, (x, bias))
-    return _run(operation, inputs, axis, negative_slope, lrn, regions, return_winners, out)
+    return _run(_FORWARD, (x, bias), axis, negative_slope, lrn, regions, return_winners, out)
 
 
 def epilogue_grad(
@@ -112,11 +101,8 @@ def epilogue_grad(
     `grad` has the shape of the epilogue's result, and is converted to the dtype of x. `out` is a pair.
     The activation's slope is `negative_slope` at 0, and 1 at NaN. The epilogue's `winners` spare it the search.
 
-    Examples
-    --------
     >>> fastnn.epilogue_grad([[10, 20], [30, 40]], [[1.0, -2], [3, 4]], axis=0, negative_slope=0.5)
     (array([[10., 10.],
            [30., 40.]]), array([20., 70.]))
     """
-    operation, inputs = _gradient(grad, x, bias, winners)
-    return _run(operation, inputs, axis, negative_slope, lrn, regions, True, out)  # type: ignore[no-any-return]
+    return _run(_GRADIENT, (x, grad, winners, bias), axis, negative_slope, lrn, regions, True, out)  # type: ignore[no-any-return]

@@ -6,7 +6,9 @@ from numpy.typing import DTypeLike
 from fastnn._core.arguments import Integers
 from fastnn._core.backend import Array
 from fastnn._dispatch import dispatch
-from fastnn._ops.lrn import Lrn, LrnGrad
+from fastnn._ops.lrn import Lrn
+
+LrnGrad = Lrn.taking("x", "grad")
 
 
 def lrn(
@@ -69,8 +71,6 @@ def lrn_grad(
 
     `grad` has the shape of x, and is converted to the result's dtype. The other arguments are those of `lrn`.
 
-    Examples
-    --------
     >>> fastnn.lrn_grad([9.0, 0.0], [1.0, 2.0], 3, axis=0, alpha=1, beta=1, norm_by_size=False)
     array([ 1., -1.])
     """

@@ -66,8 +66,6 @@ def moving_mean(
 ) -> Array:
     """The `reduce_mean` of each element's window. The arguments are those of `moving_sum`.
 
-    Examples
-    --------
     >>> fastnn.moving_mean([1, 3, np.nan, 7], 2, axis=0, origin="trailing", skipna=True)
     array([1., 2., 3., 7.])
     """
@@ -87,8 +85,6 @@ def moving_min(
 ) -> Array:
     """The `reduce_min` of each element's window. The arguments are those of `moving_sum`.
 
-    Examples
-    --------
     >>> fastnn.moving_min([4, 1, 5, 9], 3, axis=0)
     array([1, 1, 1, 5])
     """
@@ -108,8 +104,6 @@ def moving_max(
 ) -> Array:
     """The `reduce_max` of each element's window. The arguments are those of `moving_sum`.
 
-    Examples
-    --------
     >>> fastnn.moving_max([4.0, 1, 5, 9], 2, axis=0, origin="trailing", min_count=2)
     array([nan,  4.,  5.,  9.])
     """
@@ -130,8 +124,6 @@ def moving_var(
 ) -> Array:
     """The `reduce_var` of each element's window, with its `ddof`. The other arguments are those of `moving_sum`.
 
-    Examples
-    --------
     >>> fastnn.moving_var([1, 3, 3, 7], 2, axis=0, origin="trailing", ddof=1)
     array([nan,  2.,  0.,  8.])
     """
@@ -152,8 +144,6 @@ def moving_std(
 ) -> Array:
     """The `reduce_std` of each element's window, with its `ddof`. The other arguments are those of `moving_sum`.
 
-    Examples
-    --------
     >>> fastnn.moving_std([1, 3, 3, 7], 2, axis=0, origin="trailing")
     array([0., 1., 0., 2.])
     """

@@ -1,17 +1,20 @@
 # cython: binding=True, annotation_typing=False
 """Reductions over any axes."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from numpy.typing import DTypeLike
 
 from fastnn._core.arguments import Integers
 from fastnn._core.backend import Array
-from fastnn._dispatch import dispatch
-from fastnn._ops.over_axes import taking
+from fastnn._dispatch import dispatch, dispatch_given
+from fastnn._ops.quantile import Quantile
 from fastnn._ops.reduce import Reduce
 
-ReduceWhere = taking(Reduce, "where")
+ReduceWhere = Reduce.taking("x", "where")
+ReduceWeighted = Reduce.taking("x", "where", "weights")
+QuantileWhere = Quantile.taking("x", "where")
 
 
 def _reduce(x: Array, where: Array | None, options: tuple[Any, ...], out: Any) -> Any:
@@ -21,8 +24,7 @@ def _reduce(x: Array, where: Array | None, options: tuple[Any, ...], out: Any) -
 def _weighted(x: Array, where: Array | None, weights: Array | None, options: tuple[Any, ...], out: Any) -> Any:
     if weights is None:
         return _reduce(x, where, options, out)
-    operands = {"weights": weights} if where is None else {"where": where, "weights": weights}
-    return dispatch(taking(Reduce, *operands), (x, *operands.values()), (f"weighted_{options[0]}", *options[1:]), out)
+    return dispatch_given(ReduceWeighted, (x, where, weights), (f"weighted_{options[0]}", *options[1:]), out)
 
 
 def reduce_sum(
@@ -81,8 +83,6 @@ def reduce_mean(
 ) -> Array:
     """The mean over some axes, as `numpy.mean`; NaN for no values. The arguments are those of `reduce_sum`.
 
-    Examples
-    --------
     >>> fastnn.reduce_mean([[1, 2], [3, 4]], axis=1)
     array([1.5, 3.5])
     >>> fastnn.reduce_mean([[np.nan, 4, 10]], axis=1, skipna=True, weights=[5, 1, 2])
@@ -103,8 +103,6 @@ def reduce_prod(
 ) -> Array:
     """The product over some axes, as `numpy.prod`. The arguments are those of `reduce_sum`.
 
-    Examples
-    --------
     >>> fastnn.reduce_prod([[1, 2], [3, 4]], axis=1)
     array([ 2, 12])
     """
@@ -125,8 +123,6 @@ def reduce_euclidean_norm(
 
     The arguments are those of `reduce_sum`.
 
-    Examples
-    --------
     >>> fastnn.reduce_euclidean_norm([[3e200, 4e200]], axis=1)
     array([5.e+200])
     """
@@ -144,8 +140,6 @@ def reduce_min(
 ) -> Array:
     """The minimum over some axes, as `numpy.min`: NaN if any value is. The arguments are those of `reduce_sum`.
 
-    Examples
-    --------
     >>> fastnn.reduce_min([[1, 5], [3, 4]], axis=0)
     array([1, 4])
     """
@@ -163,8 +157,6 @@ def reduce_max(
 ) -> Array:
     """The maximum over some axes, as `numpy.max`: NaN if any value is. The arguments are those of `reduce_sum`.
 
-    Examples
-    --------
     >>> fastnn.reduce_max([[1, 5], [3, 4]], axis=0)
     array([3, 5])
     """
@@ -181,8 +173,6 @@ def reduce_all(
 ) -> Array:
     """Whether no value is zero, as `numpy.all`; it stops early. The arguments are those of `reduce_sum`.
 
-    Examples
-    --------
     >>> fastnn.reduce_all([[1, 0], [3, 4]], axis=1)
     array([False,  True])
     """
@@ -199,8 +189,6 @@ def reduce_any(
 ) -> Array:
     """Whether any value is not zero, as `numpy.any`; it stops early. The arguments are those of `reduce_sum`.
 
-    Examples
-    --------
     >>> fastnn.reduce_any([[1, 0], [0, 0]], axis=1)
     array([ True, False])
     """
@@ -218,8 +206,6 @@ def reduce_minmax(
 ) -> tuple[Array, Array]:
     """`reduce_min` and `reduce_max` in one pass. `out` is a pair.
 
-    Examples
-    --------
     >>> fastnn.reduce_minmax([[1, 5], [3, 4]], axis=0)
     (array([1, 4]), array([3, 5]))
     """
@@ -240,8 +226,6 @@ def reduce_argmin(
     Over several axes it counts through them in rising order, as `numpy.unravel_index` reads it.
     The arguments are those of `reduce_sum`.
 
-    Examples
-    --------
     >>> fastnn.reduce_argmin([[1, 5], [1, 4]], axis=0)
     array([0, 1])
     """
@@ -259,8 +243,6 @@ def reduce_argmax(
 ) -> Array:
     """The index of the first maximum, or of the first NaN. All else is as in `reduce_argmin`.
 
-    Examples
-    --------
     >>> fastnn.reduce_argmax([[[1, 9], [4, 4]], [[9, 0], [4, 8]]], axis=(0, 2))
     array([1, 3])
     """
@@ -284,8 +266,6 @@ def reduce_var(
     It divides by ``count - ddof``, and is NaN where that is not positive. It is real for complex input.
     The other arguments are those of `reduce_sum`.
 
-    Examples
-    --------
     >>> fastnn.reduce_var([[1, 4], [3, 3]], axis=1, ddof=1)
     array([4.5, 0. ])
     """
@@ -306,8 +286,6 @@ def reduce_std(
 ) -> Array:
     """The standard deviation: the root of `reduce_var`, whose arguments it has.
 
-    Examples
-    --------
     >>> fastnn.reduce_std([[299, 301, np.nan]], axis=1, skipna=True)
     array([1.])
     """
@@ -328,8 +306,6 @@ def reduce_moments(
 ) -> tuple[Array, Array]:
     """`reduce_mean` and `reduce_var` in one pass. `out` is a pair, and a complex `dtype` gives a real variance.
 
-    Examples
-    --------
     >>> fastnn.reduce_moments([[1, 4], [3, 3]], axis=1)
     (array([2.5, 3. ]), array([2.25, 0.  ]))
     """
@@ -346,8 +322,6 @@ def reduce_count(
 ) -> Array:
     """How many values are not NaN, as int64. The arguments are those of `reduce_sum`.
 
-    Examples
-    --------
     >>> fastnn.reduce_count([[1, np.nan], [3, 4]], axis=1)
     array([1, 2])
     """
@@ -366,9 +340,58 @@ def reduce_logsumexp(
 ) -> Array:
     """``log(sum(exp(x)))`` of real values, without overflow; -inf for none. The arguments are those of `reduce_sum`.
 
-    Examples
-    --------
     >>> fastnn.reduce_logsumexp([[1000, 1000], [0, -np.inf]], axis=1)
     array([1000.69314718,    0.        ])
     """
     return _reduce(x, where, ("logsumexp", axis, keepdims, dtype, skipna), out)
+
+
+def reduce_median(
+    x: Array,
+    axis: Integers | None = None,
+    *,
+    keepdims: bool = False,
+    dtype: DTypeLike | None = None,
+    skipna: bool = False,
+    where: Array | None = None,
+    out: Array | None = None,
+) -> Array:
+    """The median over some axes, as `numpy.median`: `reduce_quantile` at 0.5.
+
+    >>> fastnn.reduce_median([[1, 9, 2], [3, np.nan, 4]], axis=1, skipna=True)
+    array([2. , 3.5])
+    """
+    return dispatch_given(QuantileWhere, (x, where), (0.5, "linear", axis, keepdims, dtype, skipna), out)
+
+
+def reduce_quantile(
+    x: Array,
+    q: float | Sequence[float] | Array,
+    axis: Integers | None = None,
+    *,
+    method: str = "linear",
+    keepdims: bool = False,
+    dtype: DTypeLike | None = None,
+    skipna: bool = False,
+    where: Array | None = None,
+    out: Array | None = None,
+) -> Array:
+    """Exact quantiles over some axes, as `numpy.quantile`, but x is not copied.
+
+    The result is floating, and NaN for a slice with a NaN or with nothing left. The other arguments are those of
+    `reduce_sum`.
+
+    Parameters
+    ----------
+    x : array of bool, integers or floats
+    q : number from 0 to 1, or a sequence of them
+        A sequence adds a first axis to the result.
+    method : "linear", "lower", "higher", "nearest" or "midpoint"
+        What lies between two ranks.
+
+    Examples
+    --------
+    >>> fastnn.reduce_quantile([2, 7, np.inf], [0.25, 0.5, 0.75])
+    array([4.5, 7. , inf])
+    """
+    return dispatch_given(QuantileWhere, (x, where), (q, method, axis, keepdims, dtype, skipna), out)

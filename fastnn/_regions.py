@@ -26,17 +26,14 @@ from fastnn._core.limits import LONGEST_POOLED_AXIS
 Boundaries = NDArray[np.int64]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Cells:
     """The fields of a Regions, where no subclass overrides them."""
 
     axis: tuple[int, ...]
     boundaries: tuple[bytes, ...]  # which, unlike an array, nobody can make writable again
     overlapping: bool
-    uploads: dict[Any, Any] = field(default_factory=dict)  # copies on devices
-
-    def values(self) -> tuple[Any, ...]:
-        return self.axis, self.overlapping, self.boundaries
+    uploads: dict[Any, Any] = field(default_factory=dict, compare=False)  # copies on devices
 
     def by_axis(self, rank: int) -> dict[int, Boundaries]:
         """For an array of this rank. Kernels index by them, so they are checked whatever anyone has put here."""
@@ -104,12 +101,10 @@ class Regions:
     __delattr__ = __setattr__
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Regions):
-            return NotImplemented
-        return self._cells.values() == other._cells.values()
+        return self._cells == other._cells if isinstance(other, Regions) else NotImplemented
 
     def __hash__(self) -> int:
-        return hash(self._cells.values())
+        return hash(self._cells)
 
     def __reduce__(self) -> tuple[Callable[..., "Regions"], tuple[list[list[int]]]]:
         # A call of the public constructor on built-in values: every release can open it, and checks it.
@@ -192,8 +187,6 @@ def regular_regions(
     `stride` and `padding` are ints, or one for each axis. The first window starts `padding` before the array, from 0 to
     ``stride - 1``, and holds no values there. For floor mode, slice off what the last window would leave incomplete.
 
-    Examples
-    --------
     >>> fastnn.regular_regions((6,), 2, axis=0, overlapping=True)
     Regions([[0, 2, 4, 6]], axis=(0,), overlapping=True)
     >>> fastnn.regular_regions((8,), 2, axis=0, overlapping=True, padding=1)

@@ -13,8 +13,6 @@ from fastnn._version import VERSION
 def set_num_threads(n: int | None) -> None:
     """Caps the threads of fastnn's calls, and no other library's. None lifts the cap.
 
-    Examples
-    --------
     >>> fastnn.set_num_threads(1)
     >>> fastnn.get_num_threads()
     1
@@ -30,8 +28,6 @@ def set_num_threads(n: int | None) -> None:
 def get_num_threads() -> int:
     """The number of threads that a large call from this thread would use now.
 
-    Examples
-    --------
     >>> fastnn.set_num_threads(4)
     >>> 1 <= fastnn.get_num_threads() <= 4  # fewer, on a machine with fewer cores
     True
@@ -43,8 +39,6 @@ def get_num_threads() -> int:
 def show_config() -> None:
     """Prints the version, the instruction set, the OpenMP runtime, the threads and the state of the GPU.
 
-    Examples
-    --------
     >>> fastnn.show_config()
     fastnn ...
     instruction set: ...

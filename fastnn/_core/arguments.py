@@ -14,6 +14,7 @@ from fastnn._core.limits import MOST_AXES
 
 T = TypeVar("T")
 Shape = tuple[int, ...]
+Ints = int | tuple[int, ...]
 Integers = SupportsIndex | Sequence[SupportsIndex]
 
 
@@ -40,7 +41,7 @@ def integer(name: str, value: Any) -> int:
     raise TypeError(f"{name} must be an integer, not {shown(value)}")
 
 
-def integers(name: str, value: Any) -> int | tuple[int, ...]:
+def integers(name: str, value: Any) -> Ints:
     """An integer, or a tuple from a sequence of them."""
     if type(value) is int:
         return value
@@ -97,7 +98,7 @@ def as_tuple(value: T | tuple[T, ...]) -> tuple[T, ...]:
     return value if isinstance(value, tuple) else (value,)
 
 
-def axes_of(axis: int | tuple[int, ...], rank: int) -> tuple[int, ...]:
+def axes_of(axis: Ints, rank: int) -> tuple[int, ...]:
     """The axes, counted from the front, in the order given."""
     for one in as_tuple(axis):
         if not -rank <= one < rank:

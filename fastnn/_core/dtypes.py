@@ -58,6 +58,7 @@ class Element(IntEnum):
         return self.size < 4 or self.part == Element.FLOAT32
 
 
+Kinds = tuple[Kind, ...]
 ANY_KIND = tuple(Kind)
 NUMBERS = (Kind.INTEGER, Kind.FLOATING, Kind.COMPLEX)
 REALS = (Kind.INTEGER, Kind.FLOATING)
@@ -76,7 +77,7 @@ def _lookup(dtype: DType) -> Element | None:
     return Element.__members__.get(dtype.name.upper())
 
 
-def element_of(name: str, dtype: DType, kinds: tuple[Kind, ...] = ANY_KIND) -> Element:
+def element_of(name: str, dtype: DType, kinds: Kinds = ANY_KIND) -> Element:
     """Raises unless the argument `name` has a dtype of one of the kinds."""
     element = _lookup(dtype)
     if element is None or element.kind not in kinds:
@@ -114,17 +115,6 @@ def result_dtype(dtype: DType | None, default: DType, lowest: Kind, highest: Kin
     return native(dtype)
 
 
-def converted(name: str, dtype: DType, result: DType, kinds: tuple[Kind, ...] = ANY_KIND) -> Element:
-    """Checks a second operand, which is converted to the result's dtype."""
-    element = element_of(name, dtype, kinds)
-    if element.kind > element_of("the result", result).kind:
-        raise TypeError(
-            f"{name} has dtype {dtype}, but must not be of a higher kind than the result's {result} "
-            "(bool < integer < floating < complex)"
-        )
-    return element
-
-
 def working_float(*elements: Element) -> Element:
     """The narrowest precision for arithmetic on values of these types."""
     return Element.FLOAT32 if all(element.fits_float32 for element in elements) else Element.FLOAT64
@@ -135,8 +125,3 @@ def working_integer(element: Element) -> Element:
     if element.size < 4 or element == Element.INT32:
         return Element.INT32
     return Element.UINT64 if element == Element.UINT64 else Element.INT64
-
-
-def ordering_type(element: Element) -> Element:
-    """A type to compare in, which holds every value of `element` exactly."""
-    return element if element in (Element.INT64, Element.UINT64) else working_float(element)

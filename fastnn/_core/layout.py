@@ -1,5 +1,6 @@
 """How an array lies in memory, and the merging of neighbouring axes that an operation treats alike."""
 
+import math
 from collections.abc import Iterable
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
@@ -25,18 +26,11 @@ class Layout(NamedTuple):
     def order(self) -> Order:
         """The axes from the outermost to the innermost. A broadcast axis has no stride to go by, and stays in place."""
         axes, strides = range(len(self.shape)), self.strides
-        if 0 in self.shape or self.is_packed(tuple(axes)):
+        steps = [abs(stride) for stride, length in zip(self.strides, self.shape, strict=True) if stride and length > 1]
+        if 0 in self.shape or steps == sorted(steps, reverse=True):
             return tuple(axes)
         by_stride = iter(sorted((axis for axis in axes if strides[axis]), key=lambda axis: -abs(strides[axis])))
         return tuple(next(by_stride) if strides[axis] else axis for axis in axes)
-
-    def is_packed(self, order: Order) -> bool:
-        stride = self.dtype.itemsize
-        for axis in reversed(order):
-            if self.shape[axis] > 1 and self.strides[axis] != stride:
-                return False
-            stride *= self.shape[axis]
-        return True
 
 
 def stand_in(shape: Shape, dtype: DType) -> Layout:
@@ -52,6 +46,11 @@ def compact(array: Any) -> Any:
 def padded(shape: Shape, rank: int) -> Shape:
     """Its last axes, after as many of length 1 as broadcasting to this rank would add."""
     return ((1,) * rank + shape)[len(shape) :]
+
+
+def run_length(shape: Shape, axis: int, order: Order) -> int:
+    """How many adjacent elements have one index along the axis."""
+    return math.prod(shape[inner] for inner in order[order.index(axis) + 1 :])
 
 
 def inverse(order: Order) -> Order:

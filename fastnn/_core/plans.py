@@ -281,8 +281,8 @@ class NormalisePlan(Plan):
     work: Element
     rounding: Element  # the type that other inputs than x are converted to
     options: NormaliseOptions
-    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # by the arrays' names; 1 where one is constant
-    slices: Slices = Slices.LINES
+    shapes: dict[str, tuple[int, ...]]  # by the arrays' names; 1 where one is constant
+    slices: Slices
     sums_down: bool = False  # so the table has sums of columns, and not of lines
 
     @property

@@ -1,9 +1,31 @@
-"""What a chunk may be. A Dask array declares a type and a dtype for its chunks, but holds them to neither."""
+"""What a task makes of its chunks. A Dask array declares a type and a dtype for them, but holds them to neither."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from fastnn._core.backend import Array
 from fastnn._core.dtypes import DType, Kind, element_of, floating, native
 from fastnn._core.meaning import gap_of, is_masked, plain, refuse_own_arithmetic
-from fastnn._devices import BACKENDS, viewed
+from fastnn._devices import BACKENDS, adopt, run, viewed
+from fastnn._ops.call import Call, Operation, Options
+from fastnn._ops.execution import CACHE, Cache
+
+
+class Recipe(NamedTuple):
+    operation: Operation
+    options: Options
+    dtypes: dict[str, DType]  # of the inputs, as they are declared
+
+    @classmethod
+    def of(cls, call: Call) -> "Recipe":
+        return cls(call.alone or type(call), call.chunk_options, {name: one.dtype for name, one in call.inputs.items()})
+
+    def run(self, *chunks: Array, cache: Cache = CACHE) -> Any:
+        """A NumPy operand that was mixed in joins chunks that are on a GPU."""
+        resident = next((chunk for chunk in chunks if type(chunk) is not np.ndarray), chunks[0])
+        inputs = [adopt("x", resident)[0].beside(resident, one) if type(one) is np.ndarray else one for one in chunks]
+        return run(self.operation, dict(zip(self.dtypes, inputs, strict=True)), self.options, None, cache)
 
 
 def check(name: str, chunk: Array, may_be_masked: bool) -> None:

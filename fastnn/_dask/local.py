@@ -2,57 +2,38 @@
 
 import bisect
 import itertools
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from dask.base import tokenize
-from dask.task_spec import Task, TaskRef
+from dask.task_spec import TaskRef
 
+from fastnn._core.arguments import as_tuple
 from fastnn._core.backend import Array
 from fastnn._core.dtypes import DType
-from fastnn._dask.chunks import as_declared
-from fastnn._dask.graph import Graph, alone, as_array, on_one_device, run
-from fastnn._ops.call import Options
+from fastnn._dask.chunks import Recipe, as_declared
+from fastnn._dask.graph import Graph
 from fastnn._ops.execution import CACHE, Cache
-from fastnn._ops.local import LocalCall, Tile
+from fastnn._ops.local import LocalCall, Tile, with_cells_of
 
 Piece = tuple[int, int, int]  # along one axis: a chunk's number, and the start and stop of a part of it
+Grid = tuple[int, ...]  # how many pieces an input comes in, along each axis
 
 
-class _Recipe(NamedTuple):
-    operation: type[LocalCall]
-    options: Options
-    dtypes: list[DType]  # of the inputs, as they are declared
-    tile: Tile
-    grids: list[tuple[int, ...]]  # for each input, how many pieces it comes in along each axis
-
-
-def by_tiles(call: LocalCall, options: Options, inputs: list[Array], metas: list[Array]) -> list[Array]:
+def by_tiles(call: LocalCall, inputs: list[Array], metas: list[Array]) -> Any:
     """The first result, and with a second meta the winners."""
-    operation, dtypes = type(call), [array.dtype for array in inputs]
-    options = call.tile_options(options, ())  # so no task carries the boundaries of the whole array
+    recipe = Recipe.of(call)._replace(options=with_cells_of((), call.chunk_options))  # without the whole boundaries
     segments = [call.segments(axis, chunks) for axis, chunks in enumerate(inputs[0].chunks)]
-    name = f"{operation.__name__}-{tokenize(options, segments, [array.name for array in inputs])}"
+    graph, results = Graph(type(call).__name__, inputs, repr(recipe), segments), [meta.dtype for meta in metas]
     edges = [[list(itertools.accumulate(chunks, initial=0)) for chunks in array.chunks] for array in inputs]
-    graph: Graph = {}
     for numbered in itertools.product(*map(enumerate, segments)):
         index, tile = zip(*numbered, strict=True)
         grids, references = [], []
         for array, own_edges, box in zip(inputs, edges, call.reads(tile, range(len(tile))), strict=True):
             pieces = list(map(_pieces, own_edges, box))
             grids.append(tuple(map(len, pieces)))
-            references += [_reference(graph, name, array, piece) for piece in itertools.product(*pieces)]
-        recipe = _Recipe(operation, options, dtypes, tile, grids)
-        graph[name, *index] = Task((name, *index), alone, _compute, recipe, *references)
-    tiles = as_array(name, graph, [[len(one.kept) for one in axis] for axis in segments], inputs, metas[0])
-    if len(metas) == 1:
-        return [tiles]
-    return [tiles.map_blocks(_one_of, number, meta.dtype, meta=meta) for number, meta in enumerate(metas)]
-
-
-def _one_of(pair: list[Array], number: int, dtype: DType) -> Array:
-    """A tile's own cells may all be small enough for narrower winners."""
-    return pair[number].astype(dtype, copy=False)
+            references += [_reference(graph, array, piece) for piece in itertools.product(*pieces)]
+        graph.add((graph.name, *index), _compute, recipe, tile, grids, results, *references)
+    return graph.results([[len(one.kept) for one in axis] for axis in segments], metas)
 
 
 def _pieces(edges: list[int], span: range) -> list[Piece]:
@@ -65,14 +46,13 @@ def _pieces(edges: list[int], span: range) -> list[Piece]:
     ]
 
 
-def _reference(graph: Graph, name: str, array: Array, piece: tuple[Piece, ...]) -> Any:
+def _reference(graph: Graph, array: Array, piece: tuple[Piece, ...]) -> Any:
     """A halo is cut out by a task of its own, so that only it travels, and its chunk can be let go."""
     chunk = TaskRef((array.name, *(number for number, _, _ in piece)))
     if all(stop - start == sizes[number] for (number, start, stop), sizes in zip(piece, array.chunks, strict=True)):
         return chunk
-    key = (f"halo-{name}-{array.name}", *itertools.chain(*piece))
-    graph[key] = Task(key, _crop, chunk, tuple(slice(start, stop) for _, start, stop in piece))
-    return TaskRef(key)
+    key = (f"halo-{graph.name}-{array.name}", *itertools.chain(*piece))
+    return graph.add(key, _crop, chunk, tuple(slice(start, stop) for _, start, stop in piece))
 
 
 def _crop(array: Array, slices: tuple[slice, ...]) -> Array:
@@ -80,17 +60,18 @@ def _crop(array: Array, slices: tuple[slice, ...]) -> Array:
     return array if part.shape == array.shape else part.copy(order="K")
 
 
-def _compute(recipe: _Recipe, *pieces: Array) -> Array:
-    (operation, options, dtypes, tile, grids), remaining = recipe, iter(pieces)
+def _compute(recipe: Recipe, tile: Tile, grids: list[Grid], dtypes: list[DType], *pieces: Array) -> Any:
+    remaining, kept = iter(pieces), tuple(slice(one.kept.start, one.kept.stop) for one in tile)
 
-    def join(name: str, dtype: DType, grid: tuple[int, ...], axis: int = 0) -> Array:
-        if axis == len(grid):
-            return as_declared(name, dtype, next(remaining))
-        parts = [join(name, dtype, grid, axis + 1) for _ in range(grid[axis])]
-        return parts[0] if len(parts) == 1 else np.concatenate(parts, axis)
+    def join(name: str, grid: Grid) -> Array:
+        if not grid:
+            return as_declared(name, recipe.dtypes[name], next(remaining))
+        parts = [join(name, grid[1:]) for _ in range(grid[0])]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts, -len(grid))
 
-    boxes = on_one_device(*map(join, operation.names, dtypes, grids))
     cache = Cache(0) if any(one.boundaries for one in tile) else CACHE  # those serve this task alone
-    result = run(operation, operation.tile_options(options, tile), *boxes, cache=cache)
-    kept = tuple(slice(one.kept.start, one.kept.stop) for one in tile)
-    return [_crop(one, kept) for one in result] if isinstance(result, tuple) else _crop(result, kept)
+    own = recipe._replace(options=with_cells_of(tile, recipe.options))
+    tiles = as_tuple(own.run(*map(join, recipe.dtypes, grids), cache=cache))
+    # A tile's own cells may all be small enough for narrower winners.
+    results = [_crop(one, kept).astype(dtype, copy=False) for one, dtype in zip(tiles, dtypes, strict=True)]
+    return results if len(results) > 1 else results[0]

@@ -67,10 +67,10 @@ cdef class Prepared:
         rank = len(self.result_order)
         allocators = [
             backend.allocator(shape, dtype, self.result_order if len(shape) == rank else tuple(range(len(shape))))
-            for shape, dtype, _ in self.results
+            for shape, dtype in self.results
         ]
         self.new_result = partial(call_each, allocators) if self.is_tuple else allocators[0]
-        self.kernel = partial(fill, self.results) if 0 in layouts[0].shape else None
+        self.kernel = partial(fill, self.call.fill, len(self.results)) if 0 in layouts[0].shape else None
 
     cdef run(self, tuple inputs, out):
         if self.check_values is not None:
@@ -186,9 +186,9 @@ cdef class Prepared:
             raise ValueError("out is read-only, but must be writable")
 
 
-def fill(results, *arrays):
-    for array, result in zip(reversed(arrays), reversed(results)):
-        array[...] = result.fill
+def fill(value, count, *arrays):
+    for array in arrays[-count:]:
+        array[...] = value
 
 
 def call_each(list functions):
@@ -219,9 +219,10 @@ cdef class Cache:
     cpdef run(self, backend, operation, tuple inputs, tuple arguments, out, bint are_parsed=False):
         return (<Prepared>self.find(backend, operation, inputs, arguments, are_parsed)).run(inputs, out)
 
-    def compute(self, backend, operation, tuple inputs, tuple options, out):
+    def compute(self, backend, operation, dict inputs, tuple options, out):
         """For a kernel that is made of other calls. It is on its device and stream already, and checks no `out`."""
-        return (<Prepared>self.find(backend, operation, inputs, options, True)).compute(inputs, out)
+        arrays = tuple(inputs.values())
+        return (<Prepared>self.find(backend, operation.taking(*inputs), arrays, options, True)).compute(arrays, out)
 
     cdef find(self, backend, operation, tuple inputs, tuple arguments, bint are_parsed):
         """Plain arguments that were seen before are not even parsed."""

@@ -8,13 +8,13 @@ from typing import Any
 from fastnn._core import dtypes
 from fastnn._core.arguments import degrees, flag, integer, integers, is_sequence, shown
 from fastnn._core.backend import Array
-from fastnn._core.dtypes import REALS_AND_BOOL, DType, Element, Kind, element_of
+from fastnn._core.dtypes import DType, Element, Kind
 from fastnn._core.layout import Order
 from fastnn._core.plans import MovingOptions, MovingPlan
 from fastnn._ops.call import Options
-from fastnn._ops.local import Segment, with_halo
+from fastnn._ops.local import Segment
 from fastnn._ops.reductions import REDUCTIONS
-from fastnn._ops.window import Ints, Origins, WindowCall
+from fastnn._ops.window import Window, WindowCall
 
 _FORMULAS = {"sum": "MovingSum", "mean": "MovingSum", "min": "MovingMin", "max": "MovingMax"}
 _FORMULAS |= {"var": "MovingVariance", "std": "MovingVariance"}
@@ -34,29 +34,22 @@ class Moving(WindowCall):
         counting = integer("min_count", min_count), flag("skipna", skipna), degrees(ddof)
         return name, window, counting, dtypes.requested(dtype)
 
-    def __init__(
-        self,
-        x: Array,
-        name: str,
-        window: tuple[Ints, Ints, Origins],
-        counting: tuple[int, bool, float],
-        dtype: DType | None,
+    def check(
+        self, x: Array, name: str, window: Window, counting: tuple[int, bool, float], dtype: DType | None
     ) -> None:
-        self.name, self.shape, (min_count, skipna, ddof) = name, x.shape, counting
-        source = element_of("x", x.dtype, REALS_AND_BOOL)
+        self.name, (min_count, skipna, ddof) = name, counting
         self.dtype = REDUCTIONS[name].result_dtype(x.dtype, dtype, Kind.FLOATING)
-        self.types = source, element_of("the result", self.dtype)
-        self.set_window(*window)
+        self.set_window(x.shape, window)
         if len(self.sizes) > _MOST_AXES:
             raise ValueError(f"axis={shown(window[1])} must name at most {_MOST_AXES} axes")
         size = math.prod(self.sizes)
         if not 0 <= min_count <= size:
             raise ValueError(f"min_count={shown(min_count)} must be from 0 to the window's size, {shown(size)}")
-        if min_count > 1 and self.types[1].kind < Kind.FLOATING:
+        if min_count > 1 and self.dtype.kind in "biu":
             raise ValueError(f"min_count={shown(min_count)} gives NaN, so it needs a floating dtype, not {self.dtype}")
         defined_from = 0 if name == "sum" else int(min(ddof, _ANY_COUNT)) + 1
-        self.options = MovingOptions(min(max(min_count, defined_from), _ANY_COUNT), ddof, name == "mean", name == "std")
-        self.skipna = skipna and source.kind == Kind.FLOATING
+        self.ending = MovingOptions(min(max(min_count, defined_from), _ANY_COUNT), ddof, name == "mean", name == "std")
+        self.skipna = skipna and self.source.kind == Kind.FLOATING
 
     def segments(self, axis: int, chunks: Sequence[int]) -> list[Segment]:
         """Chunks that are shorter than the halo are taken together, or most of the work would be thrown away."""
@@ -64,7 +57,7 @@ class Moving(WindowCall):
         for edge in itertools.accumulate(chunks):
             if edge - edges[-1] >= halo or edge == self.shape[axis]:
                 edges.append(edge)
-        return with_halo([stop - start for start, stop in itertools.pairwise(edges)], *self.reach[axis])
+        return super().segments(axis, [stop - start for start, stop in itertools.pairwise(edges)])
 
     def plan(self, order: Order) -> MovingPlan:
         (source, result), formula = self.types, _FORMULAS[self.name]
@@ -77,7 +70,7 @@ class Moving(WindowCall):
             formula, value_type = "MovingWrappingSum", Element.UINT64
         else:  # bools add up to their maximum
             formula, value_type = "MovingMin" if self.name == "min" else "MovingMax", dtypes.working_integer(source)
-        return MovingPlan("moving", self.types, self.merged_axes(order), formula, value_type, self.options, self.skipna)
+        return MovingPlan("moving", self.types, self.merged_axes(order), formula, value_type, self.ending, self.skipna)
 
 
 def _origin(value: Any) -> int | str:

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from fastnn._core import dtypes
-from fastnn._core.arguments import flag, integers, is_sequence, real, shown
+from fastnn._core.arguments import Ints, flag, integers, is_sequence, real, shown
 from fastnn._core.backend import Array, Backend, Kernel, in_turn
-from fastnn._core.dtypes import REALS_AND_BOOL, DType, Element, Kind, element_of
+from fastnn._core.dtypes import DType, Element, Kind
 from fastnn._core.layout import Order
 from fastnn._core.limits import MOST_QUANTILES
 from fastnn._core.meaning import converting
@@ -32,20 +32,13 @@ class Quantile(OverAxes):
         axis, dtype = None if axis is None else integers("axis", axis), dtypes.requested(dtype)
         return _fractions(q), str(method), axis, flag("keepdims", keepdims), dtype, flag("skipna", skipna)
 
-    def __init__(
-        self,
-        x: Array,
-        q: float | tuple[float, ...],
-        method: str,
-        axis: int | tuple[int, ...] | None,
-        keepdims: bool,
-        dtype: DType | None,
-        skipna: bool,
+    def check(
+        self, x: Array, q: Any, method: str, axis: Ints | None, keepdims: bool, dtype: DType | None, skipna: bool
     ) -> None:
-        self.source, self.q, self.method = element_of("x", x.dtype, REALS_AND_BOOL), np.atleast_1d(q), method
+        self.q, self.method = np.atleast_1d(q), Method[method.upper()]
         self.dtype = dtypes.result_dtype(dtype, dtypes.floating(x.dtype), Kind.FLOATING, Kind.FLOATING)
-        super().__init__(x, axis, keepdims, skipna, np.shape(q))
-        self.alone, self.chunk_options = Quantile, (q, method, self.axes, False, self.dtype, skipna)
+        self.set_axes(x, axis, keepdims, skipna, np.shape(q))
+        self.chunk_options = q, method, self.axes, False, self.dtype, skipna
 
     def work_order(self, order: Order) -> Order:
         """The reduced axes come together, before the innermost kept ones. Small slabs are gathered into one."""
@@ -60,17 +53,9 @@ class Quantile(OverAxes):
 
     def plan(self, order: Order) -> QuantilePlan:
         width = self.size_of(order[max(map(order.index, self.axes), default=-1) + 1 :])
-        places = np.argsort(self.q, kind="stable").astype(np.int64)
-        return QuantilePlan(
-            kernel="quantile",
-            types=(self.source, *self.operand_types, element_of("the result", self.dtype)),
-            shape=(self.size_of(order) // (self.count * width), self.count, width),
-            value_type=_ranked_as(self.source, bool(self.operand_types)),
-            q=self.q[places],
-            places=places,
-            method=Method[self.method.upper()],
-            skipna=self.skipna,
-        )
+        shape = self.size_of(order) // (self.count * width), self.count, width
+        value_type, places = _ranked_as(self.source, "where" in self.names), self.q.argsort(kind="stable").astype("i8")
+        return QuantilePlan("quantile", self.types, shape, value_type, self.q[places], places, self.method, self.skipna)
 
     def prepare(self, backend: Backend, order: Order) -> Kernel:
         return in_turn([backend.prepare(batch) for batch in self.plan(order).batches(_BATCH)])

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from fastnn._core import dtypes
-from fastnn._core.arguments import Shape, degrees, flag, integers
+from fastnn._core.arguments import Ints, Shape, degrees, flag, integers
 from fastnn._core.backend import Array
-from fastnn._core.dtypes import DType, Element, Kind, element_of
+from fastnn._core.dtypes import DType, Element, Kind, Kinds, element_of
 from fastnn._core.layout import Order, stand_in
 from fastnn._core.plans import ReduceAxis, ReducePlan, ResultOptions
 from fastnn._ops.call import Options, Result
@@ -31,11 +31,14 @@ class Reduce(OverAxes):
         axis, ddof = None if axis is None else integers("axis", axis), degrees(ddof)
         return name, axis, flag("keepdims", keepdims), dtypes.requested(dtype), flag("skipna", skipna), ddof
 
-    def __init__(
+    def kinds(self, name: str) -> Kinds:
+        return REDUCTIONS[self.options[0]].kinds if name == self.names[0] else super().kinds(name)
+
+    def check(
         self,
         x: Array,
         name: str,
-        axis: int | tuple[int, ...] | None,
+        axis: Ints | None,
         keepdims: bool,
         dtype: DType | None,
         skipna: bool = False,
@@ -43,8 +46,7 @@ class Reduce(OverAxes):
         returns_states: bool = False,
         within: tuple[Shape, Shape] | None = None,
     ) -> None:
-        asked, shape = REDUCTIONS[name], x.shape
-        self.name, self.ddof, self.source = name, ddof, element_of("x", x.dtype, asked.kinds)
+        self.name, self.ddof, asked, shape = name, ddof, REDUCTIONS[name], x.shape
         self.reduction, self.dtype = asked, asked.result_dtype(x.dtype, dtype)
         if self.dtype.kind == "b" and asked.for_bools:
             self.reduction = REDUCTIONS[asked.for_bools]
@@ -54,16 +56,16 @@ class Reduce(OverAxes):
         if not shape and axis in (0, -1) and asked.takes_scalar_axis:
             axis = ()
         self.words = self.reduction.words * (2 if self.source.kind == Kind.COMPLEX else 1)
-        super().__init__(x, axis, keepdims, skipna, (self.words,) * returns_states)
+        self.set_axes(x, axis, keepdims, skipna, (self.words,) * returns_states)
         if asked.of_nothing is None and not self.count:
             raise ValueError(f"axis={axis} of x with shape {shape} is empty, but {name} needs a value")
         self.fill = asked.of_nothing or 0
-        self.second = Result(self.shape, asked.second_dtype(self.dtype), self.fill) if asked.second_dtype else None
-        self.alone, self.chunk_options = Reduce, (name, self.axes, False, self.dtype, skipna, ddof)
-        self.widest = element_of("the result", self.dtype) if asked.is_as_wide_as_result else Element.BOOL
+        self.second = Result(self.shape, asked.second_dtype(self.dtype)) if asked.second_dtype else None
+        self.chunk_options = name, self.axes, False, self.dtype, skipna, ddof
         self.returns_states, self.within = returns_states, within or (shape, (0,) * len(shape))
-        if returns_states:
-            self.dtype, self.second = np.dtype(np.uint64), None
+
+    def results(self) -> list[Result]:
+        return [Result(self.shape, np.dtype(np.uint64))] if self.returns_states else super().results()
 
     def work_order(self, order: Order) -> Order:
         """Engines take the three innermost groups of kept or reduced axes at once, so those should not be tiny.
@@ -94,21 +96,20 @@ class Reduce(OverAxes):
         return order
 
     def plan(self, order: Order) -> ReducePlan:
-        results = [element_of("the result", one.dtype) for one in self.results()]
         whole, corner = self.within
         steps = {axis: math.prod(whole[one] for one in self.axes if one > axis) for axis in self.axes}
         axes = [(self.input_shape[axis], steps.get(axis, 0)) for axis in order]
-        source = self.source
-        if source.kind == Kind.COMPLEX and not (self.operand_types or self.skipna or self.returns_states):
-            source, results[0], axes = self._in_parts(results[0], axes)
+        types = self.types
+        if self.source.kind == Kind.COMPLEX and len(types) == 2 and not (self.skipna or self.returns_states):
+            types, axes = self._in_parts(axes)
         lowest, highest = 0, 1
         if self.dtype.kind in "iu":
             lowest, highest = np.iinfo(self.dtype).min % 2**64, np.iinfo(self.dtype).max
         return ReducePlan(
             kernel="reduce",
-            types=(source, *self.operand_types, *results),
+            types=types,
             formula=self.reduction.formula,
-            value_type=self.value_type(source),
+            value_type=self.value_type(types[0]),
             words=self.words,
             finds_place=self.reduction.finds_place,
             gpu_load_bytes=self.reduction.gpu_load_bytes,
@@ -127,17 +128,18 @@ class Reduce(OverAxes):
         if source.kind == Kind.COMPLEX:
             return Element.COMPLEX128
         if source.kind == Kind.FLOATING or not self.reduction.keeps_integers:
-            return dtypes.working_float(source, self.widest)
+            result = element_of("the result", self.dtype)
+            return dtypes.working_float(source, result if self.reduction.is_as_wide_as_result else source)
         return dtypes.working_integer(source)
 
-    def _in_parts(self, result: Element, axes: list[tuple[int, int]]) -> tuple[Element, Element, list[tuple[int, int]]]:
+    def _in_parts(self, axes: list[tuple[int, int]]) -> tuple[tuple[Element, ...], list[tuple[int, int]]]:
         """With no gaps, the parts of complex numbers can be one more axis of real ones: kept, or for a norm reduced."""
         if self.name in ("sum", "mean"):
-            return self.source.part, result.part, [*axes, (2, 0)]
+            return (self.source.part, self.types[1].part), [*axes, (2, 0)]
         inner = math.prod(length for length, _ in itertools.takewhile(lambda axis: not axis[1], reversed(axes)))
         if self.name == "euclidean_norm" and not 1 < inner < _SMALLEST_BLOCK:  # which would leave a tiny block
-            return self.source.part, result, [*axes, (2, 1)]
-        return self.source, result, axes
+            return (self.source.part, self.types[1]), [*axes, (2, 1)]
+        return self.types, axes
 
 
 class JoinStates(Reduce):
@@ -145,21 +147,16 @@ class JoinStates(Reduce):
 
     names = ("states",)
 
-    def __init__(self, states: Array, source: DType, name: str, dtype: DType, ddof: float, is_last: bool) -> None:
-        chunks, _, outputs = states.shape
-        x = stand_in((chunks, 1, outputs), source)
-        super().__init__(x, name, (0, 1), False, dtype, False, ddof, returns_states=not is_last)
+    def check(self, states: Array, name: str, source: DType, dtype: DType, ddof: float, is_last: bool) -> None:  # type: ignore[override]
+        (chunks, _, outputs), self.source = states.shape, element_of("x", source)
+        super().check(stand_in((chunks, 1, outputs), source), name, (0, 1), False, dtype, False, ddof, not is_last)
 
     def work_order(self, order: Order) -> Order:
         return 0, 1, 2
 
     def plan(self, order: Order) -> ReducePlan:
-        plan = super().plan(order)
-        value_type = self.value_type(self.source)
-        types = (Element.UINT64, *(element_of("the result", one.dtype) for one in self.results()))
-        return replace(
-            plan, types=types, value_type=value_type, axes=(ReduceAxis(self.input_shape[2], 0),), joins_states=True
-        )
+        plan, axes = super().plan(order), (ReduceAxis(self.input_shape[2], 0),)
+        return replace(plan, types=self.types, value_type=self.value_type(self.source), axes=axes, joins_states=True)
 
 
 def _merged(axes: list[tuple[int, int]], finds_place: bool) -> tuple[ReduceAxis, ...]:

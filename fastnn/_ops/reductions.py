@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastnn._core import dtypes
-from fastnn._core.dtypes import ANY_KIND, REALS_AND_BOOL, DType, Kind
+from fastnn._core.dtypes import ANY_KIND, REALS_AND_BOOL, DType, Kind, Kinds
 
 
 class Reduction(NamedTuple):
@@ -15,7 +15,7 @@ class Reduction(NamedTuple):
     words: int  # the fields of its state for real values, at most; both compilers check it
     dtype: Callable[[DType], DType]  # of the result by default, for an input's
     of_nothing: float | None  # the result for an empty axis; None is an error
-    kinds: tuple[Kind, ...] = ANY_KIND
+    kinds: Kinds = ANY_KIND
     second_dtype: Callable[[DType], DType] | None = None  # for the first result's, if there are two
     keeps_integers: bool = False  # or else they are held as floats
     for_integers: str | None = None  # the reduction that gives an integer result in its place
@@ -39,16 +39,12 @@ def _real(dtype: DType) -> DType:
     return np.finfo(dtype).dtype if dtype.kind == "c" else dtypes.floating(dtype)
 
 
-def _bool(_: DType) -> DType:
-    return np.dtype(bool)
-
-
-def _int64(_: DType) -> DType:
-    return np.dtype(np.int64)
+def _always(dtype: type) -> Callable[[DType], DType]:
+    return lambda _: np.dtype(dtype)
 
 
 _EXTREME = Reduction("", 2, dtypes.native, None, REALS_AND_BOOL, keeps_integers=True)
-_PLACE = _EXTREME._replace(dtype=_int64, finds_place=True, gpu_load_bytes=8)
+_PLACE = _EXTREME._replace(dtype=_always(np.int64), finds_place=True, gpu_load_bytes=8)
 _VARIANCE = Reduction("VarianceOf", 6, _real, math.nan, takes_scalar_axis=False, gpu_load_bytes=8)
 _LOG_SUM = Reduction("LogSumExpOf", 3, dtypes.floating, -math.inf, REALS_AND_BOOL)
 
@@ -59,14 +55,14 @@ REDUCTIONS = {
     "wrapping_prod": Reduction("WrappingProductOf", 1, _widened, 1, keeps_integers=True, gpu_load_bytes=8),
     "mean": Reduction("MeanOf", 5, dtypes.floating, math.nan, takes_scalar_axis=False),
     "euclidean_norm": Reduction("NormOf", 6, _real, 0, takes_scalar_axis=False),
-    "all": Reduction("AllOf", 1, _bool, 1, keeps_integers=True),
-    "any": Reduction("AnyOf", 1, _bool, 0, keeps_integers=True),
+    "all": Reduction("AllOf", 1, _always(bool), 1, keeps_integers=True),
+    "any": Reduction("AnyOf", 1, _always(bool), 0, keeps_integers=True),
     "min": _EXTREME._replace(formula="MinOf", for_bools="all"),
     "max": _EXTREME._replace(formula="MaxOf", for_bools="any"),
     "minmax": _EXTREME._replace(formula="MinMaxOf", words=3, second_dtype=dtypes.native),
     "argmin": _PLACE._replace(formula="ArgMinOf"),
     "argmax": _PLACE._replace(formula="ArgMaxOf"),
-    "count": Reduction("CountOf", 1, _int64, 0),
+    "count": Reduction("CountOf", 1, _always(np.int64), 0),
     "logsumexp": _LOG_SUM._replace(takes_scalar_axis=False, is_as_wide_as_result=True, gpu_load_bytes=4),
     "var": _VARIANCE,
     "std": _VARIANCE._replace(formula="StdOf"),

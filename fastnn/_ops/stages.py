@@ -13,9 +13,9 @@ import numpy as np
 from fastnn._core.arguments import Shape
 from fastnn._core.backend import Array, Backend, Kernel
 from fastnn._core.dtypes import DType, Element, element_of
-from fastnn._core.layout import Order, inverse, stand_in
+from fastnn._core.layout import Order, inverse, run_length, stand_in
 from fastnn._core.plans import Buffer, Stage, StagedPlan, TileGroup
-from fastnn._ops.bias import BiasAddGrad, run_length
+from fastnn._ops.bias import BiasAddGrad
 from fastnn._ops.local import LocalCall, Tile
 
 _SHORTEST_RUN = 256  # adjacent elements
@@ -49,7 +49,7 @@ def chunks_for(shape: Shape, halos: Sequence[int], channels: int, order: Order, 
 
 def prepare(backend: Backend, call: LocalCall, order: Order, chunks: list[list[int]], stages_of: StagesOf) -> Kernel:
     """Tiles write their sums for each channel to a table. Those that differ only in their channels share a row."""
-    channels, has_sums = call.shape[call.axis], call.second and call.is_gradient
+    channels, has_sums = call.shape[call.axes[0]], call.second and call.is_gradient
     rows: dict[object, int] = {}
     alike: dict[object, tuple[Tile, list[object]]] = {}
     for in_memory in itertools.product(*(call.segments(axis, chunks[axis]) for axis in order)):
@@ -58,7 +58,7 @@ def prepare(backend: Backend, call: LocalCall, order: Order, chunks: list[list[i
         result = [span[one.kept.start : one.kept.stop] for span, one in zip(computed, in_memory, strict=True)]
         spans = [*itertools.chain(*call.reads(tile, order)), *result]
         if has_sums:
-            own_channels = result.pop(order.index(call.axis))
+            own_channels = result.pop(order.index(call.axes[0]))
             start = channels * rows.setdefault(tuple(result), len(rows))
             spans.append(range(start + own_channels.start, start + own_channels.stop))
         elif call.second:
@@ -68,7 +68,7 @@ def prepare(backend: Backend, call: LocalCall, order: Order, chunks: list[list[i
         boxes.append([(span.start, span.stop) for span in spans])
 
     sums = _FLOAT64 if len(rows) > 1 else call.dtype
-    types = (*call.types, element_of("the result", sums)) if has_sums else call.types
+    types = (*call.types[:-1], element_of("the result", sums)) if has_sums else call.types
     groups = []
     for first, boxes in alike.values():
         stages = stages_of(first)
@@ -91,13 +91,13 @@ def prepare(backend: Backend, call: LocalCall, order: Order, chunks: list[list[i
 
 def _sums(shape: Shape, call: LocalCall, order: Order, dx: int, dtype: DType) -> list[Stage]:
     """Of a tile of array `dx`, into the next array. If a sample is tiny, the samples are first added to each other."""
-    total = BiasAddGrad(stand_in(shape, call.dtype), call.axis, dtype)
+    total = BiasAddGrad(stand_in(shape, call.dtype), call.axes, dtype)
     if total.work_order(order) == order:
         return [Stage(total.plan(order), (dx, dx + 1))]
-    inner = order[order.index(call.axis) :]
+    inner = order[order.index(call.axes[0]) :]
     sample = Buffer(0, _FLOAT64, tuple(length if axis in inner else 1 for axis, length in enumerate(shape)))
     first = BiasAddGrad(stand_in(shape, call.dtype), inner, _FLOAT64)
-    total = BiasAddGrad(stand_in(sample.shape, _FLOAT64), call.axis, dtype)
+    total = BiasAddGrad(stand_in(sample.shape, _FLOAT64), call.axes, dtype)
     return [Stage(first.plan(order), (dx, sample)), Stage(total.plan(order), (sample, dx + 1))]
 
 

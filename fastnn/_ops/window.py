@@ -3,24 +3,24 @@
 import math
 from typing import Any
 
-from fastnn._core.arguments import axes_of, for_each_axis, shown
+from fastnn._core.arguments import Ints, Shape, axes_of, for_each_axis, shown
 from fastnn._core.layout import Order, merge_axes
 from fastnn._ops.local import LocalCall
 
-Ints = int | tuple[int, ...]
-Origins = int | str | tuple[int | str, ...]
+Window = tuple[Ints, Ints, int | str | tuple[int | str, ...]]  # size, axis and origin
 
 
 class WindowCall(LocalCall):
-    def set_window(self, size: Ints, axis: Ints, origin: Origins) -> None:
-        axes = axes_of(axis, len(self.shape))
-        if not axes:
+    def set_window(self, shape: Shape, window: Window) -> None:
+        self.shape, (size, axis, origin) = shape, window
+        if not (axes := axes_of(axis, len(shape))):
             raise ValueError("axis=() must name at least one axis")
         self.sizes = for_each_axis("size", size, len(axes))
         origins: tuple[Any, ...] = for_each_axis("origin", origin, len(axes))
-        self.reach = [(0, 0)] * len(self.shape)  # of the window, before and after an index
+        self.reach = [(0, 0)] * len(shape)  # of the window, before and after an index
         for one, length, shift in zip(axes, self.sizes, origins, strict=True):
-            self.reach[one] = _reach(length, shift, self.shape[one])
+            self.reach[one] = _reach(length, shift, shape[one])
+        self.halos = dict(enumerate(self.reach))
         self.terms = math.prod(before + after + 1 for before, after in self.reach)
 
     def merged_axes(self, order: Order) -> tuple[tuple[int, int, int], ...]:

@@ -228,7 +228,7 @@ class Epilogue(Operation):
 
     @classmethod
     def checked(cls, x: jax.Array, biases: list[jax.Array], axis: Any, slope: Any, *steps: Any) -> Self:
-        (norm, regions, is_pair), operation = steps, epilogue.BiasedEpilogue if biases else epilogue.Epilogue
+        (norm, regions, is_pair), operation = steps, epilogue.Epilogue.taking("x", *["bias"] * len(biases))
         norm, cells = lrn_arguments(norm), None if regions is None else cells_of(regions)
         axis, slope, *_, is_pair = operation.parse(axis, slope, norm, cells, is_pair)
         call = operation(x, *biases, axis, slope, None, cells, is_pair)  # without LRN, whose length may be symbolic
