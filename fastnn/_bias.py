@@ -27,7 +27,7 @@ def bias_add(
     Parameters
     ----------
     x : array of floats, integers (which wrap) or complex numbers
-    bias : array with exactly the lengths of those axes
+    bias : array with exactly the lengths of x along `axis`
         It is converted to the result's dtype. An integer that does not fit is an error.
     axis : int or tuple
         In the order of the bias's own axes.

@@ -60,14 +60,14 @@ def epilogue(
     ----------
     x : array of floats
         Half types are computed in float32, and rounded once.
-    bias : 1-D array, exactly as long as the axis
+    bias : 1-D array, exactly as long as the axis, optional
     axis : int
         Of the channels, for the bias and for LRN.
     negative_slope : float
         What a value of 0 or less is multiplied by: 0 is a ReLU, and 1 is no activation.
-    lrn : mapping
-        Any of `lrn`'s size, alpha, beta, bias, norm_by_size and origin.
-    regions : Regions
+    lrn : mapping, optional
+        Any of `lrn`'s size, alpha, beta, bias, norm_by_size and origin; ``{}`` has its defaults.
+    regions : Regions, optional
         On other axes. `regular_regions` gives those of ordinary pooling.
     return_winners : bool
         Whether the result is the pair of y and the pooling's winners, as from `fractional_max_pool`. Needs `regions`.

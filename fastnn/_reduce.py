@@ -138,7 +138,7 @@ def reduce_min(
     where: Array | None = None,
     out: Array | None = None,
 ) -> Array:
-    """The minimum over some axes, as `numpy.min`: NaN if any value is. The arguments are those of `reduce_sum`.
+    """The minimum of real values, as `numpy.min`: NaN if any is. The arguments are those of `reduce_sum`.
 
     >>> fastnn.reduce_min([[1, 5], [3, 4]], axis=0)
     array([1, 4])
@@ -155,7 +155,7 @@ def reduce_max(
     where: Array | None = None,
     out: Array | None = None,
 ) -> Array:
-    """The maximum over some axes, as `numpy.max`: NaN if any value is. The arguments are those of `reduce_sum`.
+    """The maximum of real values, as `numpy.max`: NaN if any is. The arguments are those of `reduce_sum`.
 
     >>> fastnn.reduce_max([[1, 5], [3, 4]], axis=0)
     array([3, 5])
@@ -356,7 +356,7 @@ def reduce_median(
     where: Array | None = None,
     out: Array | None = None,
 ) -> Array:
-    """The median over some axes, as `numpy.median`: `reduce_quantile` at 0.5.
+    """The median over some axes, as `numpy.median`: `reduce_quantile` at 0.5, whose other arguments it has.
 
     >>> fastnn.reduce_median([[1, 9, 2], [3, np.nan, 4]], axis=1, skipna=True)
     array([2. , 3.5])

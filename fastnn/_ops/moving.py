@@ -48,7 +48,7 @@ class Moving(WindowCall):
         if min_count > 1 and self.dtype.kind in "biu":
             raise ValueError(f"min_count={shown(min_count)} gives NaN, so it needs a floating dtype, not {self.dtype}")
         defined_from = 0 if name == "sum" else int(min(ddof, _ANY_COUNT)) + 1
-        self.ending = MovingOptions(min(max(min_count, defined_from), _ANY_COUNT), ddof, name == "mean", name == "std")
+        self.finish = MovingOptions(min(max(min_count, defined_from), _ANY_COUNT), ddof, name == "mean", name == "std")
         self.skipna = skipna and self.source.kind == Kind.FLOATING
 
     def segments(self, axis: int, chunks: Sequence[int]) -> list[Segment]:
@@ -70,7 +70,7 @@ class Moving(WindowCall):
             formula, value_type = "MovingWrappingSum", Element.UINT64
         else:  # bools add up to their maximum
             formula, value_type = "MovingMin" if self.name == "min" else "MovingMax", dtypes.working_integer(source)
-        return MovingPlan("moving", self.types, self.merged_axes(order), formula, value_type, self.ending, self.skipna)
+        return MovingPlan("moving", self.types, self.merged_axes(order), formula, value_type, self.finish, self.skipna)
 
 
 def _origin(value: Any) -> int | str:
