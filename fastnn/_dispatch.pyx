@@ -34,9 +34,9 @@ cpdef dispatch(operation, tuple values, tuple arguments, out, Cache cache=CACHE)
 
 
 def dispatch_given(operation, tuple values, tuple arguments, out, Cache cache=CACHE):
-    """For an operation whose inputs may be None, all but the first and grad."""
+    """For an operation whose inputs may be None or left off, all but the first and grad."""
     cdef tuple names = operation.names
-    cdef int number, absent = 0
+    cdef int number, absent = (1 << len(names)) - (1 << len(values))
     for number in range(1, len(values)):
         if values[number] is None and names[number] != "grad":
             absent |= 1 << number
