@@ -6,6 +6,7 @@
 //   identity()        the state of no values
 //   of(value)         the state of one; some take its weight too
 //   a.join(b)         the state of both
+//   result()          perhaps: what it stands for
 //   from(narrower)    perhaps: the same state as a cheaper accumulator holds, which is right for fewer or tamer values
 #pragma once
 
@@ -37,6 +38,10 @@ template <class A, class Field> INLINE A from_fields(Field field) {
     return state;
 }
 
+template <class A, class M> INLINE A blend(M mask, const A& a, const A& b) {
+    return from_fields<A>([&](int f) INLINED { return mask ? field_of(a, f) : field_of(b, f); });
+}
+
 // With the identity in the other lanes.
 template <class A, class M> INLINE A only_where(M mask, A state) {
     const A none = A::identity();
@@ -64,6 +69,7 @@ template <class A, class Distance> INLINE A moved(A state, Distance distance) {
 template <class A, class Self> struct JoinsAs : A {
     static INLINE Self identity() { return {{A::identity()}}; }
     INLINE Self join(const Self& other) const { return {{A::join(other)}}; }
+    template <class Narrower> static INLINE Self from(Narrower chain) { return {{A::from(chain)}}; }
 };
 
 // Two accumulators of the same values.
@@ -99,30 +105,19 @@ template <class A> struct Counted {
 };
 template <class A> INLINE Counted<A> settled(Counted<A> state) { return {settled(state.values), state.count}; }
 
-template <class A> struct WithoutCount {
-    using type = A;
-};
-template <class A> struct WithoutCount<Counted<A>> {
-    using type = A;
-};
-template <class A> using Uncounted = typename WithoutCount<A>::type;
+template <class A> INLINE A uncounted(A state) { return state; }
+template <class A> INLINE A uncounted(Counted<A> state) { return state.values; }
+template <class A> using Uncounted = decltype(uncounted(A{}));
 template <bool HAS_GAPS, class A> using Held = Either<HAS_GAPS, A, Uncounted<A>>;
 
-// An accumulator for each part of complex numbers.
-template <class A> struct Parts {
-    using Lane = double;
+// An accumulator for each part of complex numbers: the real one is the first.
+template <class A> struct Parts : JoinsAs<Both<A, A>, Parts<A>> {
     using Input = Complex<double>;
-    A real, imag;
-
-    static INLINE Parts identity() { return {A::identity(), A::identity()}; }
     template <class... Weight> static INLINE Parts of(Complex<Doubles> value, Weight... weight) {
-        return {A::of(value.real, weight...), A::of(value.imag, weight...)};
+        return {{{A::of(value.real, weight...), A::of(value.imag, weight...)}}};
     }
-    INLINE Parts join(const Parts& other) const { return {real.join(other.real), imag.join(other.imag)}; }
-    template <class B> static INLINE Parts from(Parts<B> narrower) {
-        return {widened<A>(narrower.real), widened<A>(narrower.imag)};
-    }
+    INLINE Complex<Doubles> result() const { return {this->first.result(), this->second.result()}; }
 };
-template <class A> INLINE Parts<A> settled(Parts<A> state) { return {settled(state.real), settled(state.imag)}; }
+template <class A> INLINE Parts<A> settled(Parts<A> state) { return {{{settled(state.first), settled(state.second)}}}; }
 
 }  // namespace fastnn

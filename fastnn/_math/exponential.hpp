@@ -82,13 +82,11 @@ template <class A> struct Exponentials {
     }
     INLINE Exponentials join(const Exponentials& other) const {
         const auto leads = top >= other.top;
-        const auto either = [&](const A& a, const A& b) INLINED {
-            return from_fields<A>([&](int f) INLINED { return leads ? field_of(a, f) : field_of(b, f); });
-        };
         const Exponential<Lane> gap(top == other.top ? Vec<Lane>{} : -magnitude(top - other.top));
-        const A lower = either(other.others, others).join(A::of(splat<Lane>(1)));
-        return {bound<true>(top, other.top), either(others, other.others).join(decayed(lower, gap))};
+        const A lower = blend(leads, other.others, others).join(A::of(splat<Lane>(1)));
+        return {bound<true>(top, other.top), blend(leads, others, other.others).join(decayed(lower, gap))};
     }
+    INLINE Vec<Lane> result() const { return top + log_one_plus<Lane>(others.result()); }  // its logarithm
 };
 
 }  // namespace fastnn

@@ -6,6 +6,7 @@
 namespace fastnn {
 
 template <class V> INLINE auto is_nan(V values) { return values != values; }
+INLINE auto is_nan(Complex<Doubles> values) { return is_nan(values.real) | is_nan(values.imag); }
 
 template <class T> INLINE Vec<T> highest() {
     if constexpr (is_floating<T>) return infinity<T>();
@@ -70,6 +71,7 @@ template <class T> struct FirstHighest {
         const Vec<T> higher = sizeof(T) == 4 ? extreme<true>(rank, other.rank) : select(wins, other.rank, rank);
         return {higher, select(wins, other.place, place)};
     }
+    INLINE Vec<T> result() const { return select(exceeds(splat(NOWHERE), place), place, splat<T>(-1)); }
 };
 
 // The same of values, whose own place is 0 until they are moved.

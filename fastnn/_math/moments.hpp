@@ -98,7 +98,7 @@ struct Deviations {
         return {both, new_mean, new_rest, squares.join({other.squares.sum + step * gap * count, other.squares.error})};
     }
     INLINE Deviations times(Doubles ratio) const {
-        return {count, mean * ratio, rest * ratio, {squares.sum * ratio * ratio, squares.error * ratio * ratio}};
+        return {count, mean * ratio, rest * ratio, squares.times(ratio).times(ratio)};
     }
     INLINE Doubles variance(double ddof) const {
         return count > ddof ? quotient(squares.result(), count - ddof) : not_a_number<double>();
@@ -113,6 +113,20 @@ INLINE Doubles in_larger_unit(Doubles unit, Doubles larger) {
     return unit == larger ? splat(1.0) : unit * larger == 1 ? Doubles{} : splat(TINY_UNIT);
 }
 
+// A chain that takes values, or else weights, without a unit. That is right as long as they are of an ordinary size.
+template <class A, bool OF_WEIGHTS = false> struct Unscaled {
+    using Lane = double;
+    using Input = double;
+    A plain;
+    Doubles size;  // of the largest
+
+    static INLINE Unscaled identity() { return {A::identity(), Doubles{}}; }
+    template <class... Weight> static INLINE Unscaled of(Doubles value, Weight... weight) {
+        return {A::of(value, weight...), magnitude(OF_WEIGHTS ? (splat(1.0) * ... * weight) : value)};
+    }
+    INLINE Unscaled join(Unscaled other) const { return {plain.join(other.plain), bound<true>(size, other.size)}; }
+};
+
 template <class A> struct InUnits {
     using Lane = double;
     using Input = double;
@@ -123,12 +137,14 @@ template <class A> struct InUnits {
     template <class... Weight> static INLINE InUnits of(Doubles value, Weight... weight) {
         const auto is_tiny = magnitude(value) < TINY_SIZE;
         const auto is_huge = magnitude(value) > HUGE_SIZE;
+        const Doubles unit = is_tiny ? splat(TINY_UNIT) : is_huge ? splat(HUGE_UNIT) : splat(1.0);
         const Doubles inverse = is_tiny ? splat(HUGE_UNIT) : is_huge ? splat(TINY_UNIT) : splat(1.0);
-        return {A::of(value * inverse, weight...), is_tiny   ? splat(TINY_UNIT)
-                                                   : is_huge ? splat(HUGE_UNIT)
-                                                             : splat(1.0)};
+        return {A::of(value * inverse, weight...), unit};
     }
     static INLINE InUnits from(A plain) { return {plain, splat(1.0)}; }
+    template <class B> static INLINE InUnits from(Unscaled<B> chain) {
+        return {A::from(chain.plain), chain.size == 0 ? splat(TINY_UNIT) : splat(1.0)};
+    }
     template <class B> static INLINE InUnits from(InUnits<B> chain) { return {A::from(chain.scaled), chain.unit}; }
     template <class B> static INLINE InUnits from(Counted<B> powers) {
         return {A::from(widened<PowerSums>(powers.values), powers.count), splat(1.0)};
@@ -145,6 +161,13 @@ template <class A> struct InUnits {
     }
 };
 
+// A variance or a sum of squares is `scaled * unit**2`, which may be out of range where its root is not.
+struct Variance {
+    Doubles scaled, unit;
+    INLINE Doubles itself() const { return scaled * unit * unit; }
+    INLINE Doubles root() const { return square_root(scaled) * unit; }
+};
+
 template <class A> INLINE Variance variance_of(const InUnits<A>& state, double ddof) {
     return {state.scaled.variance(ddof), state.unit};
 }
@@ -155,7 +178,7 @@ template <class A, class B> INLINE Variance variance_of(const Both<A, B>& with_m
 
 // That of complex numbers is the sum of their parts'. A part that is constant must not set the unit.
 template <class A> INLINE Variance variance_of(const Parts<A>& state, double ddof) {
-    const Variance real = variance_of(state.real, ddof), imag = variance_of(state.imag, ddof);
+    const Variance real = variance_of(state.first, ddof), imag = variance_of(state.second, ddof);
     const Doubles unit = real.scaled == 0   ? imag.unit
                          : imag.scaled == 0 ? real.unit
                                             : bound<true>(real.unit, imag.unit);

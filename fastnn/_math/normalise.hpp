@@ -41,7 +41,6 @@ template <class T> struct Two {
 template <class A> struct TwoSums : JoinsAs<Both<A, A>, TwoSums<A>> {
     using T = typename A::Lane;
     static INLINE TwoSums of(Two<T> terms) { return {{{A::of(terms.first), A::of(terms.second)}}}; }
-    template <class B> static INLINE TwoSums from(TwoSums<B> chain) { return {{Both<A, A>::from(chain)}}; }
 };
 template <class T> using InPairs = Folding<TwoSums<Sum<T>>, TwoSums<Compensated<T>>>;
 
@@ -99,24 +98,18 @@ template <class T> INLINE Standard<double> standard(Doubles mean, Doubles rest, 
     return {unit, centre, factor, -((mean - centre) + rest) * factor, gain};
 }
 
-template <class R, bool SKIPS_NAN, class Slices, class Finish> INLINE auto statistics(Slices& s, Finish finish) {
-    if (s.phase != WHOLE) return s.given(typename R::State{}, finish);
-    using Steps = Folding<Held<SKIPS_NAN, typename R::Chain>, Held<SKIPS_NAN, typename R::Total>, SKIPS_NAN>;
-    return s.fold(Steps{}, Itself{}, [&](auto total) INLINED {
-        return finish(widened<typename R::State>(with_count<typename R::Total>(total, s.options.slice_size)));
-    });
-}
-
 template <class T, bool IS_CENTRED, bool SKIPS_NAN = false, class Slices> INLINE auto standard_of(Slices& s) {
-    if constexpr (IS_CENTRED)
-        return statistics<VarianceOf<T>, SKIPS_NAN>(s, [&](const ScaledDeviations& state) INLINED {
-            return standard<T>(state.scaled.mean, state.scaled.rest, variance_of(state, 0), s.options);
-        });
-    else
-        return statistics<NormOf<T>, false>(s, [&](const WideSquares<Exact>& state) INLINED {
-            const Variance squares = state.result();
-            return standard<T>(Doubles{}, Doubles{}, {squares.scaled * s.options.share, squares.unit}, s.options);
-        });
+    using R = Either<IS_CENTRED, VarianceOf<T>, NormOf<T>>;
+    using Steps = Folding<Held<SKIPS_NAN, typename R::Chain>, Held<SKIPS_NAN, typename R::Total>, SKIPS_NAN>;
+    const auto of_state = [&](const auto& state) INLINED {
+        const auto& scaled = state.scaled;
+        if constexpr (IS_CENTRED) return standard<T>(scaled.mean, scaled.rest, variance_of(state, 0), s.options);
+        else return standard<T>(Doubles{}, Doubles{}, {scaled.result() * s.options.share, state.unit}, s.options);
+    };
+    if (s.phase != WHOLE) return s.given(typename R::State{}, of_state);
+    return s.fold(Steps{}, Itself{}, [&](auto total) INLINED {
+        return of_state(widened<typename R::State>(with_count<typename R::Total>(total, s.options.slice_size)));
+    });
 }
 
 template <class T, bool IS_CENTRED, bool SKIPS_NAN = false> struct Norm {

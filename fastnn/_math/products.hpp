@@ -14,6 +14,7 @@ struct WrappingProduct {
     static INLINE WrappingProduct identity() { return {splat<u64>(1)}; }
     static INLINE WrappingProduct of(Vec<u64> value) { return {value}; }
     INLINE WrappingProduct join(WrappingProduct other) const { return {product * other.product}; }
+    INLINE Vec<u64> result() const { return product; }
 };
 
 INLINE Doubles times(Doubles a, Doubles b) { return a * b; }

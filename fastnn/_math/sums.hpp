@@ -15,12 +15,14 @@ template <class T> struct Sum {
     static INLINE Sum of(Vec<T> value) { return {value}; }
     static INLINE Sum of(Vec<T> value, Vec<T> weight) { return {value * weight}; }
     INLINE Sum join(Sum other) const { return {sum + other.sum}; }
+    INLINE Sum times(Vec<T> ratio) const { return {sum * ratio}; }
     INLINE Vec<T> result() const { return sum; }
 };
 template <class T> constexpr bool ignores_zeros<Sum<T>> = true;
 
-template <class T> struct SumOfSquares : JoinsAs<Sum<T>, SumOfSquares<T>> {
-    static INLINE SumOfSquares of(Vec<T> value) { return {{{value * value}}}; }
+template <class T, class A = Sum<T>> struct SumOfSquares : JoinsAs<A, SumOfSquares<T, A>> {
+    static INLINE SumOfSquares of(Vec<T> value) { return {{A::of(value * value)}}; }
+    INLINE SumOfSquares times(Vec<T> ratio) const { return {{A::times(ratio).times(ratio)}}; }  // of the values
 };
 template <class T> constexpr bool ignores_zeros<SumOfSquares<T>> = true;
 
@@ -41,6 +43,7 @@ template <class T> struct Compensated {
         const Vec<T> next = sum + other.sum;
         return {next, (error + other.error) + (other.sum - (next - sum))};
     }
+    INLINE Compensated times(Vec<T> ratio) const { return {sum * ratio, error * ratio}; }
     INLINE Vec<T> result() const { return is_finite(error) ? sum + error : sum; }
 };
 
@@ -69,50 +72,5 @@ template <class A> struct WideSum {
     }
 };
 template <class A> constexpr bool ignores_zeros<WideSum<A>> = true;
-
-// A variance or a sum of squares is `scaled * unit**2`, which may be out of range where its root is not.
-struct Variance {
-    Doubles scaled, unit;
-    INLINE Doubles itself() const { return scaled * unit * unit; }
-    INLINE Doubles root() const { return square_root(scaled) * unit; }
-};
-
-// Only float64 has squares that float64 cannot hold. Tiny and huge values are scaled and summed apart (Blue's method).
-template <class A> struct WideSquares {
-    using Lane = double;
-    using Input = double;
-    static constexpr double UP = 0x1p600, DOWN = 0x1p-600;
-    A tiny, ordinary, huge;
-
-    static INLINE WideSquares identity() { return {A::identity(), A::identity(), A::identity()}; }
-    static INLINE WideSquares of(Doubles value) {
-        const Doubles zero{};
-        const auto is_tiny = magnitude(value) < 0x1p-400, is_huge = magnitude(value) > 0x1p400;
-        const Doubles low = (is_tiny ? value : zero) * UP;
-        const Doubles middle = (is_tiny | is_huge) ? zero : value;
-        const Doubles high = (is_huge ? value : zero) * DOWN;
-        return {A::of(low * low), A::of(middle * middle), A::of(high * high)};
-    }
-    template <class B> static INLINE WideSquares from(B plain) {
-        return {A::identity(), widened<A>(plain), A::identity()};
-    }
-    template <class B> static INLINE WideSquares from(WideSquares<B> narrower) {
-        return {widened<A>(narrower.tiny), widened<A>(narrower.ordinary), widened<A>(narrower.huge)};
-    }
-    INLINE WideSquares join(const WideSquares& other) const {
-        return {tiny.join(other.tiny), ordinary.join(other.ordinary), huge.join(other.huge)};
-    }
-
-    // Only the largest class that has any values, and the one below it, can matter.
-    INLINE Variance result() const {
-        const Doubles low = tiny.result(), middle = ordinary.result(), high = huge.result();
-        if (!any((low != 0) | (high != 0))) return {middle, splat(1.0)};
-        const Doubles larger = high != 0 ? high : middle != 0 ? middle : low;
-        const Doubles smaller = high != 0 ? middle : middle != 0 ? low : Doubles{};
-        const Doubles scale = high != 0 ? splat(UP) : middle != 0 ? splat(1.0) : splat(DOWN);
-        return {larger + smaller * DOWN * DOWN, scale};
-    }
-};
-template <class A> constexpr bool ignores_zeros<WideSquares<A>> = true;
 
 }  // namespace fastnn

@@ -67,20 +67,6 @@ template <class Part> INLINE Spread<Part> weighed(Spread<Part> a, Doubles ratio)
     return {a.mass * ratio, a.centre, weighed(a.weights, ratio), weighed(a.sum, ratio), weighed(a.squares, ratio)};
 }
 
-// A chain that takes weights as they are, which is right if they are of an ordinary size.
-template <class A> struct PlainWeights {
-    using Lane = double;
-    using Input = double;
-    A plain;
-    Doubles heaviest;
-
-    static INLINE PlainWeights identity() { return {A::identity(), Doubles{}}; }
-    static INLINE PlainWeights of(Doubles value, Doubles weight) { return {A::of(value, weight), magnitude(weight)}; }
-    INLINE PlainWeights join(PlainWeights other) const {
-        return {plain.join(other.plain), bound<true>(heaviest, other.heaviest)};
-    }
-};
-
 // Weights may lie anywhere in the range, as likelihoods do. So they are measured in a unit of which the heaviest is 1
 // to 2**64, which changes no digit.
 template <class A> struct InWeightUnits {
@@ -101,8 +87,8 @@ template <class A> struct InWeightUnits {
     template <class B> static INLINE InWeightUnits from(InWeightUnits<B> chain) {
         return {widened<A>(chain.scaled), chain.unit};
     }
-    template <class B> static INLINE InWeightUnits from(PlainWeights<B> chain) {
-        return {weighed(widened<A>(chain.plain), per(unit_of(chain.heaviest))), unit_of(chain.heaviest)};
+    template <class B> static INLINE InWeightUnits from(Unscaled<B, true> chain) {
+        return {weighed(widened<A>(chain.plain), per(unit_of(chain.size))), unit_of(chain.size)};
     }
 
     INLINE InWeightUnits join(InWeightUnits other) const {
@@ -115,6 +101,13 @@ template <class A> struct InWeightUnits {
         return {own.scaled.join(other.scaled), own.unit};
     }
 };
+
+template <class A> INLINE Doubles mean_of(const InWeightUnits<A>& state) {
+    Doubles weights;
+    if constexpr (same<decltype(A::second), Compensated<double>>) weights = state.scaled.second.result();
+    else weights = state.scaled.second.scaled.weights.result();
+    return weights != 0 ? state.scaled.first.over(weights) : not_a_number<double>();
+}
 
 template <class A> INLINE Variance variance_of(const InWeightUnits<A>& state, double ddof) {
     const auto& spread = state.scaled.second;

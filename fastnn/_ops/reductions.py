@@ -54,7 +54,7 @@ REDUCTIONS = {
     "prod": Reduction("ProductOf", 2, _widened, 1, for_integers="wrapping_prod", for_bools="all", gpu_load_bytes=8),
     "wrapping_prod": Reduction("WrappingProductOf", 1, _widened, 1, keeps_integers=True, gpu_load_bytes=8),
     "mean": Reduction("MeanOf", 5, dtypes.floating, math.nan, takes_scalar_axis=False),
-    "euclidean_norm": Reduction("NormOf", 6, _real, 0, takes_scalar_axis=False),
+    "euclidean_norm": Reduction("NormOf", 3, _real, 0, takes_scalar_axis=False),
     "all": Reduction("AllOf", 1, _always(bool), 1, keeps_integers=True),
     "any": Reduction("AnyOf", 1, _always(bool), 0, keeps_integers=True),
     "min": _EXTREME._replace(formula="MinOf", for_bools="all"),

@@ -6,129 +6,125 @@ joined in order. The same joining serves the states that Dask's chunks hand on.
 
 cimport cython
 from cpython.mem cimport PyMem_RawCalloc, PyMem_RawFree
-from cpython.ref cimport PyObject
 from cython.parallel cimport prange
 from libc.stdint cimport int64_t, uint8_t
 
 from fastnn._cpu.runtime.threads cimport Job, Scratch, Team, ceil_div, padded_bytes, round_up
 from fastnn._cpu.tiles.operand cimport FLOAT64, UINT64, ElementType, Operand, Rows, Strides, size_of
-from fastnn._cpu.tiles.reducers cimport (
-    BAND, INPUTS, MASK, WEIGHTS, X, Bands, Finisher, Places, Reducer, Request, Table, find_reducer)
-from fastnn._cpu.tiles.views cimport table_at, take_table
+from fastnn._cpu.tiles.reducers cimport BAND, INPUTS, Bands, Finisher, Places, Reducer, Request, Table, find_reducer
+from fastnn._cpu.tiles.views cimport Bytes, item_of, table_at, take_table
 
 import math
 
 include "../tiles/reduce_tiles.pxi"
-include "../tiles/reader.pxi"
 
 cdef enum:
     BATCH_BYTES = 1 << 13  # of small slabs or short runs that are folded together
     AHEAD = 1 << 11  # bytes between a prefetch and its use
     CHECK_INTERVAL = 1 << 16  # elements between two looks at whether a search is over
 
-# What a thread hands to the row loops, and where it buffers their rows.
+# A row is used where it lies if it has the row loops' type, and else from a buffer: that never changes the result.
+cdef struct Input:
+    void* operand
+    ElementType type
+    int64_t itemsize
+    uint8_t* buffer
+    Rows streams[BAND]  # for each slot in a band: its next row, and how many lie evenly from there on
+
+# What a thread works with.
 cdef struct Fold:
     Bands bands
-    Buffered inputs[INPUTS]
+    Input inputs[INPUTS]
+    Scratch spare
+
+# The same rows of each of some slabs.
+cdef struct Block:
+    int64_t offset, slabs, rows
+    Places places
 
 
-cdef inline Table table_from(uint8_t[:, :, ::1] totals, int64_t output) noexcept nogil:
-    """The engine does not know a lane's type, so it holds totals by (field, output, byte)."""
+cdef inline Table table_from(Bytes totals, int64_t output) noexcept nogil:
+    """Of totals by (field, output, byte)."""
     return Table(&totals[0, output, 0], totals.shape[1])
 
 
 cdef inline Places among(Places places, int64_t first, int64_t step) noexcept nogil:
-    return Places(places.first + first * places.step, step * places.step)
+    return Places(places.first + first * places.step, step * places.step, places.are_first and first == 0)
 
 
-def reduce(plan, *operands):
-    return ReduceJob(plan, operands)
+cdef inline Rows find(Input* own, int64_t offset, int64_t size, int64_t pitch, int64_t count, int more) noexcept nogil:
+    """Rows where they lie, if so many more elements can be read after each."""
+    return (<Operand>own.operand).rows(offset, size, pitch, count, own.type, more * own.itemsize)
 
 
 @cython.final
 @cython.no_gc
-cdef class ReduceJob(Job):
-    cdef Reader x, mask, weights
-    cdef PyObject* readers[INPUTS]  # the same, or null
-    cdef Operand out, second
+cdef class ReduceJob(TiledReduction):
+    cdef tuple operands
+    cdef int inputs, results
+    cdef ElementType types[INPUTS]  # that the row loops take
     cdef Request request
     cdef Reducer reducer
-    cdef Tiling tiling
-    cdef bint skips_nan, returns_states
-    cdef int64_t first_place, words
+    cdef bint skips_nan, has_mask, joins_slices
+    cdef int64_t first_place, words, outputs, itemsize
     cdef int64_t pitch, buffered  # the outputs that a tile has room for, and the elements that a buffer has
-    cdef uint8_t[:, :, ::1] partials  # the totals of every task, one after another
-    cdef uint8_t[:, :, ::1] decided  # for each tile, whether a slice has decided all its results
-    cdef bint joins_slices
+    cdef Bytes partials  # the totals of every task, one after another
+    cdef Bytes decided  # for each tile, whether a slice has decided all its results
 
-    def __cinit__(self, plan, operands):
-        x, *others = operands
-        mask = others.pop(0) if plan.has_mask else None
-        weights = others.pop(0) if plan.has_weights else None
-        self.out, self.second = (*others, None)[:2]
-        self.skips_nan, self.returns_states = plan.skipna, plan.returns_states
-        self.first_place, self.words = plan.first_place, plan.words
+    def __cinit__(self, plan, *operands):
+        self.operands, self.inputs, self.results = operands, len(operands) - plan.results, plan.results
+        self.skips_nan, self.has_mask = plan.skipna, plan.has_mask
+        self.first_place, self.words, self.outputs = plan.first_place, plan.words, plan.outputs
         formula = plan.formula.encode()
         self.request = Request(
-            formula, plan.types[0], plan.value_type, self.out.type, plan.count, plan.has_gaps, plan.joins_states,
-            plan.options._asdict())
+            formula, plan.types[0], plan.value_type, plan.types[self.inputs], plan.count, plan.has_gaps,
+            plan.returns_states, plan.joins_states, plan.options._asdict())
         self.reducer = find_reducer(self.request)
         if self.reducer.join == NULL:
             raise KeyError(f"no row loop has {plan.formula} for {plan.value_type.name}")
         if self.reducer.state_fields > self.words:
             raise ValueError(f"{plan.formula} has {self.reducer.state_fields} fields, more than its `words`")
+        self.types = [self.reducer.element, plan.types[1] if plan.has_mask else FLOAT64, FLOAT64]
+        self.itemsize = size_of(self.reducer.element)
+        self.cut(plan, self.itemsize, self.reducer.lanes, self.reducer.fields * self.reducer.lane_bytes)
+        self.lay_out_scratch()
 
-        self.x = Reader(x, self.reducer.element, self.reducer.lanes)
-        self.readers[X] = <PyObject*>self.x
-        if mask is not None:
-            self.mask = Reader(mask, plan.types[1], self.reducer.lanes)
-            self.readers[MASK] = <PyObject*>self.mask
-        if weights is not None:
-            self.weights = Reader(weights, FLOAT64, self.reducer.lanes)
-            self.readers[WEIGHTS] = <PyObject*>self.weights
-        self.tiling = Tiling(plan, self.x.itemsize, self.reducer.lanes, self.reducer.fields * self.reducer.lane_bytes)
-        self.lay_out_scratch(math.prod([length for length, _ in plan.axes]))
-
-    cdef void lay_out_scratch(self, int64_t size) noexcept:
-        """The totals; buffers for the inputs; and a spare table, for what is written or a long row's totals."""
-        cdef Tiling tiling = self.tiling
+    cdef void lay_out_scratch(self) noexcept:
+        """The totals; buffers for the inputs; and a spare table, for results, states or a long row's totals."""
         cdef int64_t lanes = self.reducer.lanes, total_bytes = self.reducer.fields * self.reducer.lane_bytes
-        cdef int64_t long_row = tiling.interleaved * tiling.tile_width
-        self.pitch = tiling.tile_slabs * tiling.tile_width + lanes
-        self.buffered = max(min(<int64_t>BAND, tiling.rows) * long_row, min(self.batch_of(1), size))
-        if tiling.piece > 1:
-            self.buffered, long_row = max(self.buffered, lanes * tiling.piece), MOST_PIECES
-        elif tiling.width == 1:  # and so a vector of runs
-            self.buffered = max(self.buffered, min(lanes, tiling.tile_slabs) * tiling.rows)
+        cdef int64_t long_row = self.interleaved * self.tile_width
+        self.pitch = self.tile_slabs * self.tile_width + lanes
+        self.buffered = max(min(<int64_t>BAND, self.rows) * long_row, min(self.batch_of(1), self.size))
+        if self.piece > 1:
+            self.buffered, long_row = max(self.buffered, lanes * self.piece), MOST_PIECES
+        elif self.width == 1:  # and so a vector of runs
+            self.buffered = max(self.buffered, min(lanes, self.tile_slabs) * self.rows)
 
         cdef int64_t spare_bytes = self.pitch * size_of(self.reducer.results[0].type)
-        if self.returns_states or self.request.joins_states:
+        if self.request.returns_states or self.request.joins_states:
             spare_bytes = max(spare_bytes, self.pitch * 8 * self.words)
-        if long_row > tiling.tile_width:
+        if long_row > self.tile_width:
             spare_bytes = max(spare_bytes, (long_row + lanes) * total_bytes)
         self.scratch_bytes = padded_bytes(self.pitch * total_bytes) + padded_bytes(spare_bytes)
-        cdef int i
-        for i in range(INPUTS):
-            if self.readers[i]:
-                self.scratch_bytes += padded_bytes(self.buffered * (<Reader>self.readers[i]).itemsize)
+        for i in range(self.inputs):
+            self.scratch_bytes += padded_bytes(self.buffered * size_of(self.types[i]))
 
     cdef bint compute(self) noexcept nogil:
-        cdef int64_t tiles = self.tiling.tiles, tasks = tiles * self.tiling.slices
-        cdef int64_t input_bytes = self.x.array.size * self.x.array.itemsize
-        cdef int64_t cost = self.x.array.size * self.x.itemsize + self.out.size * 16
+        cdef int64_t tasks = self.tiles * self.slices, size = (<Operand>item_of(self.operands, 0)).size
+        cdef int64_t input_bytes = size * size_of(self.request.element), cost = size * self.itemsize + self.outputs * 16
         self.joins_slices = False
-        if tasks == tiles:
+        if self.slices == 1:
             return self.run(tasks, cost, self.scratch_bytes, input_bytes)
 
         cdef int64_t partial_bytes = tasks * self.reducer.fields * self.pitch * self.reducer.lane_bytes
-        cdef uint8_t* memory = <uint8_t*>PyMem_RawCalloc(partial_bytes + tiles, 1)
+        cdef uint8_t* memory = <uint8_t*>PyMem_RawCalloc(partial_bytes + self.tiles, 1)
         if memory == NULL:
             return False
         self.partials = table_at(memory, tasks * self.reducer.fields, self.pitch, self.reducer.lane_bytes)
-        self.decided = table_at(memory + partial_bytes, tiles, 1, 1)
+        self.decided = table_at(memory + partial_bytes, self.tiles, 1, 1)
         cdef bint has_run = self.run(tasks, cost, self.scratch_bytes, input_bytes)
         self.joins_slices = True
-        has_run = has_run and self.run(tiles, partial_bytes, self.scratch_bytes, input_bytes)
+        has_run = has_run and self.run(self.tiles, partial_bytes, self.scratch_bytes, input_bytes)
         PyMem_RawFree(memory)
         return has_run
 
@@ -138,225 +134,209 @@ cdef class ReduceJob(Job):
             self.take_tasks(team, member)
 
     cdef void work(self, int64_t first, int64_t last, Scratch scratch) noexcept nogil:
-        cdef uint8_t[:, :, ::1] totals = take_table(&scratch, self.reducer.fields, self.pitch, self.reducer.lane_bytes)
+        cdef Bytes totals = take_table(&scratch, self.reducer.fields, self.pitch, self.reducer.lane_bytes)
         cdef Fold fold
-        cdef int i
-        for i in range(INPUTS):
-            fold.bands.pitches[i] = 0
-            if self.readers[i]:
-                (<Reader>self.readers[i]).reserve(&fold.inputs[i], &scratch, self.buffered)
-        fold.bands.skips_nan, fold.bands.has_mask = self.skips_nan, self.mask is not None
-        cdef int64_t task
-        cdef Tile tile
+        cdef int64_t task, count, slice, i
+        for i in range(self.inputs):
+            own = &fold.inputs[i]
+            own.operand, own.type, own.itemsize = item_of(self.operands, i), self.types[i], size_of(self.types[i])
+            own.buffer = &take_table(&scratch, 1, self.buffered, own.itemsize)[0, 0, 0]
+        fold.bands.pitches[:] = [0, 0, 0]
+        fold.spare, fold.bands.skips_nan, fold.bands.has_mask = scratch, self.skips_nan, self.has_mask
         for task in range(first, last):
-            tile = self.tiling.tile(task % self.tiling.tiles)
+            tile = self.tile(task % self.tiles)
+            count = tile.slabs * tile.width
             if self.request.joins_states:
                 self.join_states(totals, &tile, scratch)
             elif self.joins_slices:
-                self.join_slices(totals, &tile, task)
+                for slice in range(self.slices):
+                    self.reducer.join(
+                        table_from(totals, 0), self.partial(slice * self.tiles + task), count, 0, slice == 0)
             else:
-                self.fold_slice(totals, &tile, task, &fold, scratch)
-            if self.tiling.slices > 1 and not self.joins_slices:
-                self.reducer.join(self.partial(task), table_from(totals, 0), tile.slabs * tile.width, 0, True)
-            elif self.returns_states:
-                self.store_states(totals, &tile, scratch)
+                self.fold_slice(totals, &fold, &tile, task)
+            if self.slices > 1 and not self.joins_slices:
+                self.reducer.join(self.partial(task), table_from(totals, 0), count, 0, True)
             else:
-                self.finish(self.out, &self.reducer.results[0], totals, &tile, scratch)
-                if self.second is not None:
-                    self.finish(self.second, &self.reducer.results[1], totals, &tile, scratch)
+                for i in range(self.results):
+                    self.finish(i, table_from(totals, 0), tile.output, count, scratch)
 
     cdef inline Table partial(self, int64_t task) noexcept nogil:
         return Table(&self.partials[task * self.reducer.fields, 0, 0], self.pitch)
 
-    cdef void join_slices(self, uint8_t[:, :, ::1] totals, const Tile* tile, int64_t number) noexcept nogil:
-        cdef int64_t slice
-        for slice in range(self.tiling.slices):
-            self.reducer.join(
-                table_from(totals, 0), self.partial(slice * self.tiling.tiles + number), tile.slabs * tile.width, 0,
-                slice == 0)
-
-    cdef void join_states(self, uint8_t[:, :, ::1] totals, const Tile* tile, Scratch spare) noexcept nogil:
+    cdef void join_states(self, Bytes totals, const Tile* tile, Scratch spare) noexcept nogil:
         """x is (chunks, words, outputs)."""
-        cdef uint8_t[:, :, ::1] states = take_table(&spare, self.words, self.pitch, 8)
-        cdef int64_t outputs = self.tiling.width, chunk, field
-        for chunk in range(self.x.array.size // (self.words * outputs)):
-            for field in range(self.reducer.fields):
-                self.x.array.read(
-                    (chunk * self.words + field) * outputs + tile.output, tile.width, &states[field, 0, 0], UINT64)
+        cdef Bytes states = take_table(&spare, self.reducer.fields, tile.width, 8)
+        cdef int64_t chunk, step = self.words * self.outputs
+        cdef void* x = item_of(self.operands, 0)
+        for chunk in range((<Operand>x).size // step):
+            (<Operand>x).read_rows(
+                chunk * step + tile.output, tile.width, self.outputs, states.shape[0], &states[0, 0, 0], UINT64)
             self.reducer.join(table_from(totals, 0), table_from(states, 0), tile.width, 0, chunk == 0)
 
-    cdef void store_states(self, uint8_t[:, :, ::1] totals, const Tile* tile, Scratch spare) noexcept nogil:
-        """The result is (words, outputs)."""
-        cdef uint8_t[:, :, ::1] states = take_table(&spare, self.words, self.pitch, 8)
-        cdef int64_t count = tile.slabs * tile.width, outputs = self.out.size // self.words, field
-        self.reducer.store_states(table_from(states, 0), table_from(totals, 0), count, self.request)
-        for field in range(self.reducer.state_fields):
-            self.out.write(field * outputs + tile.output, count, &states[field, 0, 0], UINT64)
+    cdef void finish(self, int number, Table totals, int64_t first, int64_t count, Scratch spare) noexcept nogil:
+        """One of the results. States are (words, outputs)."""
+        cdef const Finisher* finisher = &self.reducer.results[number]
+        cdef void* out = item_of(self.operands, self.inputs + number)
+        cdef void* results = spare.next
+        cdef int64_t field
+        if finisher.fields == 1 and count % self.reducer.lanes == 0:
+            results = (<Operand>out).target(first, count, results, finisher.type)
+        finisher.finish(Table(results, self.pitch), totals, count, self.request)
+        for field in range(finisher.fields):
+            (<Operand>out).write(first, count, <int64_t*>results + field * self.pitch, finisher.type)
+            first += self.outputs
 
-    cdef void finish(
-        self, Operand out, const Finisher* finisher, uint8_t[:, :, ::1] totals, const Tile* tile, Scratch spare
-    ) noexcept nogil:
-        cdef int64_t count = tile.slabs * tile.width
-        cdef void* results = out.target(tile.output, count, spare.next, finisher.type)
-        finisher.finish(results, table_from(totals, 0), count, self.request)
-        out.write(tile.output, count, results, finisher.type)
-
-    cdef void fold_slice(
-        self, uint8_t[:, :, ::1] totals, const Tile* tile, int64_t task, Fold* fold, Scratch spare
-    ) noexcept nogil:
+    cdef void fold_slice(self, Bytes totals, Fold* fold, const Tile* tile, int64_t task) noexcept nogil:
         """Block by block; a search looks up in between."""
-        cdef int64_t block_rows = self.tiling.rows, width = self.tiling.width, slices = self.tiling.slices
-        cdef int64_t start = 0, end = self.tiling.blocks * block_rows, piece = self.tiling.piece, slice
-        if slices > 1:
-            slice = task // self.tiling.tiles
-            start = end // piece * slice // slices * piece
-            end = end if slice == slices - 1 else end // piece * (slice + 1) // slices * piece
-        cdef int64_t outputs = tile.slabs * tile.width, row = start, offset, rows, slab, block, within
+        cdef int64_t start = 0, end = self.blocks * self.rows, slice = task // self.tiles
+        if self.slices > 1:
+            start = end // self.piece * slice // self.slices * self.piece
+            end = end if slice == self.slices - 1 else end // self.piece * (slice + 1) // self.slices * self.piece
+        cdef int64_t outputs = tile.slabs * tile.width, row = start, offset, rows, place, outer, within
         cdef int64_t most_rows = end if self.reducer.is_decided == NULL else max(CHECK_INTERVAL // outputs, 32)
-        cdef Places places = Places(0, self.tiling.place_step)
-        cdef bint is_small_slab
         while row < end:
-            block, within = row // block_rows, row % block_rows
-            rows = min(block_rows - within, end - row, most_rows)
-            offset = tile.offset + offset_along(&self.tiling.reduced, block) + within * width
-            places.first = self.first_place + offset_along(&self.tiling.places, block) + within * places.step
-            is_small_slab = rows == block_rows and tile.width == width and self.batch_of(rows * width) > 0
-            if piece > 1:
-                for slab in range(tile.slabs):
-                    self.fold_pieces(
-                        table_from(totals, slab), fold, offset + slab * block_rows, rows, places, row == start, spare)
-            elif 1 < self.tiling.interleaved <= rows:
-                self.fold_interleaved(totals, fold, offset, tile.slabs, rows, places, row == start, spare)
-            elif width == 1 or is_small_slab:
-                self.fold_small_slabs(totals, fold, offset, tile.slabs, rows, block_rows * width, places, row == start)
-            else:
-                for slab in range(tile.slabs):
-                    self.fold_bands(
-                        table_from(totals, slab * width), fold, offset + slab * block_rows * width, rows, width,
-                        tile.width, places, row == start)
+            outer, within = row // self.rows, row % self.rows
+            rows = min(self.rows - within, end - row, most_rows)
+            offset = tile.offset + self.reduced.position_of(outer) + within * self.width
+            place = self.first_place + self.places.position_of(outer) + within * self.place_step
+            self.fold_block(
+                totals, fold, Block(offset, tile.slabs, rows, Places(place, self.place_step, row == start)), tile.width)
             row += rows
-            if self.reducer.is_decided != NULL and self.is_decided(totals, outputs, task % self.tiling.tiles):
+            if self.reducer.is_decided != NULL and self.is_decided(table_from(totals, 0), outputs, task % self.tiles):
                 return
 
-    cdef bint is_decided(self, uint8_t[:, :, ::1] totals, int64_t outputs, int64_t tile) noexcept nogil:
+    cdef bint is_decided(self, Table totals, int64_t outputs, int64_t tile) noexcept nogil:
         """Whether this slice or another has decided all of a tile's results. Which one did makes no difference."""
-        cdef bint is_decided = self.reducer.is_decided(table_from(totals, 0), outputs)
-        if self.tiling.slices == 1:
-            return is_decided
-        if is_decided:
+        cdef bint is_decided = self.reducer.is_decided(totals, outputs)
+        if is_decided and self.slices > 1:
             self.decided[tile, 0, 0] = True
-        return self.decided[tile, 0, 0]
+        return is_decided or (self.slices > 1 and self.decided[tile, 0, 0])
+
+    cdef inline void fold_block(self, Bytes totals, Fold* fold, Block block, int64_t width) noexcept nogil:
+        cdef int64_t slab, slab_size = self.rows * self.width
+        if self.piece > 1:
+            self.fold_pieces(totals, fold, block)
+        elif 1 < self.interleaved <= block.rows:
+            self.fold_interleaved(totals, fold, block)
+        elif self.width == 1 or (block.rows * width == slab_size and self.batch_of(slab_size) > 0):
+            self.fold_small_slabs(totals, fold, block, slab_size)
+        else:
+            for slab in range(block.slabs):
+                self.fold_bands(table_from(totals, slab * self.width), fold, &block, self.width, width)
+                block.offset += slab_size
 
     cdef inline int64_t batch_of(self, int64_t slab) noexcept nogil:
         """How many slabs of this many elements the buffer holds."""
-        return BATCH_BYTES // (slab * self.x.itemsize)
+        return BATCH_BYTES // (slab * self.itemsize)
 
-    cdef void fold_small_slabs(
-        self, uint8_t[:, :, ::1] totals, Fold* fold, int64_t offset, int64_t count, int64_t rows, int64_t pitch,
-        Places places, bint is_first
-    ) noexcept nogil:
-        """Many at a time. A run counts as a small slab, however long."""
-        cdef int64_t width = self.tiling.width, done = 0, wanted, band, top
+    cdef void fold_small_slabs(self, Bytes totals, Fold* fold, Block block, int64_t pitch) noexcept nogil:
+        """Many at a time: at most a batch if they need a buffer. A run counts as a small slab, however long."""
+        cdef int64_t width = self.width, size = block.rows * width, done = 0, band, top, slot, i
         cdef int64_t group = self.reducer.lanes if width == 1 else 1  # which must not be split
-        cdef int64_t batch = max(self.batch_of(rows * width) // group, 1) * group
-        cdef int64_t slabs_ahead = ceil_div(AHEAD, group * rows * width * self.x.itemsize) * group
-        cdef int64_t band_rows = rows if width > 1 else 1
+        cdef int64_t batch = max(self.batch_of(size) // group, 1) * group
+        cdef int64_t band_rows = block.rows if width > 1 else 1, offset
+        cdef int64_t overshoot = -(width if width > 1 else min(size, group)) & (self.reducer.lanes - 1)
         cdef Bands* given = &fold.bands
         cdef Rows found[INPUTS]
-        cdef int i
-        while done < count:
-            wanted = count - done
+        while done < block.slabs:
+            offset, given.count, given.length = block.offset + done * pitch, block.slabs - done, size // band_rows
             if band_rows > BAND:  # the later bands should find their slabs in cache
-                wanted = min(wanted, batch)
-            for i in reversed(range(INPUTS)):
-                if self.readers[i]:
-                    found[i] = (<Reader>self.readers[i]).slabs(
-                        &fold.inputs[i], offset + done * pitch, rows, width, pitch, wanted, batch)
-                    wanted, given.pitches[i] = found[i].count, found[i].pitch
-            given.count, given.length, given.ahead = wanted, rows if width == 1 else width, slabs_ahead * found[X].pitch
+                given.count = min(given.count, batch)
+            for i in reversed(range(self.inputs)):
+                found[i] = find(&fold.inputs[i], offset, size, pitch, given.count, overshoot)
+                if found[i].count < given.count:
+                    found[i].count -= found[i].count % group
+                if found[i].count == 0:
+                    found[i] = (<Operand>fold.inputs[i].operand).read_rows(
+                        offset, size, pitch, min(batch, given.count), fold.inputs[i].buffer, self.types[i])
+                given.count, given.pitches[i] = found[i].count, found[i].pitch
+            given.ahead = ceil_div(AHEAD, group * size * self.itemsize) * group * found[0].pitch
             for band in range(ceil_div(band_rows, BAND)):
                 top = band * BAND
-                given.band = min(band_rows - top, <int64_t>BAND)
-                for i in range(INPUTS):
-                    if self.readers[i]:
-                        (<Reader>self.readers[i]).list_rows(given.rows[i], found[i], top, given.band, width)
-                given.places, given.is_first = among(places, top, 1), is_first and top == 0
+                given.band, given.places = min(band_rows - top, <int64_t>BAND), among(block.places, top, 1)
+                for i in range(self.inputs):
+                    for slot in range(given.band):
+                        given.rows[i][slot] = found[i].first + (top + slot) * width * fold.inputs[i].itemsize
                 if width == 1:
                     self.reducer.fold_runs(table_from(totals, done), given[0])
                 else:
                     self.reducer.fold_columns(table_from(totals, done * width), given[0])
             done += given.count
 
-    cdef void fold_bands(
-        self, Table totals, Fold* fold, int64_t offset, int64_t rows, int64_t pitch, int64_t length, Places places,
-        bint is_first
-    ) noexcept nogil:
-        """Band by band. Long rows are taken as they come. Short ones are taken from far apart, and the next band has
-        those that follow them: memory delivers several such streams faster than it does one.
+    cdef void fold_bands(self, Table totals, Fold* fold, Block* block, int64_t pitch, int64_t length) noexcept nogil:
+        """One slab, band by band. Long rows are taken as they come. Short ones are taken from far apart, and the next
+        band has those that follow them: memory delivers several such streams faster than it does one.
         """
-        cdef int64_t bands = ceil_div(rows, BAND), apart = 1, advance = BAND, band, row, left
+        cdef int64_t bands = ceil_div(block.rows, BAND), apart = 1, advance = BAND, band, offset, slot, i
+        cdef int64_t overshoot = -length & (self.reducer.lanes - 1)
         cdef Bands* given = &fold.bands
         given.count, given.length, given.ahead = 1, length, AHEAD // 4
-        if pitch * self.x.itemsize <= AHEAD:
+        if pitch * self.itemsize <= AHEAD:
             if bands > BAND:
                 bands |= 1  # an odd number keeps the streams out of one set of the cache
             apart, advance = bands, 1
-            if bands * pitch * self.x.itemsize <= AHEAD:
+            if bands * pitch * self.itemsize <= AHEAD:
                 given.ahead = BAND * AHEAD
-        cdef int slot, i
-        for i in range(INPUTS):
-            for slot in range(BAND):
-                fold.inputs[i].streams[slot].count = 0
         for band in range(bands):
-            slot, row, left = 0, band * advance, bands - band
-            given.places, given.is_first = among(places, row, apart), is_first and band == 0
-            while slot < BAND and row < rows:
-                for i in range(INPUTS):
-                    if self.readers[i]:
-                        given.rows[i][slot] = (<Reader>self.readers[i]).next_row(
-                            &fold.inputs[i], slot, offset + row * pitch, length, advance * pitch, left)
-                slot, row = slot + 1, row + apart
-            given.band = slot
+            given.band = min(ceil_div(block.rows - band * advance, apart), <int64_t>BAND)
+            given.places = among(block.places, band * advance, apart)
+            for i in range(self.inputs):
+                for slot in range(given.band):
+                    own, row = &fold.inputs[i], fold.inputs[i].streams[slot]
+                    if band == 0 or row.count == 0:
+                        offset = block.offset + (band * advance + slot * apart) * pitch
+                        row = find(own, offset, length, advance * pitch, bands - band, overshoot)
+                    if row.count == 0:
+                        row = Rows(own.buffer + slot * length * own.itemsize, 0, 1)
+                        (<Operand>own.operand).read(offset, length, row.first, own.type)
+                    given.rows[i][slot] = row.first
+                    own.streams[slot] = Rows(row.first + row.pitch, row.pitch, row.count - 1)
             self.reducer.fold_columns(totals, given[0])
 
-    cdef void fold_interleaved(
-        self, uint8_t[:, :, ::1] totals, Fold* fold, int64_t offset, int64_t count, int64_t rows, Places places,
-        bint is_first, Scratch spare
-    ) noexcept nogil:
+    cdef void fold_interleaved(self, Bytes totals, Fold* fold, Block block) noexcept nogil:
         """Folds short rows as fewer long ones, which fill their vectors; then folds the one that is left in halves."""
-        cdef int64_t width = self.tiling.width, together = self.tiling.interleaved, length = together * width
-        cdef int64_t whole = rows // together, rest = rows % together * width, slab
-        cdef uint8_t[:, :, ::1] long_totals = take_table(
-            &spare, self.reducer.fields, length + self.reducer.lanes, self.reducer.lane_bytes)
-        cdef Table long_row = table_from(long_totals, 0)
-        for slab in range(count):
-            self.fold_bands(long_row, fold, offset, whole, length, length, among(places, 0, together), True)
+        cdef int64_t together = self.interleaved, length = together * self.width, whole = block.rows // together
+        cdef int64_t rest = block.rows % together * self.width, offset, slab
+        cdef Bytes long_row = self.spare_totals(fold.spare, length)
+        cdef Places places = block.places
+        is_first, places.are_first = places.are_first, True
+        for slab in range(block.slabs):
+            offset = block.offset + slab * self.rows * self.width
+            rows = Block(offset, 1, whole, among(places, 0, together))
+            self.fold_bands(table_from(long_row, 0), fold, &rows, length, length)
             if rest:
-                self.fold_bands(
-                    long_row, fold, offset + whole * length, 1, length, rest, among(places, whole * together, 1), False)
-            self.join_rows(table_from(totals, slab * width), long_totals, together, places.step, is_first)
-            offset += self.tiling.rows * width
+                rows = Block(offset + whole * length, 1, 1, among(places, whole * together, 1))
+                self.fold_bands(table_from(long_row, 0), fold, &rows, length, rest)
+            self.join_rows(table_from(totals, slab * self.width), long_row, together, places.step, is_first)
 
-    cdef void fold_pieces(
-        self, Table total, Fold* fold, int64_t offset, int64_t length, Places places, bint is_first, Scratch spare
-    ) noexcept nogil:
-        """Folds one long run as many shorter ones."""
-        cdef uint8_t[:, :, ::1] pieces = take_table(
-            &spare, self.reducer.fields, MOST_PIECES + self.reducer.lanes, self.reducer.lane_bytes)
-        cdef int64_t done = 0, piece, count
-        while done < length:
-            piece = min(self.tiling.piece, length - done)
-            count = min((length - done) // piece, <int64_t>MOST_PIECES)
-            self.fold_small_slabs(pieces, fold, offset + done, count, piece, piece, among(places, done, 1), True)
-            self.join_rows(total, pieces, count, piece * places.step, is_first and done == 0)
-            done += count * piece
+    cdef void fold_pieces(self, Bytes totals, Fold* fold, Block runs) noexcept nogil:
+        """Folds each long run as many shorter ones."""
+        cdef Bytes pieces = self.spare_totals(fold.spare, MOST_PIECES)
+        cdef int64_t run, done, piece, count
+        for run in range(runs.slabs):
+            done = 0
+            while done < runs.rows:
+                piece = min(self.piece, runs.rows - done)
+                count = min((runs.rows - done) // piece, <int64_t>MOST_PIECES)
+                places = among(runs.places, done, 1)
+                is_first, places.are_first = places.are_first, True
+                self.fold_small_slabs(pieces, fold, Block(runs.offset + done, count, piece, places), piece)
+                self.join_rows(table_from(totals, run), pieces, count, piece * places.step, is_first)
+                done += count * piece
+            runs.offset += self.rows
 
-    cdef void join_rows(self, Table to, uint8_t[:, :, ::1] rows, int count, int64_t step, bint is_first) noexcept nogil:
+    cdef inline Bytes spare_totals(self, Scratch spare, int64_t count) noexcept nogil:
+        return take_table(&spare, self.reducer.fields, count + self.reducer.lanes, self.reducer.lane_bytes)
+
+    cdef void join_rows(self, Table to, Bytes rows, int count, int64_t step, bint is_first) noexcept nogil:
         """Joins rows of totals in halves. The values of each come `step` places after those of the one before."""
-        cdef int64_t width = self.tiling.width, half
+        cdef int64_t width = self.width, half
         cdef Table low = table_from(rows, 0)
         while count > 1:
             half = ceil_div(count, 2)
             self.reducer.join(low, table_from(rows, half * width), (count - half) * width, half * step, False)
             count = half
         self.reducer.join(to, low, width, 0, is_first)
+
+
+reduce = ReduceJob

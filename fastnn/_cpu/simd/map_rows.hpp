@@ -2,7 +2,6 @@
 #pragma once
 
 #include <string_view>
-#include <tuple>
 
 #include "elementwise.hpp"
 
@@ -26,7 +25,7 @@ template <class T, int PARTS> INLINE Vec<T> splat_element(const T* parts) {
 // Writes each value out for its run. `to` has a vector of slack.
 inline void repeat_values(void* to, const void* values, Runs runs, int itemsize) {
     with_constant<4, 0>(__builtin_ctz(itemsize), [&](auto shift) {
-        using T = std::tuple_element_t<shift, std::tuple<uint8_t, uint16_t, float, double, double>>;
+        using T = UInt<char[1 << shift]>;
         constexpr int PARTS = (1 << shift) / sizeof(T);
         runs.each([&](int64_t number, int64_t start, int64_t length) INLINED {
             const Vec<T> value = splat_element<T, PARTS>((const T*)values + number * PARTS);
@@ -38,12 +37,14 @@ inline void repeat_values(void* to, const void* values, Runs runs, int itemsize)
 // Memory delivers several streams about a third faster than it does one.
 constexpr int STREAMS = 4;
 
-// The inputs are rows: first those of the arrays, and then the channels' values, one for each run.
+// The inputs are rows: x's, perhaps another array's, and those of the channels' values, which have one for each run.
 // Unless `apart` is 0, the result and the arrays have STREAMS rows, so many elements apart, with the same channels.
 template <template <class> class Of, class T, int PARTS = 1>
-void map_row(void* result, const void* const* inputs, Runs runs, int64_t apart, double parameter) {
+void map_row(void* result, const void* x, const void* other, const void* const* values, Runs runs, int64_t apart,
+             double parameter) {
     using F = Of<T>;
     const F formula{{T(parameter)}};
+    const void* const inputs[] = {x, F::ARRAYS > 1 ? other : values[0], values[2 - F::ARRAYS]};
     const auto map_run = [=](auto rows, int64_t number, int64_t start, int64_t length) INLINED {
         T* const to = (T*)result + start * PARTS;
         const T* from[F::INPUTS];
@@ -70,32 +71,27 @@ void map_row(void* result, const void* const* inputs, Runs runs, int64_t apart, 
     else runs.each([=](auto... run) INLINED { map_run(Constant<F::ARRAYS>{}, run...); });
 }
 
-using MapRow = void (*)(void*, const void* const*, Runs, int64_t, double);
-
-template <template <class> class F> MapRow for_floats(ElementType type) {
-    return type == FLOAT32 ? map_row<F, float> : map_row<F, double>;
-}
-
-template <template <class> class F> MapRow for_numbers(ElementType type) {
-    MapRow row = for_floats<F>(type);
-    with_type(type, [&](auto element) {
-        using E = decltype(element);
-        if constexpr (is_complex<E>) row = map_row<F, decltype(element.real), 2>;
-        if constexpr (std::is_integral_v<E>) row = map_row<F, UInt<E>>;
-    });
-    return row;
-}
+using MapRow = decltype(&map_row<Copy, float>);
 
 inline MapRow find_map_row(std::string_view formula, ElementType type) {
-    if (formula == "Copy") return for_floats<Copy>(type);
-    if (formula == "Bias") return for_numbers<Bias>(type);
-    if (formula == "BiasScale") return for_floats<BiasScale>(type);
-    if (formula == "BiasFactor") return for_floats<BiasFactor>(type);
-    if (formula == "Relu") return for_floats<Relu>(type);
-    if (formula == "ReluGrad") return for_floats<ReluGrad>(type);
-    if (formula == "BiasRelu") return for_floats<BiasRelu>(type);
-    if (formula == "BiasReluGrad") return for_floats<BiasReluGrad>(type);
-    return nullptr;
+    MapRow row = nullptr;
+    with_type(type, [&](auto element) {
+        using E = decltype(element);
+        if constexpr (std::is_floating_point_v<E>) {
+            if (formula == "Copy") row = map_row<Copy, E>;
+            if (formula == "Bias") row = map_row<Bias, E>;
+            if (formula == "BiasScale") row = map_row<BiasScale, E>;
+            if (formula == "BiasFactor") row = map_row<BiasFactor, E>;
+            if (formula == "Relu") row = map_row<Relu, E>;
+            if (formula == "ReluGrad") row = map_row<ReluGrad, E>;
+            if (formula == "BiasRelu") row = map_row<BiasRelu, E>;
+            if (formula == "BiasReluGrad") row = map_row<BiasReluGrad, E>;
+        } else if (formula == "Bias") {
+            if constexpr (is_complex<E>) row = map_row<Bias, decltype(element.real), 2>;
+            if constexpr (std::is_integral_v<E>) row = map_row<Bias, UInt<E>>;
+        }
+    });
+    return row;
 }
 
 }  // namespace fastnn

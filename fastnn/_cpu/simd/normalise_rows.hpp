@@ -34,14 +34,12 @@ struct HeldTile {
     Table states, sums, table, known;
 };
 
-INLINE Doubles halves_added(const Compensated<float>& total) {
+INLINE double lanes_added(const Compensated<float>& total) {
     const float *sums = (const float*)&total.sum, *errors = (const float*)&total.error;
     const auto half = [&](int i) INLINED { return load_as<double>(sums + i) + load_as<double>(errors + i); };
-    return half(0) + half(lanes<double>);
-}
-INLINE double lanes_added(Doubles v) {
-    double sum = v[0];
-    unrolled(lanes<double> - 1, [&](int lane) INLINED { sum += v[lane + 1]; });
+    const Doubles halves = half(0) + half(lanes<double>);
+    double sum = halves[0];
+    unrolled(lanes<double> - 1, [&](int lane) INLINED { sum += halves[lane + 1]; });
     return sum;
 }
 
@@ -161,10 +159,9 @@ template <class T> struct HeldSlices : HeldTile {
         constexpr bool IS_CENTRED = same<Total, PowerSums>;
         const auto powers = [](Element<T> e) INLINED { return Two<T>{IS_CENTRED ? e.x : Vec<T>{}, e.x * e.x}; };
         const auto both = fold_line<InPairs<T>>(line, powers);
-        const Exact sums = Exact::of(halves_added(both.first)), squares = Exact::of(halves_added(both.second));
-        if constexpr (IS_CENTRED) total = {{{sums, squares}}};
-        else total = squares;
-        const double sum = lanes_added(sums.sum), size = lanes_added(squares.sum);
+        const double sum = lanes_added(both.first), size = lanes_added(both.second);
+        if constexpr (IS_CENTRED) total = {{{Exact::of(Doubles{sum}), Exact::of(Doubles{size})}}};
+        else total = {{Exact::of(Doubles{size})}};
         return size > 0x1p-80 && size < 0x1p128 && 4 * sum * sum <= size * length;
     }
 

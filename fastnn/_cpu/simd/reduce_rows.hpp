@@ -14,12 +14,13 @@ struct Table {
     int64_t pitch;
 };
 
-// The index of the first row or element among all that are reduced, and the step to each next.
+// Where some values stand among all that are reduced.
 struct Places {
-    int64_t first, step;
+    int64_t first, step;  // the index of their first row or element, and the step to each next
+    bool are_first;       // so the totals are overwritten, and need no initial value
 };
 
-enum Input { X, MASK, WEIGHTS, INPUTS };
+constexpr int INPUTS = 3;  // at most: x, then any mask, and then any weights
 
 // What a call of a row loop folds: in each of `count` slabs, a band of rows of `length` elements.
 struct Bands {
@@ -29,13 +30,8 @@ struct Bands {
     int64_t pitches[INPUTS];  // bytes from slab to slab
     int64_t ahead;            // bytes between a prefetch and its use
     Places places;
-    bool is_first;             // so the totals are overwritten, and need no initial value
     bool skips_nan, has_mask;  // which only a loop for gaps looks at
 };
-
-template <class A, class M> INLINE A blend(M mask, const A& a, const A& b) {
-    return from_fields<A>([&](int f) INLINED { return mask ? field_of(a, f) : field_of(b, f); });
-}
 
 template <class Total> INLINE Total total_at(Table totals, int64_t i) {
     using T = typename Total::Lane;
@@ -67,7 +63,7 @@ template <int BYTES, class V> INLINE V swap_neighbours(V v) {
         const auto pairs = (Vec<Either<BYTES == 1, uint16_t, uint32_t>>)v;
         return (V)(pairs << 8 * BYTES | pairs >> 8 * BYTES);
     } else {
-        return (V)permute((Vec<float>)v, lane_numbers<int32_t>() ^ BYTES / 4);
+        return (V)shuffle((Vec<float>)v, (Vec<float>)v, [](int lane) INLINED { return lane ^ BYTES / 4; });
     }
 }
 
@@ -89,18 +85,18 @@ template <int N, class Chain> INLINE Chain join_lanes(Chain* runs) {
     }
 }
 
-// A chain's worth of each of a batch of runs. Only the `head` of its first vector counts, and whole vectors follow
-// that.
+// A chain's worth of each of a batch of runs. Only the `head` of its first vector counts; whole vectors follow.
 struct Segment {
     int64_t first_run, start;
     int runs, head;
 };
 
 // For elements of type E. Where `is_doubtful(chain)`, the same values are folded again into a chain of type Careful.
-template <class E, class Chain, class Total, bool HAS_GAPS, bool HAS_WEIGHTS, bool IS_SHORT, class Careful = Chain>
+template <class E, class Careful, class Total, bool HAS_GAPS, bool HAS_WEIGHTS, bool IS_SHORT,
+          class Chain = decltype(quicker(Careful{}))>
 struct Folds {
     using T = typename Chain::Lane;
-    using Again = Folds<E, Careful, Total, HAS_GAPS, HAS_WEIGHTS, IS_SHORT>;
+    using Again = Folds<E, Careful, Total, HAS_GAPS, HAS_WEIGHTS, IS_SHORT, Careful>;
     static constexpr int L = lanes<T>;
     // Independent chains hide their latency. Integers with gaps are too rare to be worth the code.
     static constexpr bool IS_BULKY = FIELDS<Chain> > 5 || (HAS_GAPS && is_whole<E>);
@@ -122,30 +118,29 @@ struct Folds {
         INLINE Row operator+(int64_t i) const { return {values + i, mask + i, weights + i}; }
     };
     static INLINE Row row_of(const Bands& s, int64_t slab, int r) {
-        const auto of = [&](Input input) INLINED { return (const uint8_t*)s.rows[input][r] + slab * s.pitches[input]; };
-        return {(const E*)of(X), of(MASK), (const double*)of(WEIGHTS)};
+        const auto of = [&](int input) INLINED { return (const uint8_t*)s.rows[input][r] + slab * s.pitches[input]; };
+        return {(const E*)of(0), of(1), (const double*)of(1 + s.has_mask)};
     }
 
     static INLINE Chain term(Row row, const Bands& s) {
         const auto values = load_values<typename Chain::Input>(row.values);
-        if constexpr (!HAS_GAPS) return Chain::of(values);
-        else {
-            // In lanes of 32 bits: GCC 12 crashes on those of 64 with SSE2.
-            auto is_left_out = (Mask<T>)((Vec<int>)is_nan(values) & -int(s.skips_nan));
-            if (s.has_mask) is_left_out |= load_as<Int<T>>(row.mask) == 0;
-            Chain nothing = Chain::identity(), own;
-            if constexpr (!HAS_WEIGHTS) own = Chain::of(values);
-            else own = Chain::of(values, load(row.weights)), is_left_out |= load(row.weights) == 0;
-            // In bits, so that the compiler drops what is constant, and does not test the mask again.
-            return from_fields<Chain>([&](int f) INLINED {
-                return (Vec<T>)(((Mask<T>)field_of(nothing, f) & is_left_out) |
-                                ((Mask<T>)field_of(own, f) & ~is_left_out));
-            });
-        }
+        Chain own;
+        if constexpr (HAS_WEIGHTS) own = Chain::of(values, load(row.weights));
+        else own = Chain::of(values);
+        if (!HAS_GAPS) return own;
+        // In lanes of 32 bits: GCC 12 crashes on those of 64 with SSE2.
+        auto is_kept = (Mask<T>)((Vec<int>)is_number(values) | -int(!s.skips_nan));
+        if (__builtin_expect(s.has_mask, 0)) is_kept &= load_as<Int<T>>(row.mask) != 0;
+        if constexpr (HAS_WEIGHTS) is_kept &= load(row.weights) != 0;
+        // In bits, so that the compiler drops what is constant, and does not test the mask again.
+        return from_fields<Chain>([&](int f) INLINED {
+            return (Vec<T>)(((Mask<T>)field_of(own, f) & is_kept) |
+                            ((Mask<T>)field_of(Chain::identity(), f) & ~is_kept));
+        });
     }
 
     // A total with wider lanes takes the chain's fields as they are, a part of their lanes at a time.
-    static INLINE void join_chain(Table totals, int64_t i, const Chain& chain, Places places, bool is_first) {
+    static INLINE void join_chain(Table totals, int64_t i, const Chain& chain, Places places) {
         using U = typename Total::Lane;
         T spilled[FIELDS<Chain>][L];
         unrolled(FIELDS<Chain>, [&](int f) INLINED { store(spilled[f], field_of(chain, f)); });
@@ -156,7 +151,7 @@ struct Folds {
                 total = Total::renumbered(field(0), field(1), Chain::NOWHERE, places.first, places.step);
             else if constexpr (same<T, U>) total = widened<Total>(chain);
             else total = from_fields<Total>(field);
-            join_to(totals, i + part * lanes<U>, total, is_first);
+            join_to(totals, i + part * lanes<U>, total, places.are_first);
         });
     }
 
@@ -178,7 +173,7 @@ struct Folds {
         unrolled(N, [&](int v) INLINED {
             if constexpr (!same<Chain, Careful>)
                 if (is_doubtful(chains[v])) return Again::refold_band(totals, s, slab, i + v * L, live);
-            join_chain(totals, slab * s.length + i + v * L, chains[v], s.places, s.is_first);
+            join_chain(totals, slab * s.length + i + v * L, chains[v], s.places);
         });
     }
     static NOT_INLINED void refold_band(Table totals, const Bands& s, int64_t slab, int64_t i, int live) {
@@ -201,7 +196,7 @@ struct Folds {
         const auto term_at = [&](Row row, int64_t i) INLINED { return moved(term(row + i, s), T(i)); };
         const Mask<T> is_head = first_lanes<T>(segment.head);
         const int64_t end = segment.head + whole, bytes = s.length * sizeof(E);
-        const int64_t near = bytes > PREFETCHED ? PREFETCHED : PREFETCHED / bytes * s.pitches[X];  // over a view's gaps
+        const int64_t near = bytes > PREFETCHED ? PREFETCHED : PREFETCHED / bytes * s.pitches[0];  // over a view's gaps
         const int64_t ahead = ARE_TINY || (s.length > LONGEST * L && bytes <= PAGE) ? s.ahead : near;
         const int steps = (segment.runs + SIDE - 1) / SIDE;
         Chain runs[ARE_TINY ? L : MOST_RUNS];
@@ -239,7 +234,8 @@ struct Folds {
             each_run([&](int r) INLINED { runs[run_of(r)] = moved(settled(chains[r]), lane_numbers<T>()); });
         }
         for (int run = segment.runs; run % L; run++) runs[run] = Chain::identity();
-        const Places places{s.places.first + segment.start * s.places.step, s.places.step};
+        Places places = s.places;
+        places.first += segment.start * places.step, places.are_first &= !segment.start;
         for (int run = 0; run < segment.runs; run += L) {
             const Chain chain = join_lanes<L>(runs + run);
             if constexpr (!same<Chain, Careful>)
@@ -247,7 +243,7 @@ struct Folds {
                     Again::template refold_segment<ARE_TINY>(totals, s, segment, run, whole);
                     continue;
                 }
-            join_chain(totals, segment.first_run + run, chain, places, s.is_first && !segment.start);
+            join_chain(totals, segment.first_run + run, chain, places);
         }
     }
     template <bool ARE_TINY>
@@ -259,7 +255,7 @@ struct Folds {
     static INLINE void prefetch_next_batch(const Bands& s, int64_t run) {
 #pragma GCC unroll 1
         for (int i = 0; i < L * PREFETCHED; i += 64)
-            prefetch(s.rows[X][0], (run + L + i / PREFETCHED) * s.pitches[X] + i % PREFETCHED);
+            prefetch(s.rows[0][0], (run + L + i / PREFETCHED) * s.pitches[0] + i % PREFETCHED);
     }
 
     // The contiguous axis is reduced, so each slab is one run. It folds to a vector, and L of those to one vector of

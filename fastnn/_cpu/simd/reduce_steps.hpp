@@ -12,13 +12,24 @@ template <class Input, class E> INLINE auto load_values(const E* from) {
                                 build<double>([&](int i) INLINED { return from[i].imag; })};
 }
 
-// a.join(b), to the bit. On AMD's CPUs conversions keep the adders busy, so plain sums go to the multiply-add units.
+template <class V> INLINE auto is_number(V values) { return values == values; }
+INLINE auto is_number(Complex<Doubles> values) { return ~is_nan(values); }
+
+// a + b, to the bit, on the multiply-add units: on AMD's CPUs, conversions keep the adders busy.
+template <class V> INLINE V add_elsewhere(V a, V b) {
+#ifdef FASTNN_AVX2
+    if constexpr (same<V, Vec<float>>) asm("vfmadd231ps %2, %1, %0" : "+x"(a) : "x"(b), "x"(splat(1.f)));
+    else asm("vfmadd231pd %2, %1, %0" : "+x"(a) : "x"(b), "x"(splat(1.0)));
+    return a;
+#else
+    return a + b;
+#endif
+}
+
 template <class A> INLINE A join_terms(const A& a, const A& b) {
     if constexpr (same<A, Sum<float>> || same<A, Sum<double>>) return {add_elsewhere(a.sum, b.sum)};
+    else if constexpr (same<A, Powers>) return {add_elsewhere(a.sum, b.sum), a.squares + b.squares, a.upper + b.upper};
     else return a.join(b);
-}
-INLINE Powers join_terms(const Powers& a, const Powers& b) {
-    return {add_elsewhere(a.sum, b.sum), a.squares + b.squares, a.upper + b.upper};
 }
 template <class A> INLINE Counted<A> join_terms(const Counted<A>& a, const Counted<A>& b) {
     return {join_terms(a.values, b.values), a.count + b.count};
@@ -33,36 +44,17 @@ template <class T> struct BytePowers : JoinsAs<Both<Sum<T>, Sum<T>>, BytePowers<
     }
 };
 template <> INLINE PowerSums widened(BytePowers<double> powers) { return {{PowerSums::Both::from(powers)}}; }
-
-// A chain without units, which is right for values of an ordinary size. It gives the bits that units would.
-template <class A> struct Unscaled {
-    using Lane = double;
-    using Input = double;
-    A plain;
-    Doubles size;  // of the largest value
-
-    static INLINE Unscaled identity() { return {A::identity(), Doubles{}}; }
-    template <class... Weight> static INLINE Unscaled of(Doubles value, Weight... weight) {
-        return {A::of(value, weight...), magnitude(value)};
-    }
-    INLINE Unscaled join(Unscaled other) const { return {plain.join(other.plain), bound<true>(size, other.size)}; }
-    template <class Total> INLINE operator InUnits<Total>() const {
-        return {Total::from(plain), size == 0 ? splat(TINY_UNIT) : splat(1.0)};
-    }
-};
-template <> INLINE ScaledDeviations widened(Unscaled<Differences> chain) { return chain; }
-template <> INLINE InUnits<Spread<Exact>> widened(Unscaled<Spread<Sum<double>>> chain) { return chain; }
 template <> INLINE Exact widened(Unscaled<SumOfWeights> chain) { return Exact::from(chain.plain); }
 
-// The type of the chain that stands in for another, as long as it is not doubtful.
+// The type of the chain that stands in for another, as long as it is not doubtful. It gives the same bits.
 template <class A> A quicker(A);
 template <class A> Unscaled<A> quicker(InUnits<A>);
 template <class A, class B> Both<A, Unscaled<B>> quicker(Both<A, InUnits<B>>);
-template <class A> PlainWeights<Both<Sum<double>, A>> quicker(InWeightUnits<Both<Sum<double>, A>>);
+template <class A> Unscaled<Both<Sum<double>, A>, true> quicker(InWeightUnits<Both<Sum<double>, A>>);
 template <class A> Unscaled<A> sized(A);
 template <class A> Unscaled<A> sized(InUnits<A>);
 template <class A>
-PlainWeights<Both<Sum<double>, decltype(sized(A{}))>> quicker(InWeightUnits<Both<WideSum<Sum<double>>, A>>);
+Unscaled<Both<Sum<double>, decltype(sized(A{}))>, true> quicker(InWeightUnits<Both<WideSum<Sum<double>>, A>>);
 template <class A> Parts<decltype(quicker(A{}))> quicker(Parts<A>);
 
 template <class A> INLINE bool is_doubtful(const A&) { return false; }
@@ -71,12 +63,11 @@ template <class A> INLINE bool is_doubtful(const Unscaled<A>& chain) {
     return any(is_unusual & is_finite(chain.size));
 }
 template <class A, class B> INLINE bool is_doubtful(const Both<A, B>& chain) { return is_doubtful(chain.second); }
-template <class A> INLINE bool is_doubtful(const PlainWeights<A>& chain) {
-    const Doubles weight = chain.heaviest;
-    return any((weight > 0x1p130) | ((weight < 0x1p-150) & (weight != 0))) || is_doubtful(chain.plain);
+template <class A> INLINE bool is_doubtful(const Unscaled<A, true>& chain) {
+    return any((chain.size > 0x1p130) | ((chain.size < 0x1p-150) & (chain.size != 0))) || is_doubtful(chain.plain);
 }
 template <class A> INLINE bool is_doubtful(const Parts<A>& chain) {
-    return is_doubtful(chain.real) || is_doubtful(chain.imag);
+    return is_doubtful(chain.first) || is_doubtful(chain.second);
 }
 
 }  // namespace fastnn

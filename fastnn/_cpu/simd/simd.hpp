@@ -25,8 +25,11 @@ namespace fastnn {
 // The build says which width it means, so that no instruction set can fall back to another's code unnoticed.
 #if FASTNN_VECTOR_BYTES == 32 && defined(__AVX2__)
 #define FASTNN_AVX2
+#define X86(intrinsic) _mm256_##intrinsic
 #elif FASTNN_VECTOR_BYTES != 16
 #error "there is no code for this vector width, or the compiler's flags do not allow it"
+#elif defined(__SSE2__)
+#define X86(intrinsic) _mm_##intrinsic
 #endif
 constexpr int VECTOR_BYTES = FASTNN_VECTOR_BYTES;
 static_assert(VECTOR_BYTES <= 64, "buffers have a cache line of slack, and copy_short moves less than one");
@@ -66,12 +69,12 @@ template <class T> INLINE Vec<T> from_bits(Bits<T> bits) { return (Vec<T>)bits; 
 
 template <class T> INLINE Vec<T> splat(T value) { return value - Vec<T>{}; }
 
-template <class T, class Lane, size_t... I> INLINE Vec<T> build(Lane lane, std::index_sequence<I...>) {
-    return Vec<T>{T(lane(int(I)))...};
+template <class T, class Lane, size_t... I> INLINE auto build(Lane lane, std::index_sequence<I...>) {
+    return Vec<T, sizeof...(I)>{T(lane(int(I)))...};
 }
 // The vector whose lane i is lane(i).
-template <class T, class Lane> INLINE Vec<T> build(Lane lane) {
-    return build<T>(lane, std::make_index_sequence<lanes<T>>{});
+template <class T, int N = lanes<T>, class Lane> INLINE Vec<T, N> build(Lane lane) {
+    return build<T>(lane, std::make_index_sequence<N>{});
 }
 template <class T> INLINE Vec<T> lane_numbers() {
     return build<T>([](int i) { return i; });
@@ -86,23 +89,6 @@ template <class T, int N = lanes<T>> INLINE Vec<T, N> load(const T* from) {
     return ((const Unaligned<Vec<T, N>>*)from)->value;
 }
 template <class T, class V> INLINE void store(T* to, V v) { ((Unaligned<V>*)to)->value = v; }
-
-// Each 16 bytes of it from an address of their own.
-template <class T, class From> INLINE Vec<T> load_blocks(From from) {
-#ifdef FASTNN_AVX2
-    return (Vec<T>)_mm256_loadu2_m128((const float*)from(1), (const float*)from(0));
-#else
-    return load(from(0));
-#endif
-}
-
-template <class To, class V> INLINE void store_blocks(To to, V v) {
-#ifdef FASTNN_AVX2
-    _mm256_storeu2_m128((float*)to(1), (float*)to(0), (__m256)v);
-#else
-    store(to(0), v);
-#endif
-}
 
 // Asks for the cache line `bytes` beyond an address. It need not exist.
 INLINE void prefetch(const void* address, int64_t bytes = 0) {
@@ -120,17 +106,6 @@ INLINE void copy_short(void* to, const void* from, size_t bytes) {
     }
 }
 
-// Reads no further than `count` elements; the other lanes are zero.
-template <class T> INLINE Vec<T> load_first(const T* from, int count) {
-#ifdef FASTNN_AVX2
-    if constexpr (sizeof(T) == 4 || sizeof(T) == 8)
-        return (Vec<T>)_mm256_maskload_ps((const float*)from, (__m256i)first_lanes<T>(count));
-#endif
-    T padded[64 / sizeof(T)] = {};
-    copy_short(padded, from, count * sizeof(T));
-    return load(padded);
-}
-
 // Where a row primitive reads and writes: a whole vector, or the part that ends the row.
 struct Whole {
     int64_t offset;
@@ -140,7 +115,16 @@ struct Whole {
 struct Part {
     int64_t offset;
     int count;
-    template <class T> INLINE Vec<T> operator()(const T* row) const { return load_first(row + offset, count); }
+    // It reads no further than `count` elements, and the other lanes are zero.
+    template <class T> INLINE Vec<T> operator()(const T* row) const {
+#ifdef FASTNN_AVX2
+        if constexpr (sizeof(T) == 4 || sizeof(T) == 8)
+            return (Vec<T>)_mm256_maskload_ps((const float*)(row + offset), (__m256i)first_lanes<T>(count));
+#endif
+        T padded[64 / sizeof(T)] = {};
+        copy_short(padded, row + offset, count * sizeof(T));
+        return load(padded);
+    }
     template <class T> INLINE void put(T* row, Vec<T> v) const {
         T spilled[64 / sizeof(T)];
         store(spilled, v);
@@ -186,44 +170,16 @@ template <int MOST, class Body> INLINE void with_taps(int taps, Body body) {
     else with_constant<MOST>(taps, body);
 }
 
-// Converts each lane. GCC widens by halves unless it is given the instruction.
+// Converts each lane. GCC's built-in widens by halves, but from the lanes it finds the one instruction.
 template <class To, class V> INLINE Vec<To, width_of<V>> cast(V v) {
-    using From [[maybe_unused]] = LaneOf<V>;
-    using Result = Vec<To, width_of<V>>;
-#ifdef FASTNN_AVX2
-    if constexpr (sizeof(Result) >= 16 && sizeof(From) < sizeof(To)) {
-        const __m128i narrow = reinterpret<__m128i>(v);
-        if constexpr (same<From, float> && same<To, double>) return (Result)_mm256_cvtps_pd((__m128)narrow);
-        if constexpr (same<From, int32_t> && same<To, double>) return (Result)_mm256_cvtepi32_pd(narrow);
-        if constexpr (std::is_integral_v<From> && std::is_integral_v<To>) {
-#define WIDEN(prefix, bytes, from, to)                                                         \
-    if constexpr (sizeof(Result) == bytes && 8 * sizeof(From) == from && 8 * sizeof(To) == to) \
-        return (Result)(std::is_signed_v<From> ? prefix##_cvtepi##from##_epi##to(narrow)       \
-                                               : prefix##_cvtepu##from##_epi##to(narrow));
-            WIDEN(_mm256, 32, 8, 16)
-            WIDEN(_mm256, 32, 8, 32)
-            WIDEN(_mm256, 32, 8, 64)
-            WIDEN(_mm256, 32, 16, 32)
-            WIDEN(_mm256, 32, 16, 64) WIDEN(_mm256, 32, 32, 64) WIDEN(_mm, 16, 8, 32) WIDEN(_mm, 16, 16, 32)
-#undef WIDEN
-        }
-    }
-#elif defined(__SSE2__)
-    if constexpr (same<From, float> && same<Result, Vec<double>>) return _mm_cvtps_pd(reinterpret<__m128>(v));
-    if constexpr (std::is_integral_v<From> && std::is_integral_v<To> && sizeof(From) < sizeof(To) &&
-                  sizeof(Result) <= 16) {
-        // Interleave with the sign until the lanes are wide enough.
-        __m128i wide = reinterpret<__m128i>(v);
-        const __m128i zero{};
-        constexpr bool sign = std::is_signed_v<From>;
-        if (sizeof(From) == 1) wide = _mm_unpacklo_epi8(wide, sign ? _mm_cmplt_epi8(wide, zero) : zero);
-        if (sizeof(From) <= 2 && sizeof(To) > 2)
-            wide = _mm_unpacklo_epi16(wide, sign ? _mm_cmplt_epi16(wide, zero) : zero);
-        if (sizeof(To) > 4) wide = _mm_unpacklo_epi32(wide, sign ? _mm_cmplt_epi32(wide, zero) : zero);
-        return reinterpret<Result>(wide);
-    }
+#ifdef X86
+    if constexpr (same<V, Vec<int, lanes<double>>> && same<To, double>)
+        return X86(cvtepi32_pd)(reinterpret<__m128i>(v));
+    if constexpr (VECTOR_BYTES == 16 && sizeof(LaneOf<V>) == 1 && sizeof(To) == 4)  // SSE2 takes two steps
+        return cast<To>(cast<int16_t>(v));
 #endif
-    return __builtin_convertvector(v, Result);
+    if constexpr (sizeof(To) <= sizeof(LaneOf<V>)) return __builtin_convertvector(v, Vec<To, width_of<V>>);
+    else return build<To, width_of<V>>([&](int i) INLINED { return v[i]; });
 }
 
 // a * b + c. The build turns contraction off, so that every copy of a loop rounds alike.
@@ -238,24 +194,10 @@ template <class V> INLINE V mul_add(V a, V b, V c) {
     return a * b + c;
 }
 
-// a + b, to the bit, on the multiply-add units: on AMD's CPUs, conversions keep the adders busy.
-template <class V> INLINE V add_elsewhere(V a, V b) {
-#ifdef FASTNN_AVX2
-    if constexpr (same<V, Vec<float>>) asm("vfmadd231ps %2, %1, %0" : "+x"(a) : "x"(b), "x"(splat(1.f)));
-    else asm("vfmadd231pd %2, %1, %0" : "+x"(a) : "x"(b), "x"(splat(1.0)));
-    return a;
-#else
-    return a + b;
-#endif
-}
-
 template <class V> INLINE V square_root(V v) {
-#ifdef FASTNN_AVX2
-    if constexpr (same<V, Vec<float>>) return _mm256_sqrt_ps(v);
-    else return _mm256_sqrt_pd(v);
-#elif defined(__SSE2__)
-    if constexpr (same<V, Vec<float>>) return _mm_sqrt_ps(v);
-    else return _mm_sqrt_pd(v);
+#ifdef X86
+    if constexpr (same<V, Vec<float>>) return X86(sqrt_ps)(v);
+    else return X86(sqrt_pd)(v);
 #elif defined(__aarch64__)
     if constexpr (same<V, Vec<float>>) return (V)vsqrtq_f32((float32x4_t)v);
     else return (V)vsqrtq_f64((float64x2_t)v);
@@ -271,10 +213,8 @@ INLINE Vec<double> rough_root(Vec<double> v) { return square_root(v); }
 
 // 1 / sqrt(v) to 11 bits or better.
 INLINE Vec<float> estimate_inverse_root(Vec<float> v) {
-#ifdef FASTNN_AVX2
-    return _mm256_rsqrt_ps(v);
-#elif defined(__SSE2__)
-    return _mm_rsqrt_ps(v);
+#ifdef X86
+    return X86(rsqrt_ps)(v);
 #elif defined(__aarch64__)
     const float32x4_t rough = vrsqrteq_f32((float32x4_t)v);
     return (Vec<float>)(rough * vrsqrtsq_f32((float32x4_t)v * rough, rough));
@@ -285,11 +225,8 @@ INLINE Vec<float> estimate_inverse_root(Vec<float> v) {
 
 // Whether the top bit of any lane is set.
 template <class M> INLINE bool any(M mask) {
-    using T [[maybe_unused]] = LaneOf<M>;
-#ifdef FASTNN_AVX2
-    return sizeof(T) == 4 ? _mm256_movemask_ps((__m256)mask) : _mm256_movemask_pd((__m256d)mask);
-#elif defined(__SSE2__)
-    return sizeof(T) == 4 ? _mm_movemask_ps((__m128)mask) : _mm_movemask_pd((__m128d)mask);
+#ifdef X86
+    return sizeof(LaneOf<M>) == 4 ? X86(movemask_ps)((Vec<float>)mask) : X86(movemask_pd)((Vec<double>)mask);
 #else
     const auto halves = (Vec<uint64_t>)(mask < 0);
     return halves[0] | halves[1];
@@ -327,12 +264,9 @@ template <class V, class M> INLINE V zero_unless(M mask, V v) { return (V)((M)v 
 
 // The larger (or smaller) of each pair of lanes, and b where either is NaN, as x86 has it.
 template <bool LARGER, class V> INLINE V bound(V a, V b) {
-#ifdef FASTNN_AVX2
-    if constexpr (same<V, Vec<float>>) return LARGER ? _mm256_max_ps(a, b) : _mm256_min_ps(a, b);
-    if constexpr (same<V, Vec<double>>) return LARGER ? _mm256_max_pd(a, b) : _mm256_min_pd(a, b);
-#elif defined(__SSE2__)
-    if constexpr (same<V, Vec<float>>) return LARGER ? _mm_max_ps(a, b) : _mm_min_ps(a, b);
-    if constexpr (same<V, Vec<double>>) return LARGER ? _mm_max_pd(a, b) : _mm_min_pd(a, b);
+#ifdef X86
+    if constexpr (same<V, Vec<float>>) return LARGER ? X86(max_ps)(a, b) : X86(min_ps)(a, b);
+    if constexpr (same<V, Vec<double>>) return LARGER ? X86(max_pd)(a, b) : X86(min_pd)(a, b);
 #endif
     return LARGER ? (a > b ? a : b) : (a < b ? a : b);
 }
@@ -341,15 +275,6 @@ template <bool LARGER, class V> INLINE V bound(V a, V b) {
 template <bool LARGER, class V> INLINE V extreme(V a, V b) {
     if constexpr (std::is_integral_v<LaneOf<V>>) return bound<LARGER>(a, b);
     else return nan_where(a != a, bound<LARGER>(a, b));
-}
-
-// Lane i is lane order[i] of v.
-template <class V, class Order> INLINE V permute(V v, Order order) {
-#ifdef __clang__
-    return __builtin_shufflevector(v, order);
-#else
-    return __builtin_shuffle(v, order);
-#endif
 }
 
 // Lane i is lane order(i) of a and then b.
@@ -372,7 +297,7 @@ template <class T> INLINE int store_where(T* to, Vec<T> v, Mask<T> mask) {
         return orders;
     }();
     const unsigned bits = _mm256_movemask_ps((__m256)mask);
-    store(to, permute((Vec<int>)v, cast<int>(load<uint8_t, 8>(ORDERS[bits].data()))));
+    store(to, _mm256_permutevar8x32_epi32((__m256i)v, (__m256i)cast<int>(load<uint8_t, 8>(ORDERS[bits].data()))));
     return __builtin_popcount(bits) / (sizeof(T) / 4);
 #else
     int count = 0;

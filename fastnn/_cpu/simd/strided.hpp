@@ -79,7 +79,7 @@ template <class T> void swap_bytes(uint8_t* bytes, int64_t count) {
 // Copies elements of `size` bytes, numbered from `offset`, out of the array or into it. The packed ones are in this
 // machine's byte order, but those that went into an array with the other are left in that.
 inline void copy_strided(void* packed, void* origin, const Strides& s, int64_t offset, int64_t count, int size,
-                         bool packing) {
+                         int packing) {
     const auto swap = [&] {
         if (s.swapped == 2) swap_bytes<uint16_t>((uint8_t*)packed, count * size / 2);
         if (s.swapped == 4) swap_bytes<uint32_t>((uint8_t*)packed, count * size / 4);

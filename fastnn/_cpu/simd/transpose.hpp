@@ -9,8 +9,18 @@ namespace fastnn {
 template <bool READING, class E> INLINE void transpose(E* rows, i64 pitch, E* const* lines, i64 position) {
     constexpr int L = lanes<E>, BLOCK = 16 / sizeof(E);
     Vec<E> vectors[BLOCK], zipped[BLOCK];
-    const auto blocks = [&](int i) INLINED { return [=](int b) INLINED { return lines[b * BLOCK + i] + position; }; };
-    unrolled(BLOCK, [&](int i) INLINED { vectors[i] = READING ? load_blocks<E>(blocks(i)) : load(rows + i * pitch); });
+    const auto move_lines = [&](int i) INLINED {  // each 16 bytes of a vector have a line of their own
+#ifdef FASTNN_AVX2
+        float *const low = (float*)(lines[i] + position), *const high = (float*)(lines[BLOCK + i] + position);
+        if (READING) vectors[i] = (Vec<E>)_mm256_loadu2_m128(high, low);
+        else _mm256_storeu2_m128(high, low, (__m256)vectors[i]);
+#else
+        if (READING) vectors[i] = load(lines[i] + position);
+        else store(lines[i] + position, vectors[i]);
+#endif
+    };
+    if (READING) unrolled(BLOCK, move_lines);
+    else unrolled(BLOCK, [&](int i) INLINED { vectors[i] = load(rows + i * pitch); });
     unrolled(__builtin_ctz(BLOCK), [&](int) INLINED {
         unrolled(BLOCK, [&](int i) INLINED {
             zipped[i] = shuffle(vectors[i / 2], vectors[i / 2 + BLOCK / 2], [&](int lane) INLINED {
@@ -19,9 +29,8 @@ template <bool READING, class E> INLINE void transpose(E* rows, i64 pitch, E* co
         });
         unrolled(BLOCK, [&](int i) INLINED { vectors[i] = zipped[i]; });
     });
-    unrolled(BLOCK, [&](int i) INLINED {
-        READING ? store(rows + i * pitch, vectors[i]) : store_blocks(blocks(i), vectors[i]);
-    });
+    if (READING) unrolled(BLOCK, [&](int i) INLINED { store(rows + i * pitch, vectors[i]); });
+    else unrolled(BLOCK, move_lines);
 }
 
 }  // namespace fastnn

@@ -15,6 +15,7 @@ cdef extern from "strides.hpp" namespace "fastnn" nogil:
         int64_t step[MAX_RANK]
         void clear(int64_t itemsize)
         void add_outer(int64_t length, int64_t step)
+        int64_t position_of(int64_t number)
 
 # An array's axes as they are, outermost first.
 cdef struct Memory:
@@ -42,14 +43,12 @@ cdef class Operand:
     cdef bint has_rows  # its innermost axis is contiguous, aligned and in native byte order
     cdef bint dense  # and it has no other
     cdef Strides strides
+    # An instruction set's `convert` module supplies these two.
+    cdef void (*convert)(void* to, ElementType, const void* values, ElementType, int64_t count) noexcept nogil
+    cdef void (*copy_strided)(void*, void*, const Strides&, int64_t, int64_t, int size, bint packing) noexcept nogil
 
     cdef int view(self, array) except -1
     cdef void view_memory(self, const Memory* memory, uint8_t* data) noexcept nogil
-    cdef void view_packed(self, int64_t size) noexcept
-    cdef void move_to(self, void* origin) noexcept nogil
-    cdef void convert(
-        self, void* to, ElementType to_type, const void* values, ElementType type, int64_t count
-    ) noexcept nogil
     cdef void copy(self, int64_t offset, int64_t count, void* packed, bint packing) noexcept nogil
     cdef void* address(self, int64_t offset) noexcept nogil
     cdef Rows rows(
@@ -58,7 +57,7 @@ cdef class Operand:
     cdef void* direct(self, int64_t offset, int64_t count, ElementType type, int64_t beyond) noexcept nogil
     cdef void read(self, int64_t offset, int64_t count, void* to, ElementType type) noexcept nogil
     cdef Rows read_rows(
-        self, int64_t offset, int64_t length, int64_t pitch, int64_t count, uint8_t* to, ElementType type
+        self, int64_t offset, int64_t length, int64_t pitch, int64_t count, void* to, ElementType type
     ) noexcept nogil
     cdef void read_via(self, ElementType via, int64_t offset, int64_t count, void* to, ElementType type) noexcept nogil
     cdef void write(self, int64_t offset, int64_t count, const void* values, ElementType type) noexcept nogil

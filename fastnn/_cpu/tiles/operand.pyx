@@ -16,7 +16,6 @@ cdef enum:
 
 cdef int memory_of(Memory* to, value) except -1:
     cdef cnp.ndarray array = <cnp.ndarray?>value
-    cdef int axis
     to.data = <uint8_t*>cnp.PyArray_DATA(array)
     to.rank, to.itemsize = cnp.PyArray_NDIM(array), cnp.PyArray_ITEMSIZE(array)
     to.is_aligned, to.is_swapped = cnp.PyArray_ISALIGNED(array), cnp.PyArray_ISBYTESWAPPED(array)
@@ -39,46 +38,26 @@ cdef class Operand:
         return 0
 
     cdef void view_memory(self, const Memory* memory, uint8_t* data) noexcept nogil:
-        cdef int64_t length, step
         cdef int axis
         self.origin, self.end, self.size = data, data + memory.itemsize, 1 + (memory.itemsize > self.itemsize)
         self.strides.clear(self.itemsize)
         self.strides.add_outer(self.size, self.itemsize)
         for axis in reversed(range(memory.rank)):
-            length, step = memory.lengths[axis], memory.steps[axis]
-            self.strides.add_outer(length, step)
-            self.end += (length - 1) * max(step, 0)
-            self.size *= length
+            self.strides.add_outer(memory.lengths[axis], memory.steps[axis])
+            self.end += (memory.lengths[axis] - 1) * max(memory.steps[axis], 0)
+            self.size *= memory.lengths[axis]
         cdef int parts = 2 if self.type in (COMPLEX64, COMPLEX128) else 1
         self.strides.swapped = self.itemsize // parts if memory.is_swapped else 0
         self.has_rows = memory.is_aligned and not memory.is_swapped and self.strides.step[0] == self.itemsize
         self.dense = self.has_rows and self.strides.rank == 1
 
-    cdef void view_packed(self, int64_t size) noexcept:
-        """Takes so many adjacent elements, which `move_to` then gives an address."""
-        self.strides.clear(self.itemsize)
-        self.strides.add_outer(size, self.itemsize)
-        self.size, self.strides.swapped, self.has_rows, self.dense = size, 0, True, True
-
-    cdef void move_to(self, void* origin) noexcept nogil:
-        self.origin, self.end = <uint8_t*>origin, <uint8_t*>origin + self.size * self.itemsize
-
-    cdef void convert(
-        self, void* to, ElementType to_type, const void* values, ElementType type, int64_t count
-    ) noexcept nogil:
-        """Each instruction set's subclass supplies this, and the next."""
-
     cdef void copy(self, int64_t offset, int64_t count, void* packed, bint packing) noexcept nogil:
-        pass
+        """Out of the array or into it, in its own type."""
+        self.copy_strided(packed, self.origin, self.strides, offset, count, self.itemsize, packing)
 
     cdef void* address(self, int64_t offset) noexcept nogil:
         """Of an element. One that is only to be prefetched need not exist."""
-        cdef int64_t position = 0
-        cdef int axis
-        for axis in range(self.strides.rank - 1):
-            position += offset % self.strides.length[axis] * self.strides.step[axis]
-            offset //= self.strides.length[axis]
-        return <void*>(<size_t>self.origin + position + offset * self.strides.step[self.strides.rank - 1])
+        return <void*>(<size_t>self.origin + self.strides.position_of(offset))
 
     cdef Rows rows(
         self, int64_t offset, int64_t length, int64_t pitch, int64_t count, ElementType type, int64_t beyond
@@ -110,44 +89,37 @@ cdef class Operand:
 
     cdef void read(self, int64_t offset, int64_t count, void* to, ElementType type) noexcept nogil:
         cdef const void* values = self.direct(offset, count, self.type, 0)
-        cdef int64_t stage[STAGE_WORDS]
-        cdef int64_t done = 0, n
         if values:
             self.convert(to, type, values, self.type, count)
         elif type == self.type:
             self.copy(offset, count, to, True)
         else:
-            while done < count:
-                n = min(<int64_t>STAGE, count - done)
-                self.copy(offset + done, n, stage, True)
-                self.convert(<uint8_t*>to + done * size_of(type), type, stage, self.type, n)
-                done += n
-
-    cdef Rows read_rows(
-        self, int64_t offset, int64_t length, int64_t pitch, int64_t count, uint8_t* to, ElementType type
-    ) noexcept nogil:
-        """Packs rows that are `pitch` elements apart."""
-        cdef Rows rows = Rows(to, length * size_of(type), count)
-        cdef int64_t row
-        if length == pitch:
-            self.read(offset, count * length, to, type)
-        else:
-            for row in range(count):
-                self.read(offset + row * pitch, length, to + row * rows.pitch, type)
-        return rows
+            self.read_via(self.type, offset, count, to, type)
 
     cdef void read_via(self, ElementType via, int64_t offset, int64_t count, void* to, ElementType type) noexcept nogil:
         """As `read`, for values that are first rounded to `via`."""
-        cdef int64_t stage[STAGE_WORDS]
+        cdef int64_t room[STAGE_WORDS + 8]
+        cdef void* stage = <void*>((<size_t>room + 63) // 64 * 64)  # so that no vector crosses a cache line
         cdef int64_t done = 0, n
-        if via == self.type or via == type:
+        if via == type:
             self.read(offset, count, to, type)
             return
         while done < count:
             n = min(<int64_t>STAGE, count - done)
-            self.read(offset + done, n, stage, via)
-            self.convert(<uint8_t*>to + done * size_of(type), type, stage, via, n)
+            self.convert(<uint8_t*>to + done * size_of(type), type, self.fetch(offset + done, n, stage, via), via, n)
             done += n
+
+    cdef Rows read_rows(
+        self, int64_t offset, int64_t length, int64_t pitch, int64_t count, void* to, ElementType type
+    ) noexcept nogil:
+        """Packs rows that are `pitch` elements apart."""
+        cdef Rows rows = Rows(<uint8_t*>to, length * size_of(type), count)
+        cdef int64_t row
+        if length == pitch:
+            count, length = 1, count * length
+        for row in range(count):
+            self.read(offset + row * pitch, length, rows.first + row * rows.pitch, type)
+        return rows
 
     cdef void write(self, int64_t offset, int64_t count, const void* values, ElementType type) noexcept nogil:
         cdef void* to = self.direct(offset, count, self.type, 0)

@@ -23,36 +23,21 @@ cdef struct Tile:
     int64_t slabs, width
 
 
-cdef inline int64_t offset_along(const Strides* axes, int64_t index) noexcept nogil:
-    cdef int64_t offset = 0
-    cdef int axis
-    for axis in range(axes.rank):
-        offset += index % axes.length[axis] * axes.step[axis]
-        index //= axes.length[axis]
-    return offset
-
-
-@cython.final
-cdef class Tiling:
+cdef class TiledReduction(Job):
     cdef int64_t slabs, rows, width, place_step  # of the block; the last is from row to row
     cdef Strides kept, reduced, places  # the axes outside it; the last are the reduced ones again
-    cdef int64_t blocks  # that a tile folds
+    cdef int64_t size, blocks  # of x; and those that a tile folds
     cdef int64_t tile_slabs, tile_width, tiles_down, tiles_across, tiles, slices
     cdef int64_t interleaved  # rows that are folded side by side, as one long row
     cdef int64_t piece  # of a long run, or 1
 
-    def __cinit__(self, plan, int64_t itemsize, int64_t lanes, int64_t total_bytes):
-        axes, size = [], 1  # innermost first, from a kept one
-        if plan.ends_reduced:
-            axes.append((1, 1, 0))
+    cdef cut(self, plan, int64_t itemsize, int64_t lanes, int64_t total_bytes):
+        axes, self.size = [(1, 1, 0)] if plan.ends_reduced else [], 1  # innermost first, from a kept one
         for length, place_step in reversed(plan.axes):
-            axes.append((length, size, place_step))
-            size *= length
+            axes.append((length, self.size, place_step))
+            self.size *= length
         axes += [(1, 0, 0)] * (3 - len(axes))
         (self.width, _, _), (self.rows, _, self.place_step), (self.slabs, _, _) = axes[:3]
-        self.kept.clear(0)
-        self.reduced.clear(0)
-        self.places.clear(0)
         for length, stride, _ in axes[4::2]:
             self.kept.add_outer(length, stride)
         for length, stride, place_step in axes[3::2]:
@@ -60,7 +45,7 @@ cdef class Tiling:
             self.places.add_outer(length, place_step)
         self.blocks = math.prod([length for length, _, _ in axes[3::2]])
         self.piece = self.choose_piece(plan.last_length, lanes)
-        self.choose_tiles(size, itemsize, lanes, TOTALS_BYTES // total_bytes)
+        self.choose_tiles(itemsize, lanes, TOTALS_BYTES // total_bytes)
         self.choose_interleaving(itemsize, lanes)
 
     cdef int64_t choose_piece(self, int64_t last_length, int64_t lanes) noexcept:
@@ -72,20 +57,20 @@ cdef class Tiling:
             return last_length
         return min(usual, longest // lanes * lanes)
 
-    cdef void choose_tiles(self, int64_t size, int64_t itemsize, int64_t lanes, int64_t most_outputs) noexcept:
+    cdef void choose_tiles(self, int64_t itemsize, int64_t lanes, int64_t most_outputs) noexcept:
         cdef int64_t widest = 4 * most_outputs if self.rows >= 4 * BAND else most_outputs
         cdef int64_t even_width = ceil_div(self.width, ceil_div(self.width, widest))
         self.tile_width = min(round_up(even_width, 4 * lanes), self.width)
 
         cdef int64_t slab = self.rows * self.width, slab_bytes = slab * itemsize
-        cdef int64_t task_bytes = max(<int64_t>TASK_BYTES, size * itemsize // (2 * ENOUGH_TASKS))
+        cdef int64_t task_bytes = max(<int64_t>TASK_BYTES, self.size * itemsize // (2 * ENOUGH_TASKS))
         self.tile_slabs = max(task_bytes // (slab_bytes * self.blocks), STREAM_BYTES // slab_bytes, 1)
         if self.width == self.piece == 1:
             self.tile_slabs = round_up(self.tile_slabs, lanes)
         self.tile_slabs = max(min(self.tile_slabs, most_outputs // self.tile_width, self.slabs), 1)
         self.tiles_down = ceil_div(self.slabs, self.tile_slabs)
         self.tiles_across = ceil_div(self.width, self.tile_width)
-        self.tiles = size // (self.blocks * self.slabs * slab) * self.tiles_down * self.tiles_across
+        self.tiles = self.size // (self.blocks * self.slabs * slab) * self.tiles_down * self.tiles_across
 
         cdef int64_t all_rows = self.blocks * self.rows
         cdef int64_t least_rows = ROWS_PER_SLICE // 4 if self.width > most_outputs else ROWS_PER_SLICE
@@ -108,7 +93,7 @@ cdef class Tiling:
         cdef int64_t slab = number // self.tiles_across % self.tiles_down * self.tile_slabs
         cdef int64_t outer = number // self.tiles_across // self.tiles_down
         return Tile(
-            offset_along(&self.kept, outer) + slab * self.rows * self.width + column,
+            self.kept.position_of(outer) + slab * self.rows * self.width + column,
             (outer * self.slabs + slab) * self.width + column,
             min(self.tile_slabs, self.slabs - slab),
             min(self.tile_width, self.width - column),

@@ -1,23 +1,24 @@
 # Typed memoryviews of an engine's buffers and of the arrays' rows. They have no owner, so making, slicing and dropping
 # one counts no reference and needs no GIL. Each of those copies 200 bytes, so it is for a tile and not for a short row.
 
-from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint64_t
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
 
 from fastnn._cpu.runtime.threads cimport Scratch, padded_bytes
 from fastnn._cpu.tiles.operand cimport ElementType, Operand
 
-cdef struct Complex128:
-    double real, imag
+
+cdef extern from "Python.h" nogil:
+    void* item_of "PyTuple_GET_ITEM"(tuple items, Py_ssize_t number)
+
+ctypedef uint8_t[:, :, ::1] Bytes  # rows of elements whose type an engine does not know, by (row, element, byte)
 
 ctypedef fused item:
     uint8_t
-    uint16_t
     int32_t
     int64_t
     uint64_t
     float
     double
-    Complex128
 
 
 cdef inline item[::1] run_at(item* first, int64_t length) noexcept nogil:
@@ -49,18 +50,15 @@ cdef inline item[::1] take(Scratch* scratch, item* like, int64_t length) noexcep
     return run_at(first, length)
 
 
-cdef inline uint8_t[:, :, ::1] table_at(void* first, int64_t rows, int64_t length, int64_t itemsize) noexcept nogil:
-    """Packed rows of elements whose type an engine does not know, by (row, element, byte)."""
-    cdef uint8_t[:, :, ::1] table = None
+cdef inline Bytes table_at(void* first, int64_t rows, int64_t length, int64_t itemsize) noexcept nogil:
+    cdef Bytes table = None
     table._data = <char*>first
     table.shape[0], table.shape[1], table.shape[2] = rows, length, itemsize
     table.strides[0], table.strides[1], table.strides[2] = length * itemsize, itemsize, 1
     return table
 
 
-cdef inline uint8_t[:, :, ::1] take_table(
-    Scratch* scratch, int64_t rows, int64_t length, int64_t itemsize
-) noexcept nogil:
+cdef inline Bytes take_table(Scratch* scratch, int64_t rows, int64_t length, int64_t itemsize) noexcept nogil:
     cdef uint8_t* first = scratch.next
     scratch.next += padded_bytes(rows * length * itemsize)
     return table_at(first, rows if scratch.next <= scratch.end else 0, length, itemsize)

@@ -5,11 +5,11 @@ Python plans a job when a node first meets a shape. From then on it runs without
 
 cimport cython
 from cpython.ref cimport Py_DECREF, Py_INCREF
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint8_t
 from libcpp cimport bool as cpp_bool
 
 from fastnn._cpu.runtime.threads cimport HostPool, Job
-from fastnn._cpu.tiles.operand cimport Operand
+from fastnn._cpu.tiles.operand cimport Memory, Operand
 
 import atexit
 import time
@@ -38,10 +38,11 @@ cdef extern from "lrn_operator.hpp" nogil:
 cdef class Prepared:
     cdef Job job
     cdef Operand x, y
+    cdef Memory packed  # as both are
 
     cdef bint run(self, void* x, void* y, const HostPool* pool) noexcept nogil:
-        self.x.move_to(x)
-        self.y.move_to(y)
+        self.x.view_memory(&self.packed, <uint8_t*>x)
+        self.y.view_memory(&self.packed, <uint8_t*>y)
         return self.job.compute_on(pool)
 
 
@@ -59,8 +60,9 @@ cdef void* prepare(const Work& work) noexcept with gil:
     x = types.SimpleNamespace(shape=(work.samples, work.channels, work.positions), dtype=dtype_of(work.type))
     plan = Lrn(x, (work.size, 1, work.size % 2 - 1), (work.alpha, work.beta, work.bias, True), None).plan((0, 1, 2))
     prepared.job, (prepared.x, prepared.y) = BACKENDS[np.ndarray].job_for(plan)
-    prepared.x.view_packed(work.samples * work.channels * work.positions)
-    prepared.y.view_packed(prepared.x.size)
+    prepared.packed.rank, prepared.packed.lengths[0] = 1, work.samples * work.channels * work.positions
+    prepared.packed.itemsize = prepared.packed.steps[0] = x.dtype.itemsize
+    prepared.packed.is_aligned = True
     Py_INCREF(prepared)
     return <void*>prepared
 
