@@ -8,12 +8,12 @@ cimport cython
 from cpython.mem cimport PyMem_RawFree, PyMem_RawMalloc
 from cython.parallel cimport prange
 from libc.math cimport cbrt
-from libc.stdint cimport int64_t, uint8_t
+from libc.stdint cimport int64_t
 
 from fastnn._cpu.runtime.threads cimport Job, Scratch, Team, available_threads, ceil_div, padded_bytes, round_up
 from fastnn._cpu.tiles.operand cimport FLOAT64, INT16, INT32, UINT16, ElementType, Operand, Rows, size_of
 from fastnn._cpu.tiles.rankers cimport CHUNK, VECTOR_BYTES, Grid, Method, Question, Ranker, Values, find_ranker
-from fastnn._cpu.tiles.views cimport table_at, take, take_table
+from fastnn._cpu.tiles.views cimport Bytes, table_at, take, take_table
 
 cdef enum:
     TILE_BYTES = 1 << 13  # of the shortest slices
@@ -77,7 +77,7 @@ cdef class SlicesJob(Job):
             self.take_tasks(team, member)
 
     cdef bint load(
-        self, Grid to, bint in_lanes, const Tile* tile, int64_t top, int64_t rows, int64_t step, Scratch spare
+        self, Grid to, bint in_lanes, Tile* tile, int64_t top, int64_t rows, int64_t step, Scratch spare
     ) noexcept nogil:
         """Every `step`th of a tile's rows from `top` on, as keys: with a slice in each lane, or else in each row.
 
@@ -101,24 +101,23 @@ cdef class SlicesJob(Job):
             values.mask, values.mask_pitch = found.first, found.pitch
         if is_across == in_lanes:
             return self.ranker.encode(to, values)
-        cdef uint8_t[:, :, ::1] keys = take_table(
+        cdef Bytes keys = take_table(
             &spare, round_up(values.rows, self.lanes), ceil_div(values.length, self.lanes), VECTOR_BYTES)
         cdef bint has_gaps = self.ranker.encode(as_rows(keys), values)
         self.ranker.turn(to, as_rows(keys), values.rows, values.length)
         return has_gaps
 
-    cdef void sort(
-        self, uint8_t[:, :, ::1] keys, const Tile* tile, int64_t top, int64_t rows, int64_t step, Scratch spare
-    ) noexcept nogil:
+    cdef void sort(self, Bytes keys, Tile* tile, int64_t top, int64_t rows, int64_t step, Scratch spare) noexcept nogil:
         """Loads so many rows as keys by (vector, row, byte), and sorts each lane."""
-        cdef int64_t vector, done = 0
+        cdef int64_t done = 0
         while done < rows:
-            self.load(as_lanes(keys, done), True, tile, top + done * step, min(self.chunk, rows - done), step, spare)
+            lanes = Grid(&keys[0, done, 0], VECTOR_BYTES, keys.strides[0])
+            self.load(lanes, True, tile, top + done * step, min(self.chunk, rows - done), step, spare)
             done += self.chunk
         for vector in range(ceil_div(tile.slices, self.lanes)):
             self.ranker.sort(&keys[vector, 0, 0], rows, keys.shape[1] - 1)
 
-    cdef inline void put(self, int number, const Tile* tile, double[::1] results) noexcept nogil:
+    cdef inline void put(self, int number, Tile* tile, double[::1] results) noexcept nogil:
         self.out.write(self.places[number] * self.slabs * self.width + tile.first, tile.slices, &results[0], FLOAT64)
 
 
@@ -129,18 +128,13 @@ cdef Rows rows_of(
     cdef Rows found = array.rows(offset, shape.length, pitch, shape.rows, type, VECTOR_BYTES)
     if found.count == shape.rows:
         return found
-    cdef uint8_t[:, :, ::1] buffer = take_table(spare, shape.rows, shape.length, size_of(type))
+    cdef Bytes buffer = take_table(spare, shape.rows, shape.length, size_of(type))
     return array.read_rows(offset, shape.length, pitch, shape.rows, &buffer[0, 0, 0], type)
 
 
-cdef inline Grid as_rows(uint8_t[:, :, ::1] keys) noexcept nogil:
+cdef inline Grid as_rows(Bytes keys) noexcept nogil:
     """Of keys by (row, vector, byte)."""
     return Grid(&keys[0, 0, 0], keys.strides[0], VECTOR_BYTES)
-
-
-cdef inline Grid as_lanes(uint8_t[:, :, ::1] keys, int64_t top) noexcept nogil:
-    """Of keys by (vector, row, byte)."""
-    return Grid(&keys[0, top, 0], VECTOR_BYTES, keys.strides[0])
 
 
 cdef int64_t padded_rows(int64_t rows):
@@ -166,12 +160,9 @@ cdef class SortJob(SlicesJob):
         return self.run(self.tiles, cost, self.scratch_bytes, self.x.size * self.x.itemsize)
 
     cdef void work(self, int64_t first, int64_t last, Scratch scratch) noexcept nogil:
-        cdef uint8_t[:, :, ::1] keys = take_table(&scratch, self.vectors, self.sorted_rows, VECTOR_BYTES)
+        cdef Bytes keys = take_table(&scratch, self.vectors, self.sorted_rows, VECTOR_BYTES)
         cdef double[::1] results = take(&scratch, <double*>NULL, self.vectors * self.lanes)
-        cdef Grid grid = as_lanes(keys, 0)
-        cdef int64_t task
-        cdef int number
-        cdef Tile tile
+        cdef Grid grid = Grid(&keys[0, 0, 0], VECTOR_BYTES, keys.strides[0])
         for task in range(first, last):
             tile = self.tile(task)
             self.sort(keys, &tile, 0, self.rows, 1, scratch)
@@ -191,8 +182,9 @@ cdef class SearchJob(SlicesJob):
     """A task does a whole tile. With too few tiles, each slice has several parts, and each step is a run of its own."""
 
     cdef int64_t sample, sample_bytes, parts, search_bytes
-    cdef uint8_t[:, :, ::1] shared  # the searches by (tile and slice, part, byte); the first byte says who is done
+    cdef Bytes shared  # the searches by (tile and slice, part, byte)
     cdef Step step
+    cdef bint needs_pass  # any thread may set it
 
     def __init__(self, plan, operands):
         super().__init__(plan, operands, INT32 if plan.value_type in (INT16, UINT16) else plan.value_type)
@@ -218,7 +210,7 @@ cdef class SearchJob(SlicesJob):
         searches *= self.tile_slices
         cdef int64_t useful = max(self.rows // (2 * self.parts), min(self.rows, 1 << 15))
         self.question.capacity = min(useful, room // (searches * (self.itemsize + 1)))  # with a byte for the buckets
-        self.search_bytes = 64 + round_up(self.ranker.search_bytes(self.question), 64)
+        self.search_bytes = round_up(self.ranker.search_bytes(self.question), 64)
         return searches
 
     cdef bint compute(self) noexcept nogil:
@@ -235,7 +227,9 @@ cdef class SearchJob(SlicesJob):
             return False
         self.shared = table_at(memory, searches // self.parts, self.parts, self.search_bytes)
         cdef bint has_run = self.run_step(BEGIN, self.tiles)
-        while has_run and not self.are_done():
+        self.needs_pass = True
+        while has_run and self.needs_pass:
+            self.needs_pass = False
             has_run = self.run_step(SCAN, self.tiles * self.parts) and self.run_step(SETTLE, self.tiles)
         PyMem_RawFree(memory)
         return has_run
@@ -245,78 +239,58 @@ cdef class SearchJob(SlicesJob):
         self.step = step
         return self.run_on(STEP_BYTES // own_bytes, tasks, 2 * self.x.size * self.itemsize, own_bytes)
 
-    cdef bint are_done(self) noexcept nogil:
-        cdef int64_t i
-        for i in range(self.shared.shape[0]):
-            if not self.shared[i, 0, 0]:
-                return False
-        return True
-
     cdef void work(self, int64_t first, int64_t last, Scratch scratch) noexcept nogil:
-        cdef uint8_t[:, :, ::1] searches = None
+        cdef int64_t task, number
+        cdef Bytes searches = None
         if self.step == WHOLE:
             searches = take_table(&scratch, self.tile_slices, 1, self.search_bytes)
-        cdef int64_t task, number
-        cdef Tile tile
         for task in range(first, last):
             number = task % self.tiles
             tile = self.tile(number)
             if self.step != WHOLE:
                 searches = table_at(
                     &self.shared[number * self.tile_slices, 0, 0], self.tile_slices, self.parts, self.search_bytes)
-            if self.step == SCAN:
-                self.scan(searches, &tile, task // self.tiles, scratch)
-            elif self.step == SETTLE:
-                self.settle(searches, &tile, scratch)
-            else:
+            if self.step in (WHOLE, BEGIN):
                 self.begin(searches, &tile, scratch)
-            while self.step == WHOLE:
+            if self.step in (WHOLE, SCAN):
+                self.scan(searches, &tile, task // self.tiles, scratch)
+            if self.step == SETTLE and not self.settle(searches, &tile, scratch):
+                self.needs_pass = True
+            while self.step == WHOLE and not self.settle(searches, &tile, scratch):
                 self.scan(searches, &tile, 0, scratch)
-                if self.settle(searches, &tile, scratch):
-                    break
 
-    cdef void begin(self, uint8_t[:, :, ::1] searches, const Tile* tile, Scratch spare) noexcept nogil:
+    cdef void begin(self, Bytes searches, Tile* tile, Scratch spare) noexcept nogil:
         """The sample's step is odd, which few periods in the data divide."""
-        cdef int64_t vectors = ceil_div(tile.slices, self.lanes), i, part
-        cdef uint8_t[:, :, ::1] keys = take_table(&spare, vectors, self.sample + 1, VECTOR_BYTES)
-        cdef int64_t step = max(self.rows // self.sample - 1 | 1, 3), size = min(self.sample, self.rows // step)
+        cdef Bytes keys = take_table(&spare, ceil_div(tile.slices, self.lanes), self.sample + 1, VECTOR_BYTES)
+        cdef int64_t step = max(self.rows // self.sample - 1 | 1, 3), size = min(self.sample, self.rows // step), i
         self.sort(keys, tile, (self.rows - 1 - (size - 1) * step) // 2, size, step, spare)
-        cdef uint8_t* lane
-        for i in range(self.tile_slices):
-            searches[i, 0, 0] = i >= tile.slices
-            for part in range(self.parts if i < tile.slices else 0):
-                lane = &keys[i // self.lanes, 0, i % self.lanes * self.itemsize]
-                self.ranker.begin(&searches[i, part, 64], self.question, lane, size)
+        for i in range(tile.slices):
+            lane = &keys[i // self.lanes, 0, i % self.lanes * self.itemsize]
+            for part in range(self.parts):
+                self.ranker.begin(&searches[i, part, 0], self.question, lane, size)
 
-    cdef void scan(self, uint8_t[:, :, ::1] searches, const Tile* tile, int64_t part, Scratch spare) noexcept nogil:
+    cdef void scan(self, Bytes searches, Tile* tile, int64_t part, Scratch spare) noexcept nogil:
         """Parts take stretches by turns, so each keeps its share of sorted data too."""
-        cdef uint8_t[:, :, ::1] keys = take_table(
-            &spare, round_up(tile.slices, self.lanes), self.chunk // self.lanes + 1, VECTOR_BYTES)
-        cdef Grid grid = as_rows(keys)
-        cdef int64_t stretch = STRETCH * self.chunk, top = part * stretch, rows, i
-        cdef bint has_gaps
+        cdef int64_t vectors = self.chunk // self.lanes + 1
+        cdef Bytes keys = take_table(&spare, round_up(tile.slices, self.lanes), vectors, VECTOR_BYTES)
+        cdef int64_t stretch = STRETCH * self.chunk, top = part * stretch, rows
         while top < self.rows:
             rows = min(self.chunk, self.rows - top)
-            has_gaps = self.load(grid, False, tile, top, rows, 1, spare)
+            has_gaps = self.load(as_rows(keys), False, tile, top, rows, 1, spare)
             for i in range(tile.slices):
-                if not searches[i, 0, 0]:
-                    self.ranker.add(&searches[i, part, 64], &keys[i, 0, 0], rows, has_gaps)
+                self.ranker.add(&searches[i, part, 0], &keys[i, 0, 0], rows, has_gaps)
             top += rows
             if top % stretch == 0:
                 top += (self.parts - 1) * stretch
 
-    cdef bint settle(self, uint8_t[:, :, ::1] searches, const Tile* tile, Scratch spare) noexcept nogil:
+    cdef bint settle(self, Bytes searches, Tile* tile, Scratch spare) noexcept nogil:
         """Writes the results, once all are known."""
         cdef double[::1] results = take(&spare, <double*>NULL, tile.slices)
         cdef bint are_done = True
-        cdef int64_t i
-        cdef int number
         for i in range(tile.slices):
-            if not searches[i, 0, 0]:
-                searches[i, 0, 0] = self.ranker.settle(&searches[i, 0, 64], self.parts, self.search_bytes)
-            are_done &= searches[i, 0, 0]
+            are_done &= self.ranker.settle(&searches[i, 0, 0], self.parts, self.search_bytes)
         for number in range(self.question.q_count if are_done else 0):
             for i in range(tile.slices):
-                results[i] = self.ranker.answer(&searches[i, 0, 64], number)
+                results[i] = self.ranker.answer(&searches[i, 0, 0], number)
             self.put(number, tile, results)
         return are_done

@@ -108,6 +108,13 @@ template <class S> struct RankRows {
         }
     }
 
+    static void begin(void* search, const Question& question, const void* sample, int size) {
+        new (search) Search<S>(question, (const K*)sample, size);
+    }
+    static void add(void* search, const void* keys, int count, bool has_gaps) {
+        ((Search<S>*)search)->add((const K*)keys, count, has_gaps);
+    }
+    static bool settle(void* search, int parts, i64 pitch) { return ((Search<S>*)search)->settle(parts, pitch); }
     static double answer(const void* memory, int number) {
         const auto& search = *(const Search<S>*)memory;
         const auto ranked = [&](bool is_upper) { return values_of([&](int) { return search.key(number, is_upper); }); };
@@ -115,26 +122,14 @@ template <class S> struct RankRows {
     }
 
     static Ranker ranker() {
-        Ranker found{encode, turn, sort, pick};
-        if constexpr (sizeof(S) >= 4) {
-            found.search_bytes = Search<S>::bytes, found.answer = answer;
-            found.begin = [](void* search, const Question& question, const void* sample, int size) {
-                new (search) Search<S>(question, (const K*)sample, size);
-            };
-            found.add = [](void* search, const void* keys, int count, bool has_gaps) {
-                ((Search<S>*)search)->add((const K*)keys, count, has_gaps);
-            };
-            found.settle = [](void* search, int parts, i64 pitch) {
-                return ((Search<S>*)search)->settle(parts, pitch);
-            };
-        }
-        return found;
+        if constexpr (sizeof(S) < 4) return {encode, turn, sort, pick};
+        else return {encode, turn, sort, pick, Search<S>::bytes, begin, add, settle, answer};
     }
 };
 
 inline Ranker find_ranker(ElementType type) {
-    return for_type<int16_t, uint16_t, int, float, double>(type,
-                                                           [](auto s) { return RankRows<decltype(s)>::ranker(); });
+    const auto ranker = [](auto value) { return RankRows<decltype(value)>::ranker(); };
+    return for_type<int16_t, uint16_t, int, float, double>(type, ranker);
 }
 
 }  // namespace fastnn

@@ -101,6 +101,7 @@ template <class S> class Search {
 
     // Up to CHUNK keys, which may be read to the end of their last vector.
     void add(const K* keys, int count, bool has_gaps = false) {
+        if (!cell_count) return;
         if (has_gaps && is_guess) gaps += sift<false>(keys, count, HIGHEST, HIGHEST, nullptr).count;
         if (has_gaps && is_guess) nans += sift<false>(keys, count, LOWEST, LOWEST, nullptr).count;
         K own[CHUNK + L];
@@ -113,27 +114,25 @@ template <class S> class Search {
         }
     }
 
-    // After a pass, of searches that lie `pitch` bytes apart and have shared it. Returns whether the slice is done
-    // with.
+    // After a pass, of searches that lie `pitch` bytes apart and have shared it. Returns whether the ranks are found.
     bool settle(int parts, i64 pitch) {
         const auto part = [&](int i) -> Search& { return *(Search*)((char*)this + i * pitch); };
-        for (;;) {
-            bool has_all = true;
+        for (bool has_all = true; has_all && cell_count;) {
             for (int i = 0; i < parts; i++) has_all &= part(i).kept_count <= question.capacity;
             for (int i = 1; i < parts; i++) join(part(i));
             has_all &= narrow();
             for (int i = 0; i < parts; i++) {
                 const i64 size = part(i).kept_count;
-                if (!part(i).follow(targets)) return true;
-                for (i64 done = 0; done < size && has_all; done += CHUNK) {
+                part(i).follow(targets);
+                for (i64 done = 0; done < size && has_all && cell_count; done += CHUNK) {
                     K chunk[CHUNK];
                     const int count =
                         std::copy_n(part(i).kept + done, std::min<i64>(CHUNK, size - done), chunk) - chunk;
                     part(i).add(chunk, count);
                 }
             }
-            if (!has_all) return false;
         }
+        return !cell_count;
     }
 
     Position position(int i) const {
@@ -222,13 +221,12 @@ template <class S> class Search {
     }
 
     // Begins the next pass, if a target needs one. A target that is out of order repeats an earlier one.
-    bool follow(const Target* given) {
+    void follow(const Target* given) {
         i64 expected = cell_count = is_guess = 0;
         for (const Target* target = given; target < given + target_count; target++)
             if (target->low < target->high && (!cell_count || target->low > cells[cell_count - 1].high))
                 (Range&)cells[cell_count++] = *target, expected += target->count;
         if (cell_count) begin_pass(expected);
-        return cell_count;
     }
 
     void join(const Search& other) {
