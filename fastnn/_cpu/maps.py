@@ -2,7 +2,7 @@
 
 import mmap
 import os
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -15,11 +15,11 @@ _QUICKER_TO_COPY = 4 << 20  # bytes of `out`, than to read the system's list of 
 
 def may_share_file(a: Array, b: Array) -> bool:
     """Of an input and an `out`. Also true for two maps whose files cannot be told apart."""
-    first, second = _origin(a), _origin(b)
-    maps = [isinstance(one.owner, mmap.mmap) for one in (first, second)]
-    if not any(maps) or first.owner is None or second.owner is None or first.owner is second.owner:
+    (root, owner), (other_root, other_owner) = _origin(a), _origin(b)
+    maps = [isinstance(one, mmap.mmap) for one in (owner, other_owner)]
+    if not any(maps) or owner is None or other_owner is None or owner is other_owner:
         return False
-    places = [_by_name(first), _by_name(second)]
+    places = [_by_name(a, root), _by_name(b, other_root)] if all(maps) else [None]
     if None in places:
         if b.nbytes <= _QUICKER_TO_COPY:
             return True
@@ -32,28 +32,23 @@ def may_share_file(a: Array, b: Array) -> bool:
     return file == other_file and low < other_high and other_low < high
 
 
-class _Origin(NamedTuple):
-    array: Array
-    root: Array  # the array that was made on the memory
-    owner: Any  # None if that is NumPy's own; another library's may be a map too
-
-
-def _origin(array: Array) -> _Origin:
+def _origin(array: Array) -> tuple[Array, Any]:
+    """The array that was made on the memory, and that memory's owner: None for NumPy; another's may be a map too."""
     root, owner = array, array.base
     while isinstance(owner, memoryview) or hasattr(owner, "base"):
         root = owner if isinstance(owner, np.ndarray) else root
         owner = owner.obj if isinstance(owner, memoryview) else owner.base
-    return _Origin(array, root, owner)
+    return root, owner
 
 
-def _by_name(mapped: _Origin) -> tuple[Any, int] | None:
+def _by_name(array: Array, root: Array) -> tuple[Any, int] | None:
     """The file and the offset of the first element, which a `numpy.memmap` knows on any system."""
-    if not (isinstance(mapped.root, np.memmap) and isinstance(mapped.owner, mmap.mmap)):
+    if not isinstance(root, np.memmap):
         return None
     try:
-        status = os.stat(mapped.root.filename or "")
+        status = os.stat(root.filename or "")
     except OSError:  # it has no name, or no longer
         return None
     if not status.st_ino:  # some file systems do not number their files
         return None
-    return (status.st_dev, status.st_ino), mapped.array.ctypes.data - mapped.root.ctypes.data + mapped.root.offset
+    return (status.st_dev, status.st_ino), array.ctypes.data - root.ctypes.data + root.offset
