@@ -9,7 +9,8 @@ from fastnn._gpu.declarations import Fields, Variant, constant
 from fastnn._gpu.driver import THREADS, Driver, ceil_div, power_of_two
 from fastnn._gpu.variants import WORK_TYPES, Storage, variant
 
-_MOST_TARGETS, _BINS = (constant("search_slices.cu", name) for name in ("MOST_TARGETS", "BINS"))
+_MOST_TARGETS = constant("search_slices.cu", "MOST_TARGETS")
+_FEW_TARGETS = 32  # whose histograms have room for digits of 8 bits; more get 5
 _TURN = THREADS * constant("slices.cuh", "IN_FLIGHT")  # elements that a block loads at once
 _TILE_BYTES, _LEAST_PART, _ENOUGH_BLOCKS = 32 << 10, 16 * _TURN, 1024
 
@@ -33,9 +34,12 @@ def _sort(driver: Driver, plan: QuantilePlan, operands: tuple[Operand, ...]) -> 
 
 def _search(driver: Driver, plan: QuantilePlan, operands: tuple[Operand, ...]) -> Kernel:
     _, rows, width = plan.shape
-    columns = min(power_of_two(width), _MOST_TARGETS // power_of_two(2 * len(plan.q)))
-    tiles, bins = ceil_div(plan.slices, columns), columns * 2 * len(plan.q) * _BINS
-    passes, build = working_float(plan.types[0]).size, _build("search_slices.cu", plan, operands)
+    targets = 2 * len(plan.q)
+    room, bits = (_FEW_TARGETS, 8) if targets <= _FEW_TARGETS else (_MOST_TARGETS, 5)
+    columns = min(power_of_two(width), room // power_of_two(targets))
+    tiles, bins = ceil_div(plan.slices, columns), columns * targets * (2**bits + 1)
+    passes = ceil_div(8 * working_float(plan.types[0]).size, bits)
+    build = _build("search_slices.cu", plan, operands, DIGIT_BITS=bits)
     table_bytes = tiles * passes * bins * (4 if _storage(operands).is_narrow else 8)
     has_room = table_bytes <= scratch_limit(operands[0].size * plan.types[0].size)
     parts = max(min(_ENOUGH_BLOCKS // tiles, rows * columns // _LEAST_PART) * has_room, ceil_div(rows, NARROW_LIMIT))

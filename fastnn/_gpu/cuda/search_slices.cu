@@ -1,14 +1,16 @@
-// Quantiles of long slices. A target is one rank of one slice, and each pass over the slice finds a byte of its key,
+// Quantiles of long slices. A target is one rank of one slice, and each pass over the slice finds a digit of its key,
 // from a histogram of the keys that begin as it does. The time does not depend on the data.
 //
 // A block has some neighbouring slices, and makes all their passes. If slices are cut into parts, each pass is a launch
-// instead: the parts add their histograms to a table, from which later launches find the earlier bytes again.
+// instead: the parts add their histograms to a table, from which later launches find the earlier digits again.
 #include "slices.cuh"
 
 using Prefix = UInt<Key>;
 using Count = UInt<Index>;
-constexpr int RESIDENT_BLOCKS = 1, PASSES = sizeof(Key), MOST_TARGETS = 32;
-constexpr int BINS = 257;  // the last is for NaNs that count
+constexpr int RESIDENT_BLOCKS = sizeof(Key) == 4 && sizeof(Index) == 4 && !STRIDED ? 4 : 1;
+constexpr int MOST_TARGETS = THREADS;
+constexpr int PASSES = (8 * sizeof(Key) + DIGIT_BITS - 1) / DIGIT_BITS, DIGITS = 1 << DIGIT_BITS;
+constexpr int BINS = DIGITS + 1;  // the last is for NaNs that count
 
 struct Parameters {
     Slices slices;
@@ -22,7 +24,7 @@ template <class C> INLINE int bin_of(Count& rank, const C* bins) {
     Count total = 0, below = 0;
     int bin = 0;
 #pragma unroll 15
-    for (int i = 0; i < 255; i++)
+    for (int i = 0; i < DIGITS - 1; i++)
         if ((total += bins[i]) <= rank) bin++, below = total;
     rank -= below;
     return bin;
@@ -31,12 +33,14 @@ template <class C> INLINE int bin_of(Count& rank, const C* bins) {
 template <class C> INLINE Count values_in(const C* bins) {
     Count total = 0;
 #pragma unroll 16
-    for (int i = 0; i < 256; i++) total += bins[i];
-    return bins[256] ? 0 : total;
+    for (int i = 0; i < DIGITS; i++) total += bins[i];
+    return bins[DIGITS] ? 0 : total;
 }
 
 KERNEL search_slices(const void* x, const void* mask, void* tables, void* out, BY_VALUE Parameters p) {
-    __shared__ Prefix prefixes[MOST_TARGETS];  // the bytes found so far; those of a slice rise
+    __shared__ Prefix prefixes[MOST_TARGETS];  // the digits found so far; those of a slice rise
+    __shared__ Prefix distinct_prefixes[MOST_TARGETS];
+    __shared__ int distinct_counts[MOST_TARGETS / 2];
     unsigned* const histograms = (unsigned*)dynamic_shared_memory();
     const int columns = p.columns.value, targets = 2 * p.slices.q_count, size = columns * targets * BINS;
     const bool has_parts = p.part_rows < p.slices.rows;
@@ -50,10 +54,14 @@ KERNEL search_slices(const void* x, const void* mask, void* tables, void* out, B
         return;
     }
 
-    // Targets with one prefix share the histogram of the first.
-    Prefix* const own = prefixes + first_target;
-    const auto target_of = [&](Prefix prefix) {
-        return count_below(prefix, targets - 1, [&](int i) { return own[i]; });
+    // Targets with one prefix share a histogram, which is numbered as the prefix is among the distinct ones.
+    Prefix *const own = prefixes + first_target, *const distinct = distinct_prefixes + first_target;
+    const auto number_prefixes = [&] {
+        int number = 0;
+        for (int i = 0; i < place; i++) number += own[i] != own[i + 1];
+        if (place == 0 || own[place - 1] != own[place]) distinct[number] = own[place];
+        if (place == targets - 1) distinct_counts[column] = number + 1;
+        return number;
     };
     const auto tally = [&](int shift) {
         for (int i = threadIdx.x; i < size; i += THREADS) histograms[i] = 0;
@@ -61,12 +69,15 @@ KERNEL search_slices(const void* x, const void* mask, void* tables, void* out, B
         const Index end = lesser<i64>((part + 1) * p.part_rows, p.slices.rows);
         for (Index row = part * p.part_rows + place; row < end; row += IN_FLIGHT * step) {
             Pack<Key, IN_FLIGHT> keys;
+            Pack<Prefix, IN_FLIGHT> starts;
+            const auto digits = [&](int k) { return Prefix(keys[k] ^ lowest<Key>()) >> shift; };
             unrolled(IN_FLIGHT, [&](int k) { keys[k] = p.slices.key(x, mask, slice, row + k * step); });
+            unrolled(IN_FLIGHT, [&](int k) { starts[k] = digits(k) / DIGITS; });
+            const auto found = last_up_to(starts, distinct_counts[column], [&](int i) { return distinct[i]; });
             unrolled(IN_FLIGHT, [&](int k) {
-                const Prefix bytes = Prefix(keys[k] ^ lowest<Key>()) >> shift;
-                const int target = target_of(bytes >> 8), bin = keys[k] == lowest<Key>() ? 256 : bytes & 255;
-                if (own[target] == bytes >> 8 && keys[k] != highest<Key>())
-                    atomicAdd(histograms + (first_target + target) * BINS + bin, 1u);
+                const int bin = keys[k] == lowest<Key>() ? DIGITS : digits(k) % DIGITS;
+                if (distinct[found[k]] == starts[k] && keys[k] != highest<Key>())
+                    atomicAdd(histograms + (first_target + found[k]) * BINS + bin, 1u);
             });
         }
     };
@@ -83,7 +94,8 @@ KERNEL search_slices(const void* x, const void* mask, void* tables, void* out, B
         if (place < targets) own[place] = prefix;
         __syncthreads();
         if (pass == PASSES) break;
-        if (!has_parts || pass == p.pass) tally(8 * (PASSES - 1 - pass));
+        const int number = place < targets ? number_prefixes() : 0;
+        if (!has_parts || pass == p.pass) tally(DIGIT_BITS * (PASSES - 1 - pass));
         __syncthreads();
         if (has_parts && pass == p.pass) {
             for (int i = threadIdx.x; i < size; i += THREADS)
@@ -91,9 +103,9 @@ KERNEL search_slices(const void* x, const void* mask, void* tables, void* out, B
             return;
         }
         const auto pick = [&](const auto* all) {
-            const auto* const bins = all + (first_target + target_of(prefix)) * BINS;
+            const auto* const bins = all + (first_target + number) * BINS;
             if (pass == 0) rank = rank_among(values = values_in(bins));
-            prefix = prefix << 8 | bin_of(rank, bins);
+            prefix = prefix << DIGIT_BITS | bin_of(rank, bins);
         };
         if (place < targets) has_parts ? pick(table(pass)) : pick(histograms);
         __syncthreads();

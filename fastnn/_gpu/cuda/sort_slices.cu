@@ -35,7 +35,8 @@ KERNEL sort_slices(const void* x, const void* mask, void* out, BY_VALUE Slices p
     });
 
     for (int number = place; number < p.q_count; number += STEP) {
-        const int values = keys(0) == lowest<Key>() ? 0 : count_below(highest<Key>(), rows, keys);
+        const int last = last_up_to(Pack<Key, 1>{highest<Key>() - 1}, rows, keys)[0];
+        const int values = keys(0) == lowest<Key>() || keys(0) == highest<Key>() ? 0 : last + 1;
         const Position position = p.position(number, values);
         p.put(out, number, first + own, values, keys(int(position.lower)), keys(int(position.upper)));
     }
