@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 
 from fastnn._core.backend import Array, Kernel
 from fastnn._gpu import variants
-from fastnn._gpu.declarations import Fields, Variant, constant, pack
+from fastnn._gpu.declarations import Fields, Variant, pack
+from fastnn._gpu.driver import SHARED_BYTES, THREADS
 from fastnn._gpu.launch import Launch
 
-_THREADS = constant("indexing.cuh", "THREADS")
 _OLDEST_CUPY = "14.1.0"
 _LOADING = threading.Lock()  # CuPy's first use of NVRTC fails in two threads at once
 
@@ -128,14 +128,21 @@ class CupyDriver:
     def wait_for_device(self) -> None:
         cupy.cuda.runtime.deviceSynchronize()
 
+    def most_shared_bytes(self) -> int:
+        """For a kernel that has no static tables."""
+        attribute = cupy.cuda.runtime.cudaDevAttrMaxSharedMemoryPerBlockOptin
+        return int(cupy.cuda.runtime.deviceGetAttribute(attribute, self.current_device()))
+
     def bind(
         self, variant: Variant, name: str, blocks: int, fields: Fields, shared_bytes: int = 0, takes: Sequence[int] = ()
     ) -> Kernel:
         """A call of the RawKernel itself would take half as long again, to convert its arguments."""
         with _LOADING:
-            function = _kernel(variant, name, device := self.current_device()).kernel.ptr
+            kernel = _kernel(variant, name, device := self.current_device())
+        if shared_bytes > SHARED_BYTES:
+            kernel.max_dynamic_shared_size_bytes = self.most_shared_bytes()
         struct = pack(variant, name, fields).tobytes()
-        return Launch(cupy.cuda, device, function, blocks, _THREADS, shared_bytes, struct, takes)
+        return Launch(cupy.cuda, device, kernel.kernel.ptr, blocks, THREADS, shared_bytes, struct, takes)
 
     def is_capturing(self) -> bool:
         stream = cupy.cuda.get_current_stream()

@@ -21,7 +21,8 @@ def prepare(driver: Driver, plan: MovingPlan, x: Operand, out: Operand) -> Kerne
     options = {"options": plan.options._asdict(), "skipna": plan.skipna}
     has_gaps = plan.skipna or plan.formula == "MovingVariance"
     size, rank = _state_bytes(plan, has_gaps, False), _USUAL_RANK if len(plan.axes) <= _USUAL_RANK else _HIGHEST_RANK
-    if tile := moving_tiles.largest([(1, 0, 0)] * (rank - len(plan.axes)) + [*plan.axes], plan.value_type.size, size):
+    axes = [(1, 0, 0)] * (rank - len(plan.axes)) + [*plan.axes]
+    if tile := moving_tiles.cheapest(axes, plan.value_type.size, size, driver.most_shared_bytes()):
         storage = tiled_storage_of(x, out)
         tiled = build("moving.cu", storage, GAPS=has_gaps, BOX=len(tile.windowed) > 1, RANK=rank, STATE_BYTES=size)
         return driver.bind(tiled, "moving", math.prod(tile.counts), formats | options | tile.fields(), tile.starts[-1])

@@ -11,10 +11,13 @@ from typing import Any, NamedTuple
 from fastnn._core.windows import Axes
 from fastnn._gpu.arguments import divisor, strides_of
 from fastnn._gpu.declarations import Fields, constant
-from fastnn._gpu.driver import SHARED_BYTES, THREADS, ceil_div, power_of_two
+from fastnn._gpu.driver import THREADS, ceil_div, power_of_two
 
 _RUN = constant("moving.cu", "RUN")
 _DIRECT_RUNS = 5  # up to which a window is joined term by term
+# Kilobytes of shared memory, and the price of having fewer blocks on a multiprocessor. Scratch has a price too.
+_ROOMS = {48: 1.0, 74: 1.25, 112: 1.6, 224: 2.6}
+_SCRATCH_COST, _LAUNCHES_COST = 250, 1e8
 _FULL_TILE, _SMALL_TILE, _ENOUGH_TILES = 40 * THREADS, 6 * THREADS, 1024
 
 
@@ -112,11 +115,21 @@ class Tile(NamedTuple):
         return fields | {name: {"of": of} for name, of in steps.items()}
 
 
-def largest(axes: Axes, value_bytes: int, state_bytes: int) -> Tile | None:
+def cheapest(axes: Axes, value_bytes: int, state_bytes: int, shared_bytes: int) -> Tile | None:
+    """None if the steps through scratch are quicker."""
+    best, least = None, _SCRATCH_COST + _LAUNCHES_COST / math.prod(length for length, _, _ in axes)
+    for room, price in _ROOMS.items():
+        tile = _largest(axes, value_bytes, state_bytes, min(room << 10, shared_bytes))
+        if tile and tile.cost() * price < least:
+            best, least = tile, tile.cost() * price
+    return best
+
+
+def _largest(axes: Axes, value_bytes: int, state_bytes: int, room: int) -> Tile | None:
     """A tile grows along whichever axis saves the most work for its room, for as long as it fits."""
     windowed = [axis for axis, (_, before, after) in enumerate(axes) if before or after] or [len(axes) - 1]
     tile = Tile(axes, windowed, [_RUN if a in windowed else 1 for a in range(len(axes))], value_bytes, state_bytes)
-    if tile.starts[-1] > SHARED_BYTES:
+    if tile.starts[-1] > room:
         return None
 
     def loss(larger: Tile) -> float:
@@ -125,7 +138,7 @@ def largest(axes: Axes, value_bytes: int, state_bytes: int) -> Tile | None:
     wanted = min(max(math.prod(length for length, _, _ in axes) // _ENOUGH_TILES, _SMALL_TILE), _FULL_TILE)
     while math.prod(tile.extents) < max(wanted, math.prod(tile.box(0)) / 2):
         larger = (tile.grown(axis) for axis in reversed(range(len(axes))) if tile.counts[axis] > 1)
-        if not (fitting := [one for one in larger if one.starts[-1] <= SHARED_BYTES]):
+        if not (fitting := [one for one in larger if one.starts[-1] <= room]):
             break
         tile = min(fitting, key=loss)
     return tile

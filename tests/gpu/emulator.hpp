@@ -28,7 +28,7 @@ inline struct {
 
 namespace emulator {
 
-constexpr int STACK_BYTES = 1 << 16, SHARED_BYTES = 48 << 10;
+constexpr int STACK_BYTES = 1 << 16, SHARED_BYTES = 48 << 10, MOST_SHARED_BYTES = 227 << 10, GUARD = 52 << 10;
 enum State { RUNNING, AT_BARRIER, AT_SHUFFLE, DONE };
 
 struct Fiber {
@@ -42,7 +42,7 @@ inline Fiber fibers[1024];
 inline jmp_buf scheduler;
 inline void (*body)();
 inline const char* fault;
-alignas(16) inline char shared[SHARED_BYTES + 4096];
+alignas(16) inline char shared[MOST_SHARED_BYTES + GUARD];
 
 inline int wait(State state, int line = 0, int value = 0, int source = 0) {
     Fiber& self = fibers[threadIdx.x];
@@ -100,15 +100,16 @@ inline void run_block(bool backwards) {
 inline const char* run_grid(unsigned blocks, unsigned threads, int shared_bytes, bool backwards, int poison) {
     gridDim.x = blocks, blockDim.x = threads, fault = nullptr;
     const long static_bytes = __stop_emulated_shared - __start_emulated_shared;
-    if (shared_bytes + static_bytes > SHARED_BYTES) return "too much shared memory";
-    std::memset(shared, poison, sizeof shared);
+    if (shared_bytes + static_bytes > (static_bytes ? SHARED_BYTES : MOST_SHARED_BYTES))
+        return "too much shared memory";
+    std::memset(shared, poison, shared_bytes + GUARD);
     for (unsigned block = 0; block < blocks && !fault; block++) {
         blockIdx.x = backwards ? blocks - 1 - block : block;
         std::memset(shared, poison, shared_bytes);
         if (static_bytes) std::memset(__start_emulated_shared, poison, static_bytes);
         run_block(backwards);
     }
-    for (size_t i = shared_bytes; i < sizeof shared; i++)
+    for (int i = shared_bytes; i < shared_bytes + GUARD; i++)
         if (shared[i] != char(poison)) fault = "a write past the end of shared memory";
     if (fault)
         for (Fiber& fiber : fibers) fiber.started = false;
@@ -184,29 +185,9 @@ inline unsigned __float_as_uint(float value) { return emulator::bits_as<unsigned
 inline double __longlong_as_double(long long bits) { return emulator::bits_as<double>(bits); }
 inline long long __double_as_longlong(double value) { return emulator::bits_as<long long>(value); }
 inline float half_to_float(unsigned short bits) { return emulator::bits_as<_Float16>(bits); }
-inline unsigned floats_to_halves(float low, float high) {
-    const auto rounded = [](float value) -> unsigned { return emulator::bits_as<unsigned short>(_Float16(value)); };
-    return rounded(low) | rounded(high) << 16;
-}
-
-template <class B> int byte_of(unsigned word, int number) { return B(word >> 8 * number); }
+inline unsigned short float_to_half(float value) { return emulator::bits_as<unsigned short>(_Float16(value)); }
 template <class T> T computed_here(T value) { return value; }
 inline float larger_or_nan(float a, float b) { return a > b || a != a ? a : b; }
-
-constexpr bool HAS_HALF_PAIRS = true, HAS_BFLOAT_PAIRS = true;
-// The bits that `result` gives for each of two half values, from those of its inputs and their values.
-#define ON_PAIRS(name, result)                                                                \
-    template <bool BFLOAT> unsigned name(unsigned a_pair, unsigned b_pair) {                  \
-        const auto one = [](unsigned a_bits, unsigned b_bits) -> unsigned {                   \
-            const float a = BFLOAT ? __uint_as_float(a_bits << 16) : half_to_float(a_bits);   \
-            const float b = BFLOAT ? __uint_as_float(b_bits << 16) : half_to_float(b_bits);   \
-            return result;                                                                    \
-        };                                                                                    \
-        return one(a_pair & 0xffff, b_pair & 0xffff) | one(a_pair >> 16, b_pair >> 16) << 16; \
-    }
-ON_PAIRS(pairs_at_most, a <= b ? 0xffff : 0)
-ON_PAIRS(pairs_unequal, a != b ? 0xffff : 0)
-ON_PAIRS(pairs_larger_or_nan, a != a || b != b ? 0x7fff : a > b ? a_bits : b_bits)
 
 // A GPU's are approximate, so these err too: by up to 1.5 of the 2 ulp that CUDA allows, or 2**-22 in the logarithm.
 inline float flushed(float value) { return std::fpclassify(value) == FP_SUBNORMAL ? 0 * value : value; }

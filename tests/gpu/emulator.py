@@ -142,6 +142,7 @@ class Emulator:
     """Has the methods of `CupyDriver`."""
 
     array_type, captured_type = DeviceArray, CapturedArray
+    granted = limits.SHARED_BYTES  # to a block; so little that short windows reach the steps through scratch
     lock = threading.Lock()  # a library has one set of fibers
 
     def __init__(self):
@@ -222,6 +223,9 @@ class Emulator:
         """NVRTC takes longer over a build than most tests do with it."""
         return limits.HAS_NVRTC and is_sampled(variant, one_in=8)
 
+    def most_shared_bytes(self):
+        return self.granted
+
     def bind(self, variant, name, blocks, fields, shared_bytes=0, takes=()):
         by_value = pack(variant, name, fields)
 
@@ -234,7 +238,7 @@ class Emulator:
             if self.checks_limits(variant):
                 with self.lock:
                     usage = limits.usages(variant)[name]
-                limits.check(usage, blocks, 8 * len(arrays) + by_value.nbytes, shared_bytes)
+                limits.check(usage, blocks, 8 * len(arrays) + by_value.nbytes, shared_bytes, self.granted)
             self.launch(variant, name, blocks, THREADS, (*arrays, by_value), shared_bytes)
 
         return kernel

@@ -85,9 +85,9 @@ def rounded_up(value, unit):
     return ceil_div(value, unit) * unit
 
 
-def check(usage, blocks, parameter_bytes, dynamic_bytes):
+def check(usage, blocks, parameter_bytes, dynamic_bytes, granted=SHARED_BYTES):
     static_bytes = rounded_up(usage.shared_bytes, 16)  # where the dynamic part starts
-    if static_bytes + dynamic_bytes > SHARED_BYTES:
+    if static_bytes + dynamic_bytes > granted:
         raise RefusedLaunch(f"{static_bytes} static and {dynamic_bytes} dynamic bytes of shared memory")
     if usage.most_threads < THREADS or rounded_up(usage.registers, 8) * THREADS > REGISTERS:
         raise RefusedLaunch(f"{THREADS} threads of {usage.registers} registers, for at most {usage.most_threads}")

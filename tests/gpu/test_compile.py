@@ -64,6 +64,7 @@ def every_call(x, other):
         yield from normalise_calls(x.dtype)
         for rows, axis in itertools.product((3, 25, 1000, 9000), (0, 1)):
             yield fastnn.reduce_median, [np.empty((rows, 2), x.dtype).T.copy("FC"[axis]).view(DeviceArray), 1], {}
+        yield fastnn.reduce_quantile, [np.empty(9000, x.dtype).view(DeviceArray), np.linspace(0, 1, 20)], {}
     yield fastnn.reduce_sum, [x], out
     yield fastnn.reduce_prod, [x], out
 
@@ -203,10 +204,9 @@ def budget(build):
         of_variance = 128 if macros["BOX"] == "1" else 80
         return 255 if macros["RANK"] != "3" else {"4": 40, "8": 40, "16": 64, "32": of_variance}[macros["STATE_BYTES"]]
     if build.file == "small_pool.cu" and macros["GRADIENT"] == "0":
-        has_half_winners = macros["WINNERS"] == "1" and macros["ELEMENT"] != "float"
-        if macros["ACTIVATES"] == "1":
-            return 80 if has_half_winners and macros["ADJACENT"] == macros["STAGED"] == "0" else 64
-        return 48 if has_half_winners or (macros["AVERAGE"], macros["ADJACENT"]) == ("1", "0") else 40
+        if macros["ELEMENT"] != "float":
+            return 80 if (macros["WINNERS"], macros["ADJACENT"], macros["STAGED"]) == ("1", "0", "0") else 64
+        return 64 if macros["ACTIVATES"] == "1" else 48 if (macros["AVERAGE"], macros["ADJACENT"]) == ("1", "0") else 40
     if macros.get("GRADIENT") != "1":
         return 48 if (macros.get("BOX"), macros.get("REACH")) == ("1", "8") and macros["ELEMENT"] != "float" else 40
     if build.file != "small_window.cu":

@@ -64,7 +64,7 @@ TYPES = {
     r"stream|before|_stream\(\w+\)|cupy.cuda.get_current_stream\(\w*\)": cupy.cuda.Stream.null,
     r"cupy.RawModule\(.*\)": cupy.RawModule,
 }
-NOT_CUPYS = r"self.*|_[A-Z_]+|pack\(.*|_kernel\(.*|threading|variants|'; '|str\(error\).*|.*\['name'\]"
+NOT_CUPYS = r"self.*|_[A-Z_]+|pack\(.*|kernel.*|threading|variants|'; '|str\(error\).*|.*\['name'\]"
 
 
 def test_each_attribute_exists_on_its_own_owner():

@@ -8,6 +8,7 @@ import arrays as ar
 import numpy as np
 import pytest
 import test_lrn
+import test_moving
 import test_pool
 import test_statistics
 import test_weights
@@ -24,7 +25,7 @@ from fastnn._core.arguments import as_tuple
 from fastnn._devices import BACKENDS
 from fastnn._gpu import arguments, slots, small_pool
 from fastnn._ops.execution import CACHE
-from gpu.emulator import DeviceArray
+from gpu.emulator import DeviceArray, Emulator
 from gpu.recorder import recording
 
 NARROW_FLOATS = [np.dtype("f4"), np.dtype("f2"), ar.bfloat16]
@@ -415,6 +416,30 @@ def test_scratch_is_bounded_for_any_moving_window(shape, axis):
     assert 0 < usage_of(fastnn.moving_std, shape, axis, shape[0] // 4)[0] <= (16 << 20) + 4 * np.prod(shape) / 20
 
 
+@pytest.mark.parametrize(("granted", "is_one_launch"), [(64 << 10, False), (227 << 10, True)])
+def test_a_large_box_takes_the_shared_memory_that_a_gpu_grants(monkeypatch, granted, is_one_launch):
+    monkeypatch.setattr(Emulator, "granted", granted)
+    with recording() as launches:
+        fastnn.moving_mean(blank((2000, 2000)), 101, axis=(0, 1))
+    assert (len(launches) == 1) == is_one_launch
+
+
+def test_a_tile_that_is_nearly_all_halo_goes_through_scratch():
+    with recording() as launches:
+        fastnn.moving_mean(blank((2000, 2000)), 78, axis=(0, 1))
+    assert launches[0].name == "apply"
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "size"),
+    [("mean", (150, 140), (101, 101)), ("std", (70, 90), (60, 55)), ("max", (30, 30, 30), (15,) * 3)],
+)
+def test_tiles_beyond_48_kb(gpu, monkeypatch, name, shape, size):
+    monkeypatch.setattr(Emulator, "granted", 227 << 10)
+    x = test_moving.with_gaps(random(shape) + 1000, 0.2)
+    test_moving.check(OnDevice(gpu), f"moving_{name}", x, size, axis=tuple(range(len(shape))), skipna=True)
+
+
 @pytest.mark.parametrize(
     ("shape", "dtype", "count", "kernels"),
     [
@@ -422,7 +447,8 @@ def test_scratch_is_bounded_for_any_moving_window(shape, axis):
         ((8192, 50), "u2", 5, ["sort_slices"]),
         ((2049, 50), "f4", 1, ["search_slices"]),
         ((1 << 22, 1), "f4", 16, ["search_slices"] * 6),
-        ((1 << 22, 1), "f8", 17, ["search_slices"] * 20),
+        ((1 << 22, 1), "f8", 17, ["search_slices"] * 15),
+        ((1 << 22, 1), "f4", 129, ["search_slices"] * (9 + 6)),
         ((1 << 16, 400), "f8", 16, ["search_slices"]),  # whose tables would pass the bound on scratch
     ],
 )

@@ -17,10 +17,6 @@ INLINE float round_to_odd(double value) {
     return float(__longlong_as_double((bits | ((bits & lost) + lost)) & ~lost));
 }
 
-template <class To> INLINE unsigned rounded_pair(float low, float high) {
-    return same<To, Half> ? floats_to_halves(low, high) : floats_to_bfloats(low, high);
-}
-
 template <class To, class From> INLINE To convert(From value) {
     if constexpr (same<To, From>) {
         return value;
@@ -41,7 +37,7 @@ template <class To, class From> INLINE To convert(From value) {
     } else if constexpr (is_half<To> && !same<From, float>) {
         return convert<To>(round_to_odd(double(value)));
     } else if constexpr (is_half<To>) {
-        return {(unsigned short)rounded_pair<To>(value, 0)};
+        return {same<To, Half> ? float_to_half(value) : float_to_bfloat(value)};
     } else {
         return To(value);
     }
@@ -59,24 +55,9 @@ constexpr int PACK = same<ELEMENT, Any> ? ANY_PACK : PACK_BYTES / sizeof(ELEMENT
 // Adjacent elements that move in one access.
 template <class S, int N> struct alignas(sizeof(S) * N < 16 ? sizeof(S) * N : 16) Aligned : Pack<S, N> {};
 
-// Half types go in pairs where that saves instructions.
 template <class To, class From, int N> INLINE Pack<To, N> convert_pack(const Pack<From, N>& pack) {
     Pack<To, N> converted;
-    if constexpr (is_half<To> && same<From, float> && N % 2 == 0) {
-        unrolled(N / 2, [&](int i) {
-            const unsigned pair = rounded_pair<To>(pack[2 * i], pack[2 * i + 1]);
-            memcpy(&converted[2 * i], &pair, sizeof pair);
-        });
-    } else if constexpr (same<From, BFloat> && !is_half<To> && N % 2 == 0) {
-        unrolled(N / 2, [&](int i) {
-            unsigned pair;
-            memcpy(&pair, &pack[2 * i], sizeof pair);
-            converted[2 * i] = convert<To>(__uint_as_float(pair << 16));
-            converted[2 * i + 1] = convert<To>(__uint_as_float(pair & 0xffff0000));
-        });
-    } else {
-        unrolled(N, [&](int i) { converted[i] = convert<To>(pack[i]); });
-    }
+    unrolled(N, [&](int i) { converted[i] = convert<To>(pack[i]); });
     return converted;
 }
 

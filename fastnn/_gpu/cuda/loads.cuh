@@ -10,10 +10,7 @@ template <class E, int WIDTH = LANES> struct Load {
     using Word = Either<(sizeof(E) < 4 && sizeof(E) * WIDTH >= 4), unsigned, E>;
     Aligned<Word, sizeof(E) * WIDTH / sizeof(Word)> words;
 
-    INLINE auto operator[](int lane) const {
-        if constexpr (sizeof(E) == 1 && WIDTH >= 4 && !same<E, Bool>) return byte_of<E>(words[lane / 4], lane % 4);
-        else return same_bits<E>((const char*)&words + lane % WIDTH * sizeof(E));
-    }
+    INLINE E operator[](int lane) const { return same_bits<E>((const char*)&words + lane % WIDTH * sizeof(E)); }
 };
 
 // N loads, which are all in flight at once: from the elements numbered first, first + step, ... below `end`; then

@@ -3,14 +3,13 @@
 // With ACTIVATES, the largest value is that of a bias and an activation, which keeps the order of the sums.
 // With WINNERS, those are written too, or in the gradient are read in place of x.
 // With STAGED, a block first copies its rows to shared memory. Otherwise threads share them through the cache.
-#include "pairs.cuh"
 #include "strips.cuh"
 #include "winners.hpp"
 
-// A crowded build would spill in the registers that its like gets.
-constexpr bool HALF_WINNERS = WINNERS && is_half<ELEMENT>;
-constexpr bool IS_CROWDED = ACTIVATES ? HALF_WINNERS && !ADJACENT && !STAGED : HALF_WINNERS || (AVERAGE && !ADJACENT);
-constexpr int RESIDENT_BLOCKS = STRIDED || sizeof(Index) > 4 ? 1 : GRADIENT ? 4 : (ACTIVATES ? 4 : 6) - IS_CROWDED;
+// As many as do not spill.
+constexpr int FLOAT_BLOCKS = ACTIVATES ? 4 : AVERAGE && !ADJACENT ? 5 : 6;
+constexpr int FORWARD_BLOCKS = !is_half<ELEMENT> ? FLOAT_BLOCKS : WINNERS && !ADJACENT && !STAGED ? 3 : 4;
+constexpr int RESIDENT_BLOCKS = STRIDED || sizeof(Index) > 4 ? 1 : GRADIENT ? 4 : FORWARD_BLOCKS;
 
 // 1 / count, by a Newton step. A true division is a call, which takes many registers.
 INLINE float inverse_of(float count) {
@@ -33,14 +32,9 @@ struct Mean {
     }
 };
 
-// Half types are compared in pairs, as they come, unless there is arithmetic to do.
-constexpr bool IN_PAIRS = has_pairs<ELEMENT> && !AVERAGE && !ACTIVATES;
-constexpr int WORDS = IN_PAIRS ? PACK / 2 : PACK;
-constexpr unsigned ONE_PLACE = IN_PAIRS ? 0x10001 : 1;
-using Value = Either<IN_PAIRS, ELEMENT, float>;
-using Word = Either<IN_PAIRS, Pair<ELEMENT>, float>;
-using State = Either<AVERAGE, Mean, Either<GRADIENT || WINNERS, Winner<Word, unsigned>, Extreme<Word, true>>>;
-using States = Pack<State, WORDS>;
+using Values = Pack<float, PACK>;
+using State = Either<AVERAGE, Mean, Either<GRADIENT || WINNERS, Winner<float, unsigned>, Extreme<float, true>>>;
+using States = Pack<State, PACK>;
 
 struct Parameters {
     Format x, grad, out, winners;
@@ -49,13 +43,13 @@ struct Parameters {
 };
 
 INLINE States joined(States earlier, States later, unsigned distance = 0) {
-    unrolled(WORDS, [&](int i) { later[i] = earlier[i].join(moved(later[i], distance * ONE_PLACE)); });
+    unrolled(PACK, [&](int i) { later[i] = earlier[i].join(moved(later[i], distance)); });
     return later;
 }
 
-template <class S> INLINE Lanes<u8> places_of(const Pack<S, WORDS>& states) {
+template <class S> INLINE Lanes<u8> places_of(const Pack<S, PACK>& states) {
     Lanes<u8> places;
-    unrolled(PACK, [&](int i) { places[i] = IN_PAIRS ? states[i / 2].place >> i % 2 * 16 : states[i].place; });
+    unrolled(PACK, [&](int i) { places[i] = states[i].place; });
     return places;
 }
 
@@ -64,10 +58,9 @@ template <class S> INLINE Lanes<u8> places_of(const Pack<S, WORDS>& states) {
 template <class Read> INLINE States fold_row(Read read, Index start, Index step, int width) {
     constexpr bool READS_TWO = ADJACENT || STAGED;
     const auto states_at = [&](int column) {
-        const Pack<Value, PACK> values = read(start + column * step);
-        const auto words = same_bits<Pack<Word, WORDS>>(&values);
+        const Values values = read(start + column * step);
         States states;
-        unrolled(WORDS, [&](int i) { states[i] = moved(State::of(words[i]), column * ONE_PLACE); });
+        unrolled(PACK, [&](int i) { states[i] = moved(State::of(values[i]), column); });
         return states;
     };
     int column = greater(width - 1 - READS_TWO, 0);
@@ -119,13 +112,13 @@ INLINE void pool(const Site& site, const int* tables, Read read, const Activatio
     };
     Index offset = site.offset(pooled, site.first_cell, site.column);
     fold(site, tables, site.first_cell, prepared, [&](int, auto states, int size) {
-        Pack<Word, WORDS> results;
-        unrolled(WORDS, [&](int i) {
+        Values results;
+        unrolled(PACK, [&](int i) {
             if constexpr (AVERAGE) results[i] = states[i].over(size);
             else if constexpr (ACTIVATES && !WINNERS) results[i] = activation(states[i].value);
             else results[i] = states[i].value;
         });
-        pooled.store(out, offset, same_bits<Pack<Value, PACK>>(&results));
+        pooled.store(out, offset, results);
         if constexpr (WINNERS) pooled.store(winners, offset, places_of(states));
         offset += Index(pooled.row_size);
     });
@@ -167,7 +160,7 @@ KERNEL small_pool(const void* x_data, const void* bias, void* out_data, void* wi
         stage(box, x, strips.full, origin, next.offset(strips.full, end_row, 0));
     }
     const auto read = [&](Index offset) {
-        return convert_pack<Value>(STAGED ? Lanes<ELEMENT>(box[int(offset - origin)]) : strips.full.load(x, offset));
+        return convert_pack<float>(STAGED ? Lanes<ELEMENT>(box[int(offset - origin)]) : strips.full.load(x, offset));
     };
 #pragma unroll 1
     for (Index first = start; first + int(threadIdx.x) < end; first += THREADS) {
@@ -203,7 +196,7 @@ INLINE void gather(Array<ELEMENT> dx, const Site& site, const int* tables, const
 #pragma unroll 1
     for (int cell = first_held(site), k = 0; cell < site.end_cell; cell++, k++) {
         const int next = rows.start(cell + 1);
-        Pack<float, PACK> terms[SIDES];
+        Values terms[SIDES];
         unsigned winners[SIDES][PACK / 4];  // four in a word, where one instruction tests each
         unrolled(SIDES, [&](int n) {
             terms[n] = convert_pack<float>(Lanes<ELEMENT>(held.terms[k][slots[n]]));
@@ -252,7 +245,7 @@ KERNEL small_pool(const void* x_data, const void* grad_data, void* out_data, con
                 if (WINNERS) held.winners[k + n][threadIdx.x] = strips.pooled.load(winners, offset);
             });
 #if !AVERAGE && !WINNERS
-        const auto read = [&](Index offset) { return convert_pack<Value>(strips.full.load(x, offset)); };
+        const auto read = [&](Index offset) { return convert_pack<float>(strips.full.load(x, offset)); };
         const auto keep = [&](int cell, States all, int) { held.winners[cell - first][threadIdx.x] = places_of(all); };
         fold(site, tables, first, read, keep);
 #endif
