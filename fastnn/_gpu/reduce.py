@@ -79,7 +79,7 @@ def _fold(driver: Driver, plan: ReducePlan, operands: Operands) -> tuple[Kernel,
         "WEIGHT": ELEMENT_TYPES[inputs[-1].type if plan.has_weights else Element.BOOL],
     }
     macros |= {"MOST_LANES": most_lanes, "LONG_GROUPS": slice_items > slots.team * MOST_TURNS}
-    build = _build("reduce.cu", plan, operands, slices, **macros)
+    build = _build("reduce.cu", plan, operands, **macros)
     return driver.bind(build, "reduce", tiles * slices, fields, _WORD_FOR_EACH_WARP * plan.words, _takes(plan)), slices
 
 
@@ -93,7 +93,7 @@ def _short_runs(driver: Driver, plan: ReducePlan, operands: Operands) -> Kernel:
     piece, gap = ceil_div(width, joiners) | 1, 0 if width % (2 * pack) else pack
     fields = {"block_runs": runs, "piece": piece, "gap": gap, "width": divisor(width), "axes": axes(own_axes)}
     fields["destination"] = _destination(plan, operands, 1, joiners)
-    build = _build("short_runs.cu", plan, operands, 1, **_reading(plan, lanes, len(own_axes)))
+    build = _build("short_runs.cu", plan, operands, **_reading(plan, lanes, len(own_axes)))
     blocks, shared_bytes = ceil_div(plan.outputs, runs), runs * (width + gap) * size
     return driver.bind(build, "short_runs", blocks, fields, shared_bytes, _takes(plan))
 
@@ -101,7 +101,7 @@ def _short_runs(driver: Driver, plan: ReducePlan, operands: Operands) -> Kernel:
 def _join(driver: Driver, plan: ReducePlan, operands: Operands, slices: int) -> Kernel:
     joiners = min(power_of_two(ceil_div(slices, 8)), THREADS)
     fields = {"destination": _destination(plan, operands, 1, joiners), "slices": slices}
-    build = _build("join_states.cu", plan, operands, 1, OF_SLICES=not plan.joins_states)
+    build = _build("join_states.cu", plan, operands, OF_SLICES=not plan.joins_states)
     blocks = blocks_for(plan.outputs * joiners)
     return driver.bind(build, "join_states", blocks, fields, _WORD_FOR_EACH_WARP * plan.words, (0, -plan.results, -1))
 
@@ -130,21 +130,15 @@ def _reading(plan: ReducePlan, lanes: int, rank: int, is_scattered: bool = False
     return loads | {"SKIPNA": plan.skipna, "SCATTERED_PLACES": is_scattered, "HALF_RESULT": is_half}
 
 
-def _build(file: str, plan: ReducePlan, operands: Operands, slices: int, **macros: Any) -> Variant:
+def _build(file: str, plan: ReducePlan, operands: Operands, **macros: Any) -> Variant:
     last_place = sum((length - 1) * step for length, step in plan.axes) * plan.finds_place
     is_narrow = last_place < NARROW_LIMIT and all(operand.is_narrow for operand in operands)
     storage = Storage(None if "OF_SLICES" in macros else plan.types[0], is_narrow=is_narrow)
-
-    # Dense results of a usual type have builds of their own, which spares short tasks a third of their work.
-    outs, result, value = operands[-plan.results :], plan.types[-1], plan.value_type
-    is_usual = result in (plan.types[0], Element.FLOAT64, Element.INT64, Element.UINT64, Element.BOOL)
-    is_dense = all(out.type == result and merged(out.axes) == [(out.size, 1)] for out in outs)
-    is_plain = is_usual and is_dense and slices == 1 and not (plan.returns_states or is_tiny(plan))
+    value = plan.value_type
     if plan.joins_states:
         value = {Element.FLOAT32: Element.FLOAT64, Element.INT32: Element.INT64}.get(value, value)
-    types = {"VALUE": ELEMENT_TYPES[value], "RESULT": ELEMENT_TYPES[result if is_plain else None]}
     sizes = {"WORDS": plan.words, "RESULTS": plan.results, "GAPS": plan.has_gaps}
-    return variant(file, storage, REDUCTION=plan.formula, **types, **sizes, **macros)
+    return variant(file, storage, REDUCTION=plan.formula, VALUE=ELEMENT_TYPES[value], **sizes, **macros)
 
 
 def _places(plan: ReducePlan) -> list[Axis]:

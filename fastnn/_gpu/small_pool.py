@@ -75,7 +75,6 @@ def _strips(tables: Tables, planes: int, inner: int, lanes: int, is_gradient: bo
         **{"rows": rows, "columns": columns, "inner": inner, "threads": sheets * count * width, "cells": cells},
         **{"full": shape(rows["length"], columns["length"]), "pooled": shape(rows["cells"], columns["cells"])},
         **{"depth": divisor(depth), "layers": divisor(layers), "count": divisor(count), "block_threads": block_threads},
-        "group": divisor(1 if staged or width < 32 else math.gcd(sheets, 8)),  # short rows share lines of the cache
     }
     return strips, staged
 

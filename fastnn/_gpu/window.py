@@ -76,7 +76,8 @@ def _runs(plan: LrnPlan, rounds: int, storage: Storage) -> tuple[dict[str, int],
     reach, depth = next(reach for reach in _REACHES[rounds] if reach >= max(before, after)), inner // width
     run = storage.pack if inner == 1 else 8
     is_whole = storage.is_narrow and not storage.is_strided and (length % run == 0 if inner == 1 else length >= run)
-    if is_whole and inner > 1 and reach == 2 and length >= 14 and not (second and rounds > 1):  # as registers allow
+    has_room = is_whole and reach == 2 and not (second and rounds > 1)  # in the registers
+    if has_room and storage.pack == 8 and inner > 1 and length >= 14:  # only half types gain from longer runs
         run = min(14, 8, key=lambda run: ceil_div(length, run) * (run + 2 * reach))
 
     # Narrow groups waste sectors, and wide ones make wide margins.

@@ -13,7 +13,6 @@ static_assert(FIELDS<State> <= WORDS && FIELDS<Running> <= WORDS, "the record's 
 
 // Whether a result can be made within 40 registers.
 constexpr bool IS_LIGHT = !Formula::HAS_WEIGHTS && sizeof(Index) == 4 && (sizeof(VALUE) == 4 || sizeof(State) <= 16);
-constexpr bool IS_GENERAL = same<RESULT, Any>;  // or else the kernel only stores dense results of that type
 
 struct Outputs {
     void *first, *second;
@@ -41,8 +40,8 @@ struct Destination {
     }
 
     INLINE void store(Outputs outs, Index output, const State& state) const {
-        using Result = Array<RESULT, IS_GENERAL>;
-        if (IS_GENERAL && returns_states) return hand_on(outs.first, 0, output, state);
+        using Result = Array<Any, true>;
+        if (returns_states) return hand_on(outs.first, 0, output, state);
         const auto results = Formula::result(state, options);
         Result{outs.first, out[0]}.set(output, one_result<0>(results));
         if constexpr (RESULTS == 2) Result{outs.second, out[RESULTS - 1]}.set(output, one_result<1>(results));
@@ -57,7 +56,7 @@ struct Destination {
             const int joiner = joiners.peel(task);
             const auto running = join_in_block(task < tasks ? part(task, joiner) : Running::identity(), joiners.value);
             if (task >= tasks || joiner) continue;
-            if (IS_GENERAL && is_sliced) hand_on(outs.first, slice, first_output + task, running);
+            if (is_sliced) hand_on(outs.first, slice, first_output + task, running);
             else store(outs, first_output + task, widened<State>(total_of(running, count)));
         }
     }

@@ -36,9 +36,11 @@ struct Slices {
     }
 };
 
-// How many of `count` rising keys are less than this one.
-template <class K, class Keys> INLINE int count_below(K key, int count, Keys keys) {
-    int first = 0;
-    for (; count > 1; count -= count / 2) first += keys(first + count / 2 - 1) < key ? count / 2 : 0;
-    return first + (keys(first) < key);
+// For each of these, the last of `count` rising keys that is not above it, or else the first. The searches go in step,
+// so that their loads overlap.
+template <class K, int N, class Keys> INLINE Pack<int, N> last_up_to(Pack<K, N> wanted, int count, Keys keys) {
+    Pack<int, N> found{};
+    for (; count > 1; count -= count / 2)
+        unrolled(N, [&](int k) { found[k] += keys(found[k] + count / 2) <= wanted[k] ? count / 2 : 0; });
+    return found;
 }

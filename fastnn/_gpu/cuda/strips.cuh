@@ -36,14 +36,13 @@ struct Shape {
     }
 };
 
-// Threads are numbered by (group of planes, strip, plane in the group, layer, column, depth). So a warp that reaches
-// beyond a row goes on in the same strip of another plane, whose cells have the same heights.
+// Threads are numbered by (plane, strip, layer, column, depth).
 struct Strips {
     PooledAxis rows, columns;
     Shape full, pooled;
-    i64 inner, threads;     // the latter for all columns of cells
-    Divisor depth, layers;  // `inner` is cut in layers, each so many threads deep
-    Divisor group, count;
+    i64 inner, threads;        // the latter for all columns of cells
+    Divisor depth, layers;     // `inner` is cut in layers, each so many threads deep
+    Divisor count;             // of the strips in a plane
     int cells, block_threads;  // in a strip; those that a block takes
 
     INLINE Index block_start(Index block) const { return lesser<Index>(block * block_threads, threads); }
@@ -58,11 +57,11 @@ struct Site {
     INLINE Site(const Strips& strips, const Shape& shape, Index number) : strips(strips) {
         constexpr int STEP = ADJACENT ? PACK : 1;
         depth = strips.depth.peel(number), column = shape.columns.peel(number), band = number;
-        const Index layer = GRADIENT ? strips.layers.peel(number) : 0, member = STAGED ? 0 : strips.group.peel(number);
+        const Index layer = GRADIENT ? strips.layers.peel(number) : 0;
         within = lesser<Index>((layer * Index(strips.depth.value) + depth) * STEP, Index(strips.inner) - STEP);
         first_cell = strips.count.peel(number) * strips.cells;
         end_cell = lesser(first_cell + strips.cells, strips.rows.cells);
-        plane = number * Index(strips.group.value) + member;
+        plane = number;
     }
     INLINE Index offset(const Shape& shape, int row, int column) const {
         return plane * Index(shape.plane_size) + row * Index(shape.row_size) + column * Index(strips.inner) + within;
