@@ -16,17 +16,8 @@ NARROW_LIMIT = 1 << 30  # elements; below it, the sum of any two offsets fits 32
 Axis = tuple[int, int]  # a length and a stride
 
 
-def divisor(value: int) -> Fields:
-    shift = (value - 1).bit_length()
-    magic, short_magic = (-(-(1 << bits + shift) // value) for bits in (63, 31))
-    return {"value": value, "magic": magic, "shift": shift, "short_magic": short_magic}
-
-
 def axes(innermost_first: Sequence[Axis]) -> Fields:
-    return {
-        "rank": len(innermost_first),
-        "axis": [{"length": divisor(length), "stride": stride} for length, stride in innermost_first],
-    }
+    return {"rank": len(innermost_first), "axis": innermost_first}
 
 
 def strides_of(shape: Sequence[int]) -> list[int]:
@@ -75,8 +66,7 @@ class Operand(NamedTuple):
 
 
 def per_channel_fields(plan: MapPlan, values: Operand) -> Fields:
-    channels, inner = divisor(plan.channels), divisor(plan.inner)
-    return {"format": values.format, "rounding": plan.rounding, "inner": inner, "channels": channels}
+    return {"format": values.format, "rounding": plan.rounding, "inner": plan.inner, "channels": plan.channels}
 
 
 def activation_fields(activation: MapPlan | None, bias: Operand) -> Fields | None:

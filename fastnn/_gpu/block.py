@@ -8,7 +8,7 @@ import numpy as np
 from fastnn._core.backend import Kernel
 from fastnn._core.dtypes import Element
 from fastnn._core.plans import BlockPlan
-from fastnn._gpu.arguments import NARROW_LIMIT, Operand, axes, divisor, merged
+from fastnn._gpu.arguments import NARROW_LIMIT, Operand, axes, merged
 from fastnn._gpu.declarations import Fields, Variant
 from fastnn._gpu.driver import THREADS, Driver, ceil_div
 from fastnn._gpu.lrn import Formula, formulas
@@ -137,10 +137,9 @@ class Block:
         fields = {
             **{"steps": self.steps(), "out": self.layout("result"), **self.pooled_axes},
             "winners": self.layout("winners", first_image=images.start),
-            **{"first_line": images.start * runs, "end_line": images.stop * runs, "runs": divisor(runs)},
-            **{"tile_cells": divisor(tile.cells), "tile_columns": divisor(tile.columns)},
-            **{"tile_lines": divisor(tile.lines), "tiles": divisor(ceil_div(width, tile.cells))},
-            **{"band": band, "bands": divisor(ceil_div(height, band))},
+            **{"first_line": images.start * runs, "end_line": images.stop * runs, "runs": runs},
+            **{"tile_cells": tile.cells, "tile_columns": tile.columns, "tile_lines": tile.lines},
+            **{"tiles": ceil_div(width, tile.cells), "band": band, "bands": ceil_div(height, band)},
         }
         searches = "winners" in self.operands
         build = self.build("block.cu", run, OVERLAPS=self.overlapping, MAXIMA=has_maxima, SEARCHES=searches)

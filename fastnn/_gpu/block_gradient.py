@@ -9,7 +9,7 @@ from fastnn._core.backend import Array, Kernel
 from fastnn._core.dtypes import Element, element_of
 from fastnn._core.limits import scratch_limit
 from fastnn._core.plans import BlockPlan
-from fastnn._gpu.arguments import Operand, divisor, strides_of
+from fastnn._gpu.arguments import Operand, strides_of
 from fastnn._gpu.block import ENOUGH_BLOCKS, Block
 from fastnn._gpu.declarations import Fields
 from fastnn._gpu.driver import THREADS, Driver, ceil_div, power_of_two
@@ -84,12 +84,12 @@ class Gradient(Block):
             "grad": self.layout("grad", walk.sweep),
             "winners": self.layout("winners", walk.sweep, first_part * self.part_images),
             "dx": self.layout("result", walk.sweep),
-            **{"height": divisor(int(self.rows[-1])), "width": divisor(int(self.columns[-1])), **self.pooled_axes},
+            **{"height": int(self.rows[-1]), "width": int(self.columns[-1]), **self.pooled_axes},
         }
         fields = {
             **{"steps": self.steps(walk.sweep), "routes": routes, "planes": None, "adjacent": None, **walk.fields},
             **{"pixels": self.pixels, "part_pixels": self.part_pixels, "first_part": first_part},
-            **{"part_blocks": divisor(walk.blocks), "part_columns": walk.columns, "table_pitch": self.table_pitch},
+            **{"part_blocks": walk.blocks, "part_columns": walk.columns, "table_pitch": self.table_pitch},
         }
         return self.driver.bind(self.variant, "block_gradient", parts * walk.blocks, fields, walk.shared_bytes)
 
@@ -118,7 +118,7 @@ class Gradient(Block):
         wanted = min(max(self.channels * tiles // ENOUGH_BLOCKS, _FEWEST_PLANES), _MOST_PLANES)
         channels = self.run * ceil_div(self.channels, self.run * ceil_div(self.channels, wanted))  # evenly
         shared_bytes = (size + 64 + 2 * (self.run * size + 16)) * THREADS  # a PlaneMemory
-        fields = {"planes": {"channels": channels, "tiles": divisor(tiles)}}
+        fields = {"planes": {"channels": channels, "tiles": tiles}}
         return Walk(tiles * ceil_div(self.channels, channels), tiles, shared_bytes, fields)
 
     def from_pixel_to_pixel(self, table_bytes: int) -> Walk:
@@ -134,5 +134,5 @@ class Gradient(Block):
         samples = max(sweep // sample, 1) if keeps_place else 0
         sweep = samples * sample or sweep
         blocks, half_team = ceil_div(sweep * runs, owners), runs * (power_of_two(ceil_div(owners, runs)) // 2)
-        fields = {"runs": divisor(runs), "sweep": sweep, "steps": ceil_div(pixels, sweep), "half_team": half_team}
+        fields = {"runs": runs, "sweep": sweep, "steps": ceil_div(pixels, sweep), "half_team": half_team}
         return Walk(blocks, min(blocks, sweep), 8 * self.run * THREADS, {"adjacent": fields}, samples)

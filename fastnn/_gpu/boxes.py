@@ -11,7 +11,7 @@ import numpy as np
 
 from fastnn._core.arguments import Shape
 from fastnn._core.windows import Axes
-from fastnn._gpu.arguments import divisor, strides_of
+from fastnn._gpu.arguments import strides_of
 from fastnn._gpu.declarations import Fields, constant
 from fastnn._gpu.driver import SHARED_BYTES, THREADS, ceil_div
 from fastnn._gpu.long_window import DIRECT_TAPS
@@ -74,9 +74,8 @@ def fields(axes: Axes, rounds: int, box: Box) -> Fields:
     lengths, befores, afters = zip(*axes, strict=True)
     strides, steps, counts = strides_of(lengths), strides_of(box.columns), list(map(ceil_div, lengths, box.tile))
     steps[box.main], (before, after) = math.prod(box.columns), np.dot([befores, afters], strides)
-    numbers = {"length": lengths, "stride": strides, "tile": box.tile, "before": befores, "after": afters}
-    divisors = {"inner_tiles": strides_of(counts), "tiles": counts, "box": box.columns, "step": steps}
-    of_axes = numbers | {name: list(map(divisor, values)) for name, values in divisors.items()}
+    of_axes = {"length": lengths, "stride": strides, "tile": box.tile, "before": befores, "after": afters}
+    of_axes |= {"inner_tiles": strides_of(counts), "tiles": counts, "box": box.columns, "step": steps}
     order = [box.main, *(axis for axis in reversed(range(len(axes))) if axis != box.main)]
     return {
         "rank": len(axes),

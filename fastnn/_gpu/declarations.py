@@ -4,14 +4,15 @@ A kernel takes its arrays' addresses, and then one struct by value. The launch c
 
     struct Parameters {              {
         i64 size;                        "size": 1000,
-        Divisor length, runs;            "length": divisor(96), "runs": None,
+        Divisor length, runs;            "length": 96, "runs": None,
         float weights[3];                "weights": [0.5, 2],
         ElementType rounding;            "rounding": Element.FLOAT16,
     };                               }
 
 Every field must be named. None, for one that this launch does not read, and the rest of an array are zeros. An enum
-takes the Python member of the same name. A struct may be a template, but has no base class and no `#if`. A type or a
-length may be a macro of the build, a `using` or a `constexpr` that is a plain name or number, or `a ? b : c` of those.
+takes the Python member of the same name, a Divisor its value, and a small struct a tuple. A struct may be a
+template, but has no base class and no `#if`. A type or a length may be a macro of the build, a `using` or a
+`constexpr` that is a plain name or number, or `a ? b : c` of those.
 """
 
 import re
@@ -70,6 +71,7 @@ def _fill(target: NDArray[Any], value: Any, path: str) -> None:
         for index, item in enumerate(value):
             _fill(target[index, ...], item, path)
     elif names := target.dtype.names:
+        value = _by_name(value, names)
         if wrong := value.keys() ^ names:
             raise TypeError(f"missing or unknown fields of {path}: {sorted(wrong)}")
         for name in names:
@@ -78,6 +80,16 @@ def _fill(target: NDArray[Any], value: Any, path: str) -> None:
         target[...] = enum[value.name]
     else:
         target[...] = value
+
+
+def _by_name(value: Any, names: tuple[str, ...]) -> Any:
+    if "magic" in names:
+        shift = (value - 1).bit_length()
+        magic, short_magic = (-(-(1 << bits + shift) // value) for bits in (63, 31))
+        return {"value": value, "magic": magic, "shift": shift, "short_magic": short_magic}
+    if isinstance(value, tuple):
+        return dict(zip(getattr(value, "_fields", names), value, strict=True))
+    return value
 
 
 @cache

@@ -16,7 +16,7 @@ from fastnn._core.arguments import Shape
 from fastnn._core.backend import Array, Kernel
 from fastnn._core.limits import scratch_limit
 from fastnn._core.windows import Axes, Pass, Tiling, tilings
-from fastnn._gpu.arguments import Operand, axes, divisor, merged, strides_of
+from fastnn._gpu.arguments import Operand, axes, merged, strides_of
 from fastnn._gpu.declarations import Fields, Variant, constant
 from fastnn._gpu.driver import Driver, blocks_for, ceil_div
 
@@ -114,7 +114,7 @@ class LongWindow:
         self, name: str, extents: Shape, axis: int, piece: int, size: int, low: int = 0, high: int = 0, first: int = 0
     ) -> Kernel:
         fields = {"volume": math.prod(extents), "piece_positions": piece, "largest": size, "low": low, "high": high}
-        lines = {"positions": divisor(extents[axis]), "columns": divisor(strides_of(extents)[axis]), "is_first": first}
+        lines = {"positions": extents[axis], "columns": strides_of(extents)[axis], "is_first": first}
         return self.driver.bind(self.build, name, blocks_for(math.prod(extents)), fields | lines)
 
     def empty(self, box: Box) -> Array:

@@ -18,7 +18,7 @@ _USUAL_RANK, _HIGHEST_RANK = 3, 7  # which have builds; other arrays get further
 def prepare(driver: Driver, plan: MovingPlan, x: Operand, out: Operand) -> Kernel:
     build = partial(variant, FORMULA=f"{plan.formula}<{WORK_TYPES[plan.value_type]}>")
     formats: dict[str, Any] = {"x": x.format, "out": out.format}
-    options = {"options": plan.options._asdict(), "skipna": plan.skipna}
+    options = {"options": plan.options, "skipna": plan.skipna}
     has_gaps = plan.skipna or plan.formula == "MovingVariance"
     size, rank = _state_bytes(plan, has_gaps, False), _USUAL_RANK if len(plan.axes) <= _USUAL_RANK else _HIGHEST_RANK
     axes = [(1, 0, 0)] * (rank - len(plan.axes)) + [*plan.axes]

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from fastnn._core.windows import Axes
-from fastnn._gpu.arguments import divisor, strides_of
+from fastnn._gpu.arguments import strides_of
 from fastnn._gpu.declarations import Fields, constant
 from fastnn._gpu.driver import THREADS, ceil_div, power_of_two
 
@@ -83,7 +83,7 @@ class Tile(NamedTuple):
     def fields(self) -> dict[str, Any]:
         lengths, befores, afters = zip(*self.axes, strict=True)
         columns = {"length": lengths, "before": befores, "after": afters, "stride": strides_of(lengths)}
-        columns |= {"tile": self.extents, "tiles": list(map(divisor, self.counts))}
+        columns |= {"tile": self.extents, "tiles": self.counts}
         axes = [{name: values[axis] for name, values in columns.items()} for axis in range(len(lengths))]
         passes = [self._pass(number, axes) for number in range(len(self.windowed))]
         fields = {"axes": axes, "suffixes": self.starts[2], "prefixes": self.starts[3], "has_three": len(passes) > 2}
@@ -111,7 +111,7 @@ class Tile(NamedTuple):
         scans = tasks(2 * ceil_div(runs[axis], period or 1))
         # A block would wait long for a few long scans, so a team shares each.
         team = power_of_two(min(THREADS // scans["count"], period // 4, 32) // 2 + 1)
-        fields |= {"folds": tasks(runs[axis]), "scans": scans, "team": divisor(team), "piece": ceil_div(period, team)}
+        fields |= {"folds": tasks(runs[axis]), "scans": scans, "team": team, "piece": ceil_div(period, team)}
         return fields | {name: {"of": of} for name, of in steps.items()}
 
 
@@ -146,7 +146,7 @@ def _largest(axes: Axes, value_bytes: int, state_bytes: int, room: int) -> Tile 
 
 def _tasks(box: list[int], axis: int, extent: int) -> Fields:
     box = _with(box, axis, extent)
-    return {"count": math.prod(box), "extents": list(map(divisor, box))}
+    return {"count": math.prod(box), "extents": box}
 
 
 def _with(values: list[int], axis: int, value: int) -> list[int]:

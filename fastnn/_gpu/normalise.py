@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from fastnn._core.backend import Kernel
 from fastnn._core.plans import NormalisePlan, Phase, Slices
-from fastnn._gpu.arguments import MOST_STRIDES, Axis, Operand, axes, divisor, merged
+from fastnn._gpu.arguments import MOST_STRIDES, Axis, Operand, axes, merged
 from fastnn._gpu.declarations import constant
 from fastnn._gpu.driver import THREADS, Driver, ceil_div, power_of_two
 from fastnn._gpu.variants import ELEMENT_TYPES, PACK_BYTES, Storage, variant
@@ -73,9 +73,9 @@ def prepare(driver: Driver, plan: NormalisePlan, *given: Operand) -> Kernel:
         layout = {"kept": _padded(kept, kept_rank), "reduced": _padded(reduced, rank)}
         fields[name] = layout if name in large else axes(kept)
     steps = {name: split[name][0][0][1] if name in split else 0 for name in ("states", "sums")}
-    fields |= {"state_step": steps["states"], "sum_step": steps["sums"], "options": plan.options._asdict()}
+    fields |= {"state_step": steps["states"], "sum_step": steps["sums"], "options": plan.options}
     fields |= {"teams": teams, "slices": shares.slices, "items": shares.items, "rounds": shares.rounds}
-    fields |= {"table_half": given[-1].size // 2, "abreast": divisor(shares.abreast), "pieces": divisor(shares.pieces)}
+    fields |= {"table_half": given[-1].size // 2, "abreast": shares.abreast, "pieces": shares.pieces}
 
     held = shares.turns * shares.lanes
     shared_sums = held if shares.summing == "BY_ITEM" and held <= 8 else 0

@@ -9,7 +9,7 @@ from fastnn._core.backend import Array, Kernel
 from fastnn._core.dtypes import Element
 from fastnn._core.plans import PoolPlan
 from fastnn._gpu import small_pool
-from fastnn._gpu.arguments import Operand, activation_fields, divisor, general_storage_of, strides_of
+from fastnn._gpu.arguments import Operand, activation_fields, general_storage_of, strides_of
 from fastnn._gpu.driver import Driver, blocks_for, ceil_div, power_of_two
 from fastnn._gpu.tables import Tables
 from fastnn._gpu.variants import WORK_TYPES, variant
@@ -36,7 +36,7 @@ def prepare(driver: Driver, plan: PoolPlan, *operands: Operand) -> Kernel:
         biases = inputs[1:] if plan.activation else ()
         storage, members = general_storage_of(source, *biases, out), team if name == "pool" else 1
         fields = _geometry(plan, counts, box, cells, storage.pack)
-        fields |= {"source": source.format, "out": out.format, "team": divisor(members), "pooled": tables.axes}
+        fields |= {"source": source.format, "out": out.format, "team": members, "pooled": tables.axes}
         fields |= {"winners": winners.format, "activation": activation_fields(plan.activation, inputs[-1])}
         build = variant("pool.cu", storage, ACTIVATES=plan.activation is not None, WINNERS=winners_type, **macros)
         return driver.bind(build, name, blocks_for(fields["packs"] * members), fields)
@@ -107,7 +107,7 @@ def _geometry(plan: PoolPlan, counts: list[int], box: Box, winners: Box, pack: i
         "rank": len(box),
         "lanes": lanes,
         "box": [
-            {"start": box[a].start, "extent": divisor(extents[a]), "pooled": pooled.get(a, -1), "strides": strides[a]}
+            {"start": box[a].start, "extent": extents[a], "pooled": pooled.get(a, -1), "strides": strides[a]}
             for a in reversed(range(len(box)))
         ],
         "origin": {"position": 0, "cell": 0, "winner": -first_winner},

@@ -9,7 +9,7 @@ from typing import Any
 from fastnn._core.backend import Array, Kernel
 from fastnn._core.dtypes import Element
 from fastnn._core.plans import ReducePlan
-from fastnn._gpu.arguments import NARROW_LIMIT, Axis, Operand, axes, divisor, merged
+from fastnn._gpu.arguments import NARROW_LIMIT, Axis, Operand, axes, merged
 from fastnn._gpu.declarations import Fields, Variant, constant
 from fastnn._gpu.driver import THREADS, Driver, blocks_for, ceil_div, power_of_two
 from fastnn._gpu.slots import MOST_TURNS, Slots, is_tiny, share
@@ -59,13 +59,12 @@ def _fold(driver: Driver, plan: ReducePlan, operands: Operands) -> tuple[Kernel,
     widths = [min(width, lanes) for width in widths]
     split = [_kept_and_reduced(plan, one) for one in inputs]
     layouts = [{"kept": axes(kept), "reduced": axes(reduced)} for kept, reduced in split]
-    shape = {"rows": divisor(slots.rows), "columns": divisor(slots.columns), "run": divisor(slots.run)}
     fields = {
         "destination": _destination(plan, operands, slices, joiners),
         "items": plan.items,
         "slice_items": slice_items,
-        "tiles": divisor(tiles),
-        "slots": {"tasks": slots.tasks, "team": slots.team, **shape},
+        "tiles": tiles,
+        "slots": slots._asdict() | {"team": slots.team},
         "x": layouts[0],
         "mask": layouts[1] if plan.has_mask else None,
         "weights": layouts[-1] if plan.has_weights else None,
@@ -91,7 +90,7 @@ def _short_runs(driver: Driver, plan: ReducePlan, operands: Operands) -> Kernel:
     runs, joiners = _TILE_BYTES // (width * PACK_BYTES) * pack, power_of_two(ceil_div(width, min(128 // size, 56)))
     # Odd pieces, and an odd number of packs for each run, meet different banks.
     piece, gap = ceil_div(width, joiners) | 1, 0 if width % (2 * pack) else pack
-    fields = {"block_runs": runs, "piece": piece, "gap": gap, "width": divisor(width), "axes": axes(own_axes)}
+    fields = {"block_runs": runs, "piece": piece, "gap": gap, "width": width, "axes": axes(own_axes)}
     fields["destination"] = _destination(plan, operands, 1, joiners)
     build = _build("short_runs.cu", plan, operands, **_reading(plan, lanes, len(own_axes)))
     blocks, shared_bytes = ceil_div(plan.outputs, runs), runs * (width + gap) * size
@@ -110,14 +109,14 @@ def _destination(plan: ReducePlan, operands: Operands, slices: int, joiners: int
     (_, step), *others = _places(plan)
     return {
         "out": [out.format for out in operands[-plan.results :]],
-        "options": plan.options._asdict(),
+        "options": plan.options,
         "is_sliced": slices > 1,
         "returns_states": plan.returns_states,
         "outputs": plan.outputs,
         "count": plan.count,
         "first_place": plan.first_place,
         "place_step": 1 if others else step,
-        "joiners": divisor(joiners),
+        "joiners": joiners,
     }
 
 

@@ -4,7 +4,7 @@ from fastnn._core.backend import Kernel, in_turn
 from fastnn._core.dtypes import working_float
 from fastnn._core.limits import scratch_limit
 from fastnn._core.plans import QuantilePlan
-from fastnn._gpu.arguments import NARROW_LIMIT, Operand, divisor
+from fastnn._gpu.arguments import NARROW_LIMIT, Operand
 from fastnn._gpu.declarations import Fields, Variant, constant
 from fastnn._gpu.driver import THREADS, Driver, ceil_div, power_of_two
 from fastnn._gpu.variants import WORK_TYPES, Storage, variant
@@ -45,7 +45,7 @@ def _search(driver: Driver, plan: QuantilePlan, operands: tuple[Operand, ...]) -
     parts = max(min(_ENOUGH_BLOCKS // tiles, rows * columns // _LEAST_PART) * has_room, ceil_div(rows, NARROW_LIMIT))
     part_rows = ceil_div(rows, parts * _TURN) * _TURN
     parts = ceil_div(rows, part_rows)
-    fields = {"slices": _slices(plan, operands), "columns": divisor(columns), "tiles": divisor(tiles)}
+    fields = {"slices": _slices(plan, operands), "columns": columns, "tiles": tiles}
 
     def bound(number: int, blocks: int) -> Kernel:
         return driver.bind(build, "search_slices", blocks, fields | {"part_rows": part_rows, "pass": number}, 4 * bins)
@@ -59,7 +59,7 @@ def _search(driver: Driver, plan: QuantilePlan, operands: tuple[Operand, ...]) -
 
 def _slices(plan: QuantilePlan, operands: tuple[Operand, ...]) -> Fields:
     formats = {"x": operands[0].format, "mask": operands[-2].format, "out": operands[-1].format}
-    shape = {"count": plan.slices, "rows": plan.shape[1], "width": divisor(plan.shape[2])}
+    shape = {"count": plan.slices, "rows": plan.shape[1], "width": plan.shape[2]}
     question = {"q": plan.q, "q_count": len(plan.q), "places": plan.places, "method": plan.method}
     return {**formats, **shape, **question, "counts_nan": not plan.skipna}
 

@@ -7,7 +7,7 @@ import numpy as np
 from fastnn._core.backend import Kernel
 from fastnn._core.dtypes import Element
 from fastnn._core.plans import PoolPlan
-from fastnn._gpu.arguments import Operand, activation_fields, divisor, storage_of
+from fastnn._gpu.arguments import Operand, activation_fields, storage_of
 from fastnn._gpu.declarations import Fields, constant
 from fastnn._gpu.driver import THREADS, Driver, ceil_div
 from fastnn._gpu.tables import Tables
@@ -69,12 +69,12 @@ def _strips(tables: Tables, planes: int, inner: int, lanes: int, is_gradient: bo
 
     def shape(height: int, length: int) -> Fields:
         size = height * length * inner
-        return {"columns": divisor(length), "row_size": length * inner, "plane_size": size, "lane_steps": steps * size}
+        return {"columns": length, "row_size": length * inner, "plane_size": size, "lane_steps": steps * size}
 
     strips = {
         **{"rows": rows, "columns": columns, "inner": inner, "threads": sheets * count * width, "cells": cells},
         **{"full": shape(rows["length"], columns["length"]), "pooled": shape(rows["cells"], columns["cells"])},
-        **{"depth": divisor(depth), "layers": divisor(layers), "count": divisor(count), "block_threads": block_threads},
+        **{"depth": depth, "layers": layers, "count": count, "block_threads": block_threads},
     }
     return strips, staged
 

@@ -8,7 +8,7 @@ from fastnn._core.backend import Kernel
 from fastnn._core.dtypes import Element
 from fastnn._core.plans import LrnPlan, MovingPlan
 from fastnn._gpu import boxes, long_window, moving
-from fastnn._gpu.arguments import Operand, activation_fields, divisor, storage_of, strides_of, tiled_storage_of
+from fastnn._gpu.arguments import Operand, activation_fields, storage_of, strides_of, tiled_storage_of
 from fastnn._gpu.declarations import Fields
 from fastnn._gpu.driver import THREADS, Driver, ceil_div
 from fastnn._gpu.lrn import formulas
@@ -91,8 +91,8 @@ def _runs(plan: LrnPlan, rounds: int, storage: Storage) -> tuple[dict[str, int],
         first, end = [*range(1, before + 1), *[length] * (reach - before)], [length - 1 - i for i in range(after)]
         return {"before": before, "after": after, "left": left, "right": right, "first": first, "end": end}
 
-    counts = {"length": length, "inner": inner, "runs": runs, "width": width, "depth": depth, "group": group}
-    fields: dict[str, Any] = {name: divisor(count) for name, count in (counts | {"groups": groups}).items()}
+    fields: dict[str, Any] = {"length": length, "inner": inner, "runs": runs}
+    fields |= {"width": width, "depth": depth, "group": group, "groups": groups}
     fields |= {"taps": taps(before, after, left, right), "mirrored": taps(after, before, right, left)}
     fields |= {"size": size, "threads": threads, "margin": margin, "wrapped_halo": -reach * (rounds - 1) % length}
     macros = {"REACH": reach, "RUN": run, "ADJACENT": inner == 1, "WHOLE": is_whole, "BOX": bool(second)}
