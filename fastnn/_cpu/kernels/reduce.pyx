@@ -7,14 +7,50 @@ joined in order. The same joining serves the states that Dask's chunks hand on.
 cimport cython
 from cpython.mem cimport PyMem_RawCalloc, PyMem_RawFree
 from cython.parallel cimport prange
-from libc.stdint cimport int64_t, uint8_t
+from libc.stdint cimport int64_t, uint8_t, uint64_t
 
 from fastnn._cpu.runtime.threads cimport Job, Scratch, Team, ceil_div, padded_bytes, round_up
 from fastnn._cpu.tiles.operand cimport FLOAT64, UINT64, ElementType, Operand, Rows, Strides, size_of
-from fastnn._cpu.tiles.reducers cimport BAND, INPUTS, Bands, Finisher, Places, Reducer, Request, Table, find_reducer
 from fastnn._cpu.tiles.views cimport Bytes, item_of, table_at, take_table
 
-import math
+
+cdef extern from "reducers.hpp" namespace "fastnn" nogil:
+    enum: BAND, INPUTS
+    cdef struct Table:
+        void* data
+        int64_t pitch
+    cdef struct Places:
+        int64_t first, step
+        bint are_first
+    cdef struct Bands:
+        const void* rows[INPUTS][BAND]
+        int64_t pitches[INPUTS]
+        int band
+        int64_t count, length, ahead
+        Places places
+        bint skips_nan, has_mask
+    cdef struct ResultOptions:
+        double ddof
+        uint64_t lowest, highest
+    cdef struct Request:
+        const char* formula
+        ElementType element, value_type, result
+        int64_t count
+        bint has_gaps, returns_states, joins_states
+        ResultOptions options
+    cdef struct Finisher:
+        ElementType type
+        int fields
+        void (*finish)(Table results, Table totals, int64_t outputs, const Request&) noexcept nogil
+    cdef struct Reducer:
+        ElementType element
+        int lanes, lane_bytes, fields, state_fields
+        void (*fold_columns)(Table, const Bands&) noexcept nogil
+        void (*fold_runs)(Table, const Bands&) noexcept nogil
+        void (*join)(Table, Table others, int64_t count, int64_t later, bint is_first) noexcept nogil
+        bint (*is_decided)(Table, int64_t outputs) noexcept nogil
+        Finisher results[2]
+    Reducer find_reducer(const Request&)
 
 include "../tiles/reduce_tiles.pxi"
 

@@ -8,12 +8,41 @@ cimport cython
 from cpython.mem cimport PyMem_RawFree, PyMem_RawMalloc
 from cython.parallel cimport prange
 from libc.math cimport cbrt
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint8_t
 
 from fastnn._cpu.runtime.threads cimport Job, Scratch, Team, available_threads, ceil_div, padded_bytes, round_up
 from fastnn._cpu.tiles.operand cimport FLOAT64, INT16, INT32, UINT16, ElementType, Operand, Rows, size_of
-from fastnn._cpu.tiles.rankers cimport CHUNK, VECTOR_BYTES, Grid, Method, Question, Ranker, Values, find_ranker
 from fastnn._cpu.tiles.views cimport Bytes, table_at, take, take_table
+
+
+cdef extern from "rank_rows.hpp" namespace "fastnn" nogil:
+    enum: CHUNK, VECTOR_BYTES
+    cdef enum Method:
+        pass
+    cdef struct Question:
+        const double* q
+        int q_count
+        Method method
+        int64_t length, capacity
+    cdef struct Grid:
+        uint8_t* data
+        int64_t row_pitch, vector_pitch
+    cdef struct Values:
+        const uint8_t* x
+        const uint8_t* mask
+        int64_t x_pitch, mask_pitch, rows, length, ahead
+        bint counts_nan
+    cdef struct Ranker:
+        bint (*encode)(Grid keys, const Values&) noexcept nogil
+        void (*turn)(Grid to, Grid source, int64_t rows, int64_t length) noexcept nogil
+        void (*sort)(void* keys, int rows, int padded_rows) noexcept nogil
+        void (*pick)(double* results, Grid sorted, int padded_rows, int64_t slices, double q, Method) noexcept nogil
+        int64_t (*search_bytes)(const Question&) noexcept nogil
+        void (*begin)(void* search, const Question&, const void* sample, int size) noexcept nogil
+        void (*add)(void* search, const void* keys, int count, bint has_gaps) noexcept nogil
+        bint (*settle)(void* search, int parts, int64_t pitch) noexcept nogil
+        double (*answer)(const void* search, int number) noexcept nogil
+    Ranker find_ranker(ElementType)
 
 cdef enum:
     TILE_BYTES = 1 << 13  # of the shortest slices

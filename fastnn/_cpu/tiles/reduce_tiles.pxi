@@ -43,7 +43,7 @@ cdef class TiledReduction(Job):
         for length, stride, place_step in axes[3::2]:
             self.reduced.add_outer(length, stride)
             self.places.add_outer(length, place_step)
-        self.blocks = math.prod([length for length, _, _ in axes[3::2]])
+        self.blocks = plan.items // self.rows
         self.piece = self.choose_piece(plan.last_length, lanes)
         self.choose_tiles(itemsize, lanes, TOTALS_BYTES // total_bytes)
         self.choose_interleaving(itemsize, lanes)
