@@ -92,6 +92,16 @@ def test_many_tiles(nn, shape, axis, size, dtype, layout, overlapping):
     check_average(nn.fractional_avg_pool_grad(grad, regions), reference.fractional_avg_pool_grad, grad, regions)
 
 
+@pytest.mark.parametrize("order", ["C", "F"])
+@pytest.mark.parametrize("shape", [(2, 3, 70_001, 1), (1, 67, 33_001, 1), (50, 51, 52, 19)], ids=str)
+def test_a_cell_whose_pieces_are_cut_again(cpu, shape, order):
+    x = np.array(random(shape), order=order)
+    regions, flat = fractional_regions(shape, output_size=1, axis=(0, 1, 2)), x.reshape(-1, shape[3])
+    y, winners = fastnn.fractional_max_pool(x, regions, return_winners=True)
+    assert (y.ravel().tolist(), winners.ravel().tolist()) == (flat.max(0).tolist(), flat.argmax(0).tolist())
+    check_average(fastnn.fractional_avg_pool(x, regions), reference.fractional_avg_pool, x, regions)
+
+
 @pytest.mark.parametrize("kind", ["max", "avg"])
 def test_gradients_match_finite_differences(nn, kind):
     regions = Regions([[0, 1, 3, 6], [0, 2, 5]], axis=(0, 2), overlapping=True)

@@ -20,12 +20,10 @@ def prepare(backend: Backend, block: BlockPlan) -> Kernel | None:
     """Both directions take the gradient's constants."""
     if block.pool is None:
         return None
-    steps = replace(block.steps, formula="BiasRelu", per_channel=1)
     lrn = block.lrn and replace(block.lrn, kernel="lrn_grad")
-    if not _serves(plan := replace(block.pool, steps=steps, lrn=lrn)):
+    if not _serves(plan := replace(block.pool, types=block.types, steps=block.steps, lrn=lrn)):
         return None
-    types, no_bias = dict(zip(block.names, block.types, strict=False)), np.full(steps.channels, -0.0, block.dtype)
-    return (_gradient if "grad" in types else _forward)(backend, plan, types, no_bias)
+    return _gradient(backend, block, plan) if "grad" in block.names else backend.prepare(plan)
 
 
 def _serves(plan: PoolPlan) -> bool:
@@ -44,29 +42,20 @@ def _serves(plan: PoolPlan) -> bool:
     return (is_planar or is_last) and fits and is_usual
 
 
-def _forward(backend: Backend, plan: PoolPlan, types: dict[str, Element], no_bias: Array) -> Kernel:
-    """`types` has those of the call's arrays, by name."""
-    if "bias" in types:
-        return backend.prepare(replace(plan, types=tuple(types.values())))
-    kernel = backend.prepare(replace(plan, types=(types["x"], *types.values())))
-    return lambda x, *results: kernel(x, no_bias, *results)
-
-
-def _gradient(backend: Backend, plan: PoolPlan, types: dict[str, Element], no_bias: Array) -> Kernel:
-    names = ["winners" if "winners" in types else "x", "grad", "x", "bias"]
-    plan = replace(plan, kernel="winners_grad" if "winners" in types else "max_pool_grad")
-    if not (plan.lrn or "winners" in types):  # the search takes x through the map engine
-        plan, names = replace(plan, activation=plan.steps), [*names, "bias"]
-    names.append("result")
-    kernel = backend.prepare(replace(plan, types=(*(types.get(name, types["x"]) for name in names), Element.FLOAT64)))
-    rows = math.ceil(math.prod(length for length, _ in plan.axes) / max(len(no_bias), 64) / _TERMS_PER_SUM)
-    table = stand_in((rows, len(no_bias)), np.dtype(np.float64))
-    add_up = BiasAddGrad(table, 1, no_bias.dtype).prepare(backend, (0, 1))
+def _gradient(backend: Backend, block: BlockPlan, plan: PoolPlan) -> Kernel:
+    first, kernel = ("winners", "winners_grad") if "winners" in block.names else ("x", "max_pool_grad")
+    activation = block.steps if first == "x" and not plan.lrn else None  # the search takes x through the map engine
+    biases = ["bias"] * block.steps.per_channel * (2 if activation else 1)
+    numbers = [block.names.index(name) for name in (first, "grad", "x", *biases, "result")]
+    types = (*(block.types[number] for number in numbers), Element.FLOAT64)
+    route = backend.prepare(replace(plan, kernel=kernel, types=types, activation=activation))
+    rows = math.ceil(math.prod(block.shape) / max(block.steps.channels, 64) / _TERMS_PER_SUM)
+    table = stand_in((rows, block.steps.channels), np.dtype(np.float64))
+    add_up = BiasAddGrad(table, 1, block.dtype).prepare(backend, (0, 1))
 
     def compute(*arrays: Array) -> None:
-        given, sums = dict(zip([*types, "dbias"], arrays, strict=False)), np.empty(table.shape)
-        kernel(*[given.get(name, no_bias) for name in names], sums)
-        if "dbias" in given:
-            add_up(sums, given["dbias"])
+        route(*[arrays[number] for number in numbers], sums := np.empty(table.shape))
+        if len(arrays) > len(block.names):
+            add_up(sums, arrays[-1])
 
     return compute

@@ -14,32 +14,30 @@ from libc.string cimport memcpy, memset
 
 from fastnn._cpu.runtime.threads cimport Job, Scratch, Team, ceil_div, padded_bytes
 from fastnn._cpu.tiles.boxes cimport (
-    Box, copy_box, count_tiles, even_extent, fetch_box, find_tile, list_in_order, locate, run_length, stride_of,
-    target_box, volume, volume_between, write_box,
+    Box, copy_box, count_tiles, even_extent, fetch_box, find_tile, list_in_order, locate, read_box, run_length,
+    stride_of, target_box, volume, volume_between, write_box,
 )
 from fastnn._cpu.tiles.cells cimport (
     Grid, cell_width, cells_of, grow_tile, list_cells, list_positions, most_cells, positions_of,
 )
 from fastnn._cpu.tiles.operand cimport FLOAT32, FLOAT64, INT64, UINT8, ElementType, Operand, Rows, size_of
-from fastnn._cpu.tiles.views cimport as_rows, fetch, run_at, take, write
-from fastnn._cpu.tiles.window_tiles cimport read_runs
+from fastnn._cpu.tiles.views cimport as_rows, fetch, rows_at, run_at, take, target, write
+
+from array import array
+from math import prod
+
+from fastnn._core.dtypes import Element
+from fastnn._math.lrn import constants
 
 
 cdef extern from "pool_rows.hpp" namespace "fastnn" nogil:
     const int VECTOR_BYTES, SHORT_INNER, FE_OVERFLOW "FE_OVERFLOW"
-    cdef struct Cells:
-        int64_t count, run, step, inner, pitch, axes
-        int64_t strides[3]
     cdef struct Pass:
-        Cells cells
+        int64_t count, run, step, inner, pitch, axes, widest, pairs, overlap, pace
+        int64_t strides[3]
         const int32_t* table
-        int64_t widest
         const char* upcoming
-        int64_t pace
-    void pool_maxima[T](T* to, const T* values, Pass p)
-    void pool_sums[T](T* to, const T* values, Pass p)
-    void pool_winners[T](T* to, T* places, const T* values, Pass p)
-    void pool_pairs(float* to, float* places, const float* values, Pass p, int64_t columns, bint overlap)
+    void pool_pass[T](T* to, T* places, const T* values, Pass p, bint sums)
     void repeat_row[T](T* row, int64_t length, const int32_t* parts, int64_t repeats, T factor)
     bint has_left_range(int flags)
 
@@ -72,6 +70,7 @@ cdef enum:
     SMALL_PLANE = 512  # elements, whose rows are too short for a pass of their own
     LARGE_CELL = 1 << 13  # elements; a larger one is pooled in pieces
     LARGE_CELL_LANES = 16  # carried elements that it is pooled for at a time
+    MOST_PIECES = 32  # of one cut; they may be cut again
 
 
 include "../tiles/routes.pxi"
@@ -90,8 +89,10 @@ cdef class Pooling(Job):
     cdef int64_t capacity, input_itemsize  # the first is the most positions in a buffer
     cdef bint finds_winners, has_tiles_of_cells, has_small_cells, has_large_cells, has_pairs, is_in_index_order
     cdef Operand x, bias, sums  # of an epilogue's steps
-    cdef Activation activation
-    cdef Normalising lrn
+    cdef float[::1] biases
+    cdef Block block
+    cdef bint has_lrn
+    cdef int halo  # of its planes, on both sides together
 
     def __cinit__(self, plan, *operands):
         self.kind, self.type, self.grad_type = KINDS.index(plan.kernel), plan.work, plan.grad_work
@@ -100,10 +101,16 @@ cdef class Pooling(Job):
         if steps := plan.steps:
             self.x, self.bias = operands[:2]
             if self.kind >= MAXIMUM_GRAD:
-                self.x, self.bias, self.sums = operands[2], operands[3], operands[5]
-            self.activation = Activation(steps.channels, steps.inner, steps.parameter, self.x.type, NULL, NULL)
+                self.x, self.bias, self.sums = operands[2], operands[3], operands[len(operands) - 1]
+            if not steps.per_channel:
+                self.bias = None
+            self.biases = array("f", [-0.0]) * (steps.channels + VECTOR_BYTES)
+            self.block.activation = Activation(
+                steps.channels, steps.inner, steps.parameter, self.x.type, &self.biases[0])
         if plan.lrn:
-            self.lrn = Normalising(plan.lrn, steps, self.x, self.bias)
+            (_, self.block.before, self.block.after), = plan.lrn.axes
+            self.has_lrn, self.block.lrn = True, constants(plan.lrn, Element.FLOAT32)._asdict()
+            self.halo = self.block.before + self.block.after if self.block.is_planar() else 0
         in_memory = tuple(sorted(plan.index_order))
         self.axes, self.down, self.along = len(in_memory), min(in_memory), max(in_memory)
         self.is_in_index_order = in_memory == plan.index_order
@@ -137,7 +144,7 @@ cdef class Pooling(Job):
                     grid.widest[axis] = max(grid.widest[axis], cell_width(grid, axis, cell))
 
     cdef void choose_tiles(self) noexcept:
-        cdef int64_t cell_volume = 1, lanes = 1, room = TILE
+        cdef int64_t cell_volume = 1, room = TILE
         cdef int axis, last = self.grid.cells.rank - 1
         for axis in range(last + 1):
             cell_volume *= self.grid.widest[axis]
@@ -157,14 +164,11 @@ cdef class Pooling(Job):
         self.has_large_cells = cell_volume > LARGE_CELL and self.has_tiles_of_cells
         if self.has_large_cells:
             if not self.grid.boundaries[last]:
-                self.shape.extent[last] = lanes = even_extent(self.whole.extent[last], LARGE_CELL_LANES)
-            # A piece is at least a quarter of a tile, or else a whole cell. The pieces' results must fit too.
-            self.capacity = max(<int64_t>TILE, (4 * cell_volume * lanes // TILE + 1) * lanes)
-        elif self.lrn is not None:
-            self.capacity = self.lrn.grow_tile(&self.shape, &self.grid, self.down)
+                self.shape.extent[last] = even_extent(self.whole.extent[last], LARGE_CELL_LANES)
+            self.capacity = TILE
+        elif self.has_lrn:
+            self.capacity = grow_block(self)
         else:
-            if self.kind in (MAXIMUM, AVERAGE) and self.down < self.along == last:
-                room //= 2  # so that the cache also holds the first pass's results
             has_halo = self.kind >= AVERAGE_GRAD and not is_sparse
             if has_halo and self.finds_winners and self.grid.overlap and cell_volume > 256:
                 room *= 4  # or the halo of cells would leave no room for a vector of channels
@@ -176,29 +180,30 @@ cdef class Pooling(Job):
         if self.kind >= MAXIMUM_GRAD:
             itemsize = max(itemsize, size_of(self.place_type))
         for axis in range(self.whole.rank):
-            halo = self.lrn.halo if axis == 0 and self.lrn is not None else 0
-            cells *= most_cells(&self.grid, axis, self.shape.extent[axis] + halo, self.has_tiles_of_cells)
+            extent = self.shape.extent[axis] + (self.halo if axis == 0 else 0)
+            cells *= most_cells(&self.grid, axis, extent, self.has_tiles_of_cells)
         for axis in self.pooled[: 0 if self.finds_winners else self.axes]:
             longest = max(longest, (self.shape.extent[axis] + 1) * self.grid.widest[axis] * SHORT_INNER)
         cdef int64_t for_tile = padded_bytes(self.capacity * itemsize)
         cdef int64_t for_cells = padded_bytes(min(cells, self.capacity) * itemsize + VECTOR_BYTES)
         cdef int64_t for_line = padded_bytes(4 * (min(longest, self.capacity) + 2 * LISTED_CELLS))
         if self.finds_winners:  # totals, x and the pieces' results; places, gradients, offsets, their order and a table
-            self.scratch_bytes = (5 if self.has_large_cells else 2) * for_tile + 9 * for_cells
+            self.scratch_bytes = (3 if self.has_large_cells else 2) * for_tile + 9 * for_cells
         else:  # the input, counts and each pass's results
             self.scratch_bytes = (2 + self.axes) * for_tile
-        # A pass's table, and what it overshoots; the bias, and a row of sums.
-        self.scratch_bytes += 6 * for_line + 3 * padded_bytes(self.activation.channels * sizeof(float) + VECTOR_BYTES)
-        if self.lrn is not None:  # its rings and bias, and the routed gradients
-            self.scratch_bytes += padded_bytes(4 * (self.lrn.block.scratch_floats() + self.activation.channels + 64))
+        # A pass's table, and what it overshoots; a row of sums.
+        self.scratch_bytes += 6 * for_line + padded_bytes((self.block.activation.channels + 16) * sizeof(double))
+        if self.has_lrn:  # its rings, and the routed gradients
+            self.scratch_bytes += padded_bytes(self.block.scratch_floats() * sizeof(float))
             self.scratch_bytes += for_tile if self.kind >= MAXIMUM_GRAD else 0
 
     cdef bint compute(self) noexcept nogil:
-        cdef int64_t cost = (8 if self.lrn is None else 24) * volume(&self.grid.positions)
-        cdef int64_t input_bytes = self.input.size * self.input_itemsize
-        cdef int64_t tasks = count_tiles(&self.whole, &self.shape)
+        cdef int64_t cost = (24 if self.has_lrn else 8) * volume(&self.grid.positions)
+        cdef int64_t tasks = count_tiles(&self.whole, &self.shape), input_bytes = self.input.size * self.input_itemsize
+        if self.bias is not None:
+            self.bias.read_via(self.x.type, 0, self.bias.size, &self.biases[0], FLOAT32)
         if self.sums is not None:
-            tasks, input_bytes = self.sums.size // self.activation.channels, self.x.size * self.x.itemsize
+            tasks, input_bytes = self.sums.size // self.block.activation.channels, self.x.size * self.x.itemsize
         return self.run(tasks, cost, self.scratch_bytes, input_bytes)
 
     cdef void spread(self, Team* team) noexcept nogil:
@@ -211,28 +216,24 @@ cdef class Pooling(Job):
             self.compute_tiles(first, last, NULL, scratch)
             return
         # A task is then a row of the sums, and its share of the tiles.
-        cdef Activation own = self.activation
-        cdef int64_t tiles = count_tiles(&self.whole, &self.shape), rows = self.sums.size // own.channels, row
-        cdef float[::1] bias = take(&scratch, <float*>NULL, own.channels)
-        cdef double[::1] sums = take(&scratch, <double*>NULL, own.channels + VECTOR_BYTES // sizeof(float))
-        self.bias.read_via(own.type, 0, own.channels, &bias[0], FLOAT32)
-        own.bias, own.sums = &bias[0], &sums[0]
+        cdef int64_t channels = self.block.activation.channels, rows = self.sums.size // channels, row
+        cdef int64_t tiles = count_tiles(&self.whole, &self.shape)
+        cdef double[::1] sums = take(&scratch, <double*>NULL, channels + VECTOR_BYTES // sizeof(float))
         for row in range(first, last):
-            memset(own.sums, 0, sums.shape[0] * sizeof(double))
-            self.compute_tiles(tiles * row // rows, tiles * (row + 1) // rows, &own, scratch)
-            self.sums.write(row * own.channels, own.channels, own.sums, FLOAT64)
+            memset(&sums[0], 0, sums.shape[0] * sizeof(double))
+            self.compute_tiles(tiles * row // rows, tiles * (row + 1) // rows, &sums[0], scratch)
+            self.sums.write(row * channels, channels, &sums[0], FLOAT64)
 
-    cdef void compute_tiles(self, int64_t first, int64_t last, Activation* activation, Scratch scratch) noexcept nogil:
-        cdef int64_t number
+    cdef void compute_tiles(self, int64_t first, int64_t last, double* sums, Scratch scratch) noexcept nogil:
         cdef Box tile
         for number in range(first, last):
             find_tile(&tile, &self.whole, &self.shape, number)
             if self.kind < MAXIMUM_GRAD:
                 self.pool(&tile, NULL, scratch)
-            elif self.lrn is None:
-                max_gradient(self, &tile, activation, NULL, scratch)
+            elif self.has_lrn:
+                block_gradient(self, &tile, sums, scratch)
             else:
-                block_gradient(self, &tile, activation, scratch)
+                max_gradient(self, &tile, sums, NULL, scratch)
 
     cdef void pool(self, const Box* tile, void* places, Scratch scratch) noexcept nogil:
         """Writes a tile of the results; or for the maximum's gradient, only the winners to `places`."""
@@ -281,56 +282,52 @@ cdef void pool_tile(Pooling job, const Box* tile, void* found, ordered* like, Sc
 
 
 cdef listed* list_table(
-    Pooling job, Cells* c, const int* axes, const Box* to, const Box* source, listed* like, Scratch* scratch
+    Pooling job, Pass* p, const int* axes, const Box* to, const Box* source, listed* like, Scratch* scratch
 ) noexcept nogil:
-    """Of the cells that fold `c.axes` axes of a box into another. An `inner` up to `c.inner` is written out.
+    """Of the cells that fold `p.axes` axes of a box into another. An `inner` up to `p.inner` is written out.
 
     From the innermost axis outwards, each repeats what is listed so far, and adds its own part to each row.
     """
     cdef int low = to.rank, high = 0, axis, row
-    for row in range(c.axes):
-        low, high, c.strides[row] = min(low, axes[row]), max(high, axes[row] + 1), stride_of(source, axes[row])
-    if stride_of(to, high - 1) <= c.inner:
+    for row in range(p.axes):
+        low, high, p.strides[row] = min(low, axes[row]), max(high, axes[row] + 1), stride_of(source, axes[row])
+    if stride_of(to, high - 1) <= p.inner:
         high = to.rank
-    c.inner, c.run = stride_of(to, high - 1), volume_between(to, low, high)
-    cdef int64_t repeats = min(volume_between(to, 0, low), ceil_div(LISTED_CELLS, c.run * c.inner))
-    c.count, c.step = volume_between(to, 0, high), repeats * stride_of(source, low - 1)
-    c.pitch, c.run = repeats * c.run + VECTOR_BYTES // sizeof(listed), 1
-    cdef listed[:, ::1] table = as_rows(take(scratch, like, (1 + c.axes) * c.pitch), 1 + c.axes, c.pitch)
+    p.inner, p.run = stride_of(to, high - 1), volume_between(to, low, high)
+    cdef int64_t repeats = min(volume_between(to, 0, low), ceil_div(LISTED_CELLS, p.run * p.inner))
+    p.count, p.step = volume_between(to, 0, high), repeats * stride_of(source, low - 1)
+    p.pitch, p.run = repeats * p.run + VECTOR_BYTES // sizeof(listed), 1
+    cdef listed[:, ::1] table = as_rows(take(scratch, like, (1 + p.axes) * p.pitch), 1 + p.axes, p.pitch)
 
     cdef Scratch rest
     cdef int32_t[:, ::1] spans
     cdef int64_t extent, cell, i
     cdef listed factor
-    for row in range(1 + c.axes):
+    for row in range(1 + p.axes):
         table[row, 0] = 0
     for axis in reversed(range(low - 1, high)):
         extent, rest = to.extent[axis] if axis >= low else repeats, scratch[0]
         spans = as_rows(take(&rest, <int32_t*>NULL, 2 * extent), 2, extent)  # where each starts, and how wide it is
-        if axis < low or not job.grid.boundaries[axis] or (axis > low and c.axes == 1):
+        if axis < low or not job.grid.boundaries[axis] or (axis > low and p.axes == 1):
             for cell in range(extent):  # it is not folded
                 spans[0, cell], spans[1, cell] = cell, 1
         elif job.kind == AVERAGE_GRAD:
             list_cells(&job.grid, spans[0], spans[1], axis, to, source)
         else:
             list_positions(&job.grid, spans[0], spans[1], axis, to, source)
-        for row in range(1 + c.axes):
+        for row in range(1 + p.axes):
             factor = stride_of(source, axis) if row == 0 else axis == axes[row - 1]
-            repeat_row(&table[row, 0], c.run, &spans[min(row, 1), 0], extent, factor)
-        c.run *= extent
-    for row in range(1 + c.axes):
-        for i in range(c.run, c.pitch):
+            repeat_row(&table[row, 0], p.run, &spans[min(row, 1), 0], extent, factor)
+        p.run *= extent
+    for row in range(1 + p.axes):
+        for i in range(p.run, p.pitch):
             table[row, i] = min(row, 1)
     return &table[0, 0]
 
 
 cdef void fold(Pooling job, ordered[::1] to, ordered[::1] places, ordered[::1] source, Pass p) noexcept nogil:
-    if job.kind == MAXIMUM:
-        pool_maxima(&to[0], &source[0], p)
-    elif job.finds_winners:
-        pool_winners(&to[0], &places[0], &source[0], p)
-    elif ordered is float or ordered is double:
-        pool_sums(&to[0], &source[0], p)
+    cdef ordered* found = &places[0] if job.finds_winners else NULL
+    pool_pass(&to[0], found, &source[0], p, job.kind in (AVERAGE, AVERAGE_GRAD))
 
 
 cdef void fold_axes(
@@ -345,45 +342,47 @@ cdef void fold_axes(
     cdef const Box* positions = to_box if is_spread else box
     cdef int64_t size = volume(positions), ahead = locate(positions, 0, &job.grid.positions) + size // 2, share = 0
     cdef Pass p
-    p.cells.axes = axes_per_pass(job, positions)
+    p.axes, p.pairs, p.overlap = axes_per_pass(job, positions), 0, job.grid.overlap
     p.upcoming = <char*>(job.out.address(ahead) if is_spread else job.input.address(ahead))
-    cdef bint is_from_memory = job.lrn is None and volume(&job.grid.positions) > IN_CACHE
+    cdef bint is_from_memory = not job.has_lrn and volume(&job.grid.positions) > IN_CACHE
     if is_from_memory and size == run_length(positions, &job.grid.positions):
-        share = size * (job.out.itemsize if is_spread else job.input_itemsize) * p.cells.axes // job.axes
+        share = size * (job.out.itemsize if is_spread else job.input_itemsize) * p.axes // job.axes
 
     cdef Box before, after
     cdef ordered[::1] results
     cdef Scratch rest
     cdef int step = 0, first, axis
     copy_box(&after, box)
-    if ordered is float:
-        if job.has_pairs:
-            after.start[job.down], after.extent[job.down] = to_box.start[job.down], to_box.extent[job.down]
-            p.cells.axes, p.cells.inner, p.pace = 1, 0, share * (VECTOR_BYTES // sizeof(float)) // volume(to_box)
-            p.table = list_table(job, &p.cells, &job.down, &after, box, <int32_t*>NULL, &scratch)
-            found = &places[0] if job.finds_winners else <float*>NULL
-            pool_pairs(&to[0], found, &values[0], p, to_box.extent[job.along], job.grid.overlap)
-            return
+    if job.has_pairs:
+        after.start[job.down], after.extent[job.down] = to_box.start[job.down], to_box.extent[job.down]
+        p.axes, p.inner, p.pairs = 1, 0, to_box.extent[job.along]
+        p.pace = share * (VECTOR_BYTES // sizeof(float)) // volume(to_box)
+        p.table = list_table(job, &p, &job.down, &after, box, <int32_t*>NULL, &scratch)
+        fold(job, to, places, values, p)
+        return
     while step < job.axes:
         copy_box(&before, &after)
         # The outer axes are cheapest for each element, and so go where the elements are many.
-        first = step if is_spread else job.axes - p.cells.axes - step
-        for axis in job.pooled[first : first + p.cells.axes]:
+        first = step if is_spread else job.axes - p.axes - step
+        for axis in job.pooled[first : first + p.axes]:
             after.start[axis], after.extent[axis] = to_box.start[axis], to_box.extent[axis]
-        results = to if step + p.cells.axes == job.axes else take(&scratch, &to[0], volume(&after))
-        p.cells.inner, rest = SHORT_INNER, scratch
-        p.table = list_table(job, &p.cells, &job.pooled[first], &after, &before, <int32_t*>NULL, &rest)
+        results = to if step + p.axes == job.axes else take(&scratch, &to[0], volume(&after))
+        p.inner, rest = SHORT_INNER, scratch
+        p.table = list_table(job, &p, &job.pooled[first], &after, &before, <int32_t*>NULL, &rest)
         axis = job.pooled[first]
         p.widest = min(1 + job.grid.overlap if is_spread else job.grid.widest[axis], box.extent[axis])
         p.pace = 0 if has_long_inner(job, box) else share * (VECTOR_BYTES // sizeof(ordered)) // volume(&after)
         fold(job, results, places, values, p)
-        values, p.upcoming, step = results, p.upcoming + share, step + p.cells.axes
+        values, p.upcoming, step = results, p.upcoming + share, step + p.axes
 
 
 cdef void pool_box(
     Pooling job, ordered[::1] to, ordered[::1] places, const Box* cells, const Box* box, ordered scale, Scratch scratch
 ) noexcept nogil:
     """Pools what the cells hold of a box of x, times `scale`."""
+    if job.has_large_cells and volume(box) > TILE:
+        pool_in_pieces(job, to, places, cells, box, scale, scratch)
+        return
     cdef ordered[::1] buffer = take(&scratch, &scale, volume(box))
     cdef int64_t i, beyond = 0
     cdef int folded = axes_per_pass(job, box), axis
@@ -391,10 +390,10 @@ cdef void pool_box(
         for axis in job.pooled[job.axes - folded : job.axes]:
             beyond += job.grid.widest[axis] * stride_of(box, axis) * sizeof(ordered) + VECTOR_BYTES
     cdef ordered[::1] values = buffer
-    if job.lrn is None:
+    if not job.has_lrn:
         values = fetch_box(job.input, &job.grid.positions, box, buffer, job.type, beyond)
     elif ordered is float:
-        job.lrn.normalise(buffer, &job.grid.positions, box, scratch)
+        block_for(job, box, scratch).normalise(packed_runs(job, buffer, box))
     if scale != 1:
         for i in range(values.shape[0]):
             buffer[i] = values[i] * scale
@@ -405,51 +404,38 @@ cdef void pool_box(
 cdef void pool_cells(
     Pooling job, ordered[::1] to, ordered[::1] places, const Box* cells, ordered scale, Scratch scratch
 ) noexcept nogil:
-    """The same for all the positions that the cells hold."""
-    cdef Box source, cell
+    """The same for all the positions that the cells hold. Large ones go one by one."""
+    cdef const Box* shape = <const Box*>&job.shape if job.has_large_cells else cells
+    cdef Box some, source
     cdef int64_t number, at
-    positions_of(&job.grid, &source, cells, False)
-    if not job.has_large_cells:
-        pool_box(job, to, places, cells, &source, scale, scratch)
-        return
-    for number in range(count_tiles(cells, &job.shape)):
-        find_tile(&cell, cells, &job.shape, number)
-        at = number * volume(&cell)
-        pool_in_pieces(job, to[at:], places[at:], &cell, scale, scratch)
+    for number in range(count_tiles(cells, shape)):
+        find_tile(&some, cells, shape, number)
+        positions_of(&job.grid, &source, &some, False)
+        at = number * volume(&some)
+        pool_box(job, to[at:], places[at:], &some, &source, scale, scratch)
 
 
 cdef void pool_in_pieces(
-    Pooling job, ordered[::1] to, ordered[::1] places, const Box* cell, ordered scale, Scratch scratch
+    Pooling job, ordered[::1] to, ordered[::1] places, const Box* cell, const Box* box, ordered scale, Scratch scratch
 ) noexcept nogil:
-    """Pools each piece of a large cell, and then their results. They are intervals in index order, as winners need."""
-    cdef Box held, shape, counts, piece
-    cdef int64_t room = TILE, lanes = volume(cell), passed = 0, number, i
-    cdef int step, axis
-    positions_of(&job.grid, &held, cell, False)
-    counts.rank = held.rank
-    for step in reversed(range(held.rank)):
-        axis = job.grid.index_order[step]
-        shape.extent[axis] = even_extent(held.extent[axis], room)
-        counts.extent[axis] = ceil_div(held.extent[axis], shape.extent[axis])
-        room //= held.extent[axis]
-
-    cdef int32_t pieces = volume(&counts)
-    cdef int32_t[::1] numbers = list_in_order(take(&scratch, &pieces, pieces), &counts, job.grid.index_order)
-    cdef ordered[::1] results = take(&scratch, &scale, pieces * lanes), found = results
-    if job.finds_winners:
-        found = take(&scratch, &scale, pieces * lanes)
+    """Pools each piece of a large cell, and then their results. A cut of the first axis keeps them in index order."""
+    cdef Box shape = box[0], piece
+    cdef int axis = 0
+    for pooled in job.pooled[: job.axes]:
+        axis = pooled if box.extent[pooled] > 1 else axis
+    cdef int64_t length = box.extent[axis], lanes = volume(cell), number, i
+    shape.extent[axis] = even_extent(length, max(length * TILE // volume(box), ceil_div(length, MOST_PIECES)))
+    cdef int32_t pieces = count_tiles(box, &shape)
+    cdef ordered[::1] results = take(&scratch, &scale, pieces * lanes), found = take(&scratch, &scale, pieces * lanes)
     for number in range(pieces):
-        find_tile(&piece, &held, &shape, numbers[number])
+        find_tile(&piece, box, &shape, number)
         pool_box(job, results[number * lanes :], found[number * lanes :], cell, &piece, scale, scratch)
-        for i in range(lanes if job.finds_winners else 0):
-            found[number * lanes + i] += passed
-        passed += volume(&piece) // lanes
 
     cdef int32_t[2] table = [0, pieces]
-    cdef Pass p = Pass(Cells(1, 1, 0, lanes, 1, 1, [lanes, 0, 0]), &table[0], pieces, NULL, 0)
-    fold(job, to, places, results, p)
+    fold(job, to, places, results, Pass(1, 1, 0, lanes, 1, 1, pieces, 0, 0, 0, [lanes, 0, 0], &table[0], NULL))
     for i in range(lanes if job.finds_winners else 0):
-        places[i] = found[<int64_t>places[i] * lanes + i]
+        number = <int64_t>places[i]
+        places[i] = found[number * lanes + i] + number * (volume(&shape) // lanes)
 
 
 cdef void divide_by_counts(Pooling job, real[::1] to, real[::1] sums, const Box* cells, Scratch scratch) noexcept nogil:

@@ -9,19 +9,17 @@ NaN, and a job in the next wider one replaces them.
 
 cimport cython
 from cpython.mem cimport PyMem_RawFree, PyMem_RawMalloc
-from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_New
 from cython.parallel cimport prange
 from libc.math cimport isfinite
 from libc.stdint cimport int64_t, uint8_t
 
 from fastnn._cpu.runtime.threads cimport Job, Scratch, Team, ceil_div, round_up
 from fastnn._cpu.tiles.boxes cimport (
-    Box, copy_box, count_tiles, find_tile, locate, stride_of, volume, volume_between, write_box,
+    Box, copy_box, count_tiles, find_tile, locate, read_box, stride_of, volume, write_box,
 )
 from fastnn._cpu.tiles.operand cimport EXTENDED, MAX_RANK, ElementType, Operand, size_of
 from fastnn._cpu.tiles.window_tiles cimport (
-    NARROW, Extended, Span, View, as_view, copy_part, flat, in_place, is_slice, packed, read_runs, real, shaped,
-    slice_of, typed,
+    NARROW, Extended, Span, View, between, copy_part, holding, in_place, is_slice, packed, real, slice_of, typed,
 )
 
 from math import prod
@@ -66,13 +64,12 @@ cdef extern from "moving_rows.hpp" namespace "fastnn":
     RowLoops* new_moving_loops(const char*, ElementType, const MovingOptions&, bint has_gaps, bint is_wider) except +
 
 LEAST_TILE = 16384  # elements, which make up for a tile's thousand cycles of bookkeeping
-ROW = {1: 4096, 2: 2048}  # side by side in a tile, by its rounds: a gradient must leave room for an epilogue
+ROW, GRADIENT_ROW = 4096, 2048  # side by side in a tile: a gradient must leave room for an epilogue
 MOVING_HALO = 1 << 15  # elements in front of a tile, from which a moving statistic takes shorter rows
 SCRATCH_BYTES = 5900 << 10  # for each thread, so that the promised bound allows two
 TABLE_BYTES = 3 << 20  # plus a 50th of the input
 
 cdef enum:
-    MOST_PASSES = 2 * MAX_RANK
     RESULT = -1  # in place of a pass whose table is filled
 
 cdef struct Pass:
@@ -90,37 +87,32 @@ cdef struct State:
     bint is_marking, keeps_own
 
 
-def lrn(plan, Operand x, Operand out):
-    return lrn_job(plan, x, None, out)
-
-
-def lrn_grad(plan, Operand x, Operand grad, Operand out):
-    return lrn_job(plan, x, grad, out)
-
-
-cdef WindowJob lrn_job(plan, Operand x, Operand grad, Operand out):
+def lrn(plan, Operand x, Operand out, Operand grad=None):
     """The narrowest precision's job, which holds the next wider one's."""
-    job, rounds = None, 1 if grad is None else 2
-    are_alike = x.type == out.type and (grad is None or grad.type == x.type)
+    job, are_alike = None, x.type == out.type and (grad is None or grad.type == x.type)
     for precision in reversed(plan.precisions):
         lrn = constants(plan, precision)._asdict()
         loops = new_lrn_loops(precision, x.type if are_alike else precision, lrn, grad is not None)
         loops.joins_in_turn = plan.joins_in_turn
-        job = WindowJob(PyCapsule_New(loops, NULL, NULL), plan.axes, ROW[rounds], LEAST_TILE, x, grad, out, job)
+        job = WindowJob(job, x, out, grad).of(loops, plan.axes, ROW if grad is None else GRADIENT_ROW, LEAST_TILE)
     return job
+
+
+def lrn_grad(plan, x, grad, out):
+    return lrn(plan, x, out, grad)
 
 
 def moving(plan, Operand x, Operand out):
     """A tile's first windows cost a halo's worth of joins in each lane, so tiles are long rather than wide."""
     job, halos = None, [max(before + after, 1) for _, before, after in plan.axes]
-    row = min(max(MOVING_HALO // prod(halos[:len(halos) - 1]), 32), ROW[1])
+    row = min(max(MOVING_HALO // prod(halos[:len(halos) - 1]), 32), ROW)
     least_tile = LEAST_TILE
     if max(halos) == prod(halos):  # no second pass needs the tile to stay in the cache
         least_tile = min(max(prod([length for length, _, _ in plan.axes]) // 64, LEAST_TILE), 8 * LEAST_TILE)
     for is_wider in (True, False):
         loops = new_moving_loops(plan.formula.encode(), plan.value_type, plan.options._asdict(), plan.skipna, is_wider)
         if loops:
-            job = WindowJob(PyCapsule_New(loops, NULL, NULL), plan.axes, row, least_tile, x, None, out, job)
+            job = WindowJob(job, x, out).of(loops, plan.axes, row, least_tile)
     if job is None:
         raise KeyError(f"there are no row loops for {plan.formula} of {plan.value_type.name}")
     return job
@@ -134,7 +126,7 @@ cdef inline Span take(int64_t* used, int64_t length, int64_t fields) noexcept:
 
 @cython.final
 cdef class WindowJob(Job):
-    """The work in one precision. It takes over the row loops in a capsule."""
+    """The work in one precision."""
 
     cdef RowLoops* loops
     cdef Operand x, grad, out
@@ -145,41 +137,41 @@ cdef class WindowJob(Job):
     cdef bint has_long_pass
     cdef Box whole, tile
     cdef BoxAxis axes[MAX_RANK]
-    cdef Pass passes[MOST_PASSES]
+    cdef Pass passes[2 * MAX_RANK]
     cdef int between, last  # the passes that end in a pointwise step
     cdef int filling  # what the threads are computing: a pass's table, or the RESULT
     cdef Span x_buffer, grad_buffer, own_buffer, strips
     cdef Scratch tables
     cdef int64_t table_bytes
 
-    def __cinit__(self, loops, axes, row, least_tile, Operand x, Operand grad, Operand out, WindowJob wider):
-        self.loops = <RowLoops*>PyCapsule_GetPointer(loops, NULL)
-        self.x, self.grad, self.out, self.wider = x, grad, out, wider
+    def __cinit__(self, WindowJob wider, Operand x, Operand out, Operand grad=None):
+        self.wider, self.x, self.out, self.grad = wider, x, out, grad
         if wider is not None:
-            wider.is_repair = True
-        size, lane_bytes = prod([length for length, _, _ in axes]), size_of(self.loops.lane)
-        table_room = (TABLE_BYTES + size * x.itemsize // 50) // (self.loops.fields * lane_bytes)
-        candidates = tilings(axes, 1 if grad is None else 2, row, least_tile, table_room, self.loops.swapped_halo)
-        if wider is not None and wider.ample:
-            candidates = wider.ample
-        is_first = True
-        for tiling in candidates:
-            if prod(tiling.box) * lane_bytes <= SCRATCH_BYTES:
-                self.lay_out(tiling, axes, size, lane_bytes)
-                if self.scratch_bytes <= SCRATCH_BYTES:
-                    break
-            is_first = False
-        if is_first and not self.has_long_pass:
-            self.ample = (tiling,)
-        self.whole.rank = self.tile.rank = len(axes)
-        for axis, extent in enumerate(tiling.tile):
-            self.whole.extent[axis], self.tile.extent[axis] = axes[axis][0], extent
-            self.axes[axis].length, self.axes[axis].before, self.axes[axis].after = axes[axis]
+            wider.is_repair, self.ample = True, wider.ample
 
     def __dealloc__(self):
         del self.loops
 
-    cdef int lay_out(self, tiling, axes, int64_t size, int64_t lane_bytes) except -1:
+    cdef WindowJob of(self, RowLoops* loops, axes, row, least_tile):
+        """Takes over the row loops, and takes the first tiling that fits."""
+        self.loops, size, lane_bytes = loops, prod([length for length, _, _ in axes]), size_of(loops.lane)
+        table_room = (TABLE_BYTES + size * self.x.itemsize // 50) // (loops.fields * lane_bytes)
+        candidates = tilings(axes, 1 if self.grad is None else 2, row, least_tile, table_room, loops.swapped_halo)
+        is_first = True
+        for tiling in self.ample or candidates:
+            if prod(tiling.box) * lane_bytes <= SCRATCH_BYTES:
+                self.lay_out(tiling, axes, size)
+                if self.scratch_bytes <= SCRATCH_BYTES:
+                    break
+            is_first = False
+        self.ample = (tiling,) if is_first and not self.has_long_pass else None
+        self.whole.rank = self.tile.rank = len(axes)
+        for axis, (length, before, after) in enumerate(axes):
+            self.whole.extent[axis], self.tile.extent[axis] = length, tiling.tile[axis]
+            self.axes[axis] = BoxAxis(length, before, after, 0, 0)
+        return self
+
+    cdef lay_out(self, tiling, axes, int64_t size):
         """Passes write to two buffers by turns. Their boxes only shrink, so the first two set the sizes."""
         cdef int64_t used = 0, in_tables = 0, strip = 0, fields = self.loops.fields, length, taps
         self.last, self.has_long_pass = len(tiling.passes) - 1, False
@@ -207,13 +199,11 @@ cdef class WindowJob(Job):
             if p.block:
                 p.table = take(&in_tables, size // length * ceil_div(length, p.block), fields)
         self.strips = take(&used, 3 * strip, fields)
-        self.scratch_bytes, self.table_bytes = used * lane_bytes, in_tables * lane_bytes
-        return 0
+        self.scratch_bytes, self.table_bytes = used * size_of(self.loops.lane), in_tables * size_of(self.loops.lane)
 
     cdef bint compute(self) noexcept nogil:
         cdef uint8_t* memory = <uint8_t*>PyMem_RawMalloc(self.table_bytes) if self.table_bytes else NULL
         cdef bint has_run = memory != NULL or not self.table_bytes
-        cdef int number
         self.tables, self.has_marked = Scratch(memory, memory + self.table_bytes), False
         for number in range(self.last + 1):
             if self.passes[number].block:
@@ -235,7 +225,6 @@ cdef class WindowJob(Job):
         """Of the result or a pass's table, and of its tiles."""
         copy_box(whole, &self.whole)
         copy_box(tile, &self.tile)
-        cdef int axis
         if what != RESULT:
             axis = self.passes[what].axis
             whole.extent[axis], tile.extent[axis] = ceil_div(whole.extent[axis], self.passes[what].block), 1
@@ -257,9 +246,9 @@ cdef class WindowJob(Job):
     cdef void compute_tiles(self, int64_t first, int64_t last, real[::1] scratch) noexcept nogil:
         cdef Box whole, extents, tile
         cdef State state
-        cdef int64_t number
+        cdef int64_t strip = (self.strips.length - 16) // 3
         self.find_extents(self.filling, &whole, &extents)
-        state.strips = as_view(shaped(scratch, self.strips, 3, 1, (self.strips.length - 16) // 3))
+        state.strips = View(&scratch[self.strips.start], 0, 3, 1, strip, self.strips.length, strip, strip)
         state.x_box.start[0] = state.x_box.extent[0] = 0
         for number in range(first, last):
             find_tile(&tile, &whole, &extents, number)
@@ -285,7 +274,7 @@ cdef class WindowJob(Job):
         state.out = in_place(self.out, whole, tile, p.axis, self.loops.stored)
         cdef bint is_buffered = self.is_repair or state.out.data == NULL
         if is_buffered:
-            state.out = as_view(packed(scratch, p.results, tile, p.axis))
+            state.out = packed(scratch, p.results, tile, p.axis)
         for axis in range(tile.rank):
             state.axes[axis] = self.axes[axis]
             state.axes[axis].start, state.axes[axis].extent = tile.start[axis], tile.extent[axis]
@@ -295,16 +284,16 @@ cdef class WindowJob(Job):
         if self.is_repair:
             self.keep_finite(tile, scratch, True)
         if is_buffered:
-            write_box(self.out, whole, tile, &scratch[p.results.start], self.loops.stored)
+            write_box(self.out, whole, tile, state.out.data, self.loops.stored)
         return True
 
     cdef bint keep_finite(self, const Box* tile, real[::1] scratch, bint has_results) noexcept nogil:
         """Puts the finite values of `out` in place of any new results. Returns whether it has others."""
         cdef const Pass* p = &self.passes[self.last]
-        cdef real[::1] earlier = scratch[p.source.start:p.source.start + p.source.length]
+        cdef real[::1] earlier = scratch[p.source.start:]
         cdef bint has_others = False
         cdef int64_t i
-        read_runs(self.out, &self.whole, tile, earlier, self.loops.stored, self.loops.stored)
+        read_box(self.out, &self.whole, tile, holding(scratch, p.source, tile), self.out.type, self.loops.stored)
         for i in range(volume(tile)):
             if not isfinite(earlier[i].mantissa if real is Extended else earlier[i]):
                 has_others = True
@@ -317,23 +306,21 @@ cdef class WindowJob(Job):
         cdef const Pass* p = &self.passes[number]
         cdef int axis = p.axis
         cdef int64_t first = box.start[axis] - p.before, offset = locate(box, 0, &self.whole)
-        cdef View source
         cdef Window window
         cdef Box with_halo
         if p.is_long:
-            source = as_view(self.shortened_source(number, box, &window, scratch, state))
+            source = self.shortened_source(number, box, &window, scratch, state)
         else:
             self.clip(&with_halo, box, axis, first, box.start[axis] + box.extent[axis] + p.after)
             source = self.source(number, &with_halo, scratch, state)
             window = Window(first - with_halo.start[axis], p.before + 1 + p.after, number == 0)
 
-        cdef View to = state.out if number == self.last else as_view(packed(scratch, p.results, box, axis))
-        cdef Target target = storing(to)
+        cdef Target target = storing(state.out if number == self.last else packed(scratch, p.results, box, axis))
         if number == self.between:
             target.step, target.grad = BETWEEN_ROUNDS, self.fetch_grad(box, axis, scratch)
             target.upcoming[0] = self.grad.address(offset)
             if state.keeps_own:
-                target.own = as_view(packed(scratch, self.own_buffer, box, axis))
+                target.own = packed(scratch, self.own_buffer, box, axis)
                 copy_box(&state.own_box, box)
         elif number == self.last:
             target.step, target.upcoming[0] = FINISH, self.out.address(offset)
@@ -350,7 +337,7 @@ cdef class WindowJob(Job):
         if number == 0:
             return self.fetch_x(box, self.passes[0].axis, scratch, state)
         self.evaluate(number - 1, box, scratch, state)
-        return as_view(packed(scratch, self.passes[number].source, box, self.passes[number].axis))
+        return packed(scratch, self.passes[number].source, box, self.passes[number].axis)
 
     cdef void clip(self, Box* to, const Box* box, int axis, int64_t start, int64_t stop) noexcept nogil:
         """The box with other positions along one axis, as far as the array has them."""
@@ -363,28 +350,25 @@ cdef class WindowJob(Job):
         if x.data:
             return x
         if not is_slice(box, &state.x_box, axis):
-            read_runs(self.x, &self.whole, box, scratch[self.x_buffer.start:], self.loops.stored, self.loops.stored)
+            read_box(self.x, &self.whole, box, holding(scratch, self.x_buffer, box), self.x.type, self.loops.stored)
             copy_box(&state.x_box, box)
-        x = as_view(slice_of(scratch, self.x_buffer, &state.x_box, box, axis))
-        cdef real* first = &scratch[self.x_buffer.start]
-        x.data = <char*>first + (<real*>x.data - first) * size_of(self.loops.stored)  # perhaps narrower than a lane
-        return x
+        return slice_of(scratch, self.x_buffer, box, &state.x_box, axis)
 
     cdef View fetch_grad(self, const Box* box, int axis, real[::1] scratch) noexcept nogil:
         """It is rounded to the result's type first."""
         cdef View grad = in_place(self.grad, &self.whole, box, axis, self.loops.stored)
-        if grad.data and self.out.type == self.loops.stored:
-            return grad
-        read_runs(self.grad, &self.whole, box, scratch[self.grad_buffer.start:], self.out.type, self.loops.stored)
-        return as_view(packed(scratch, self.grad_buffer, box, axis))
+        if grad.data == NULL or self.out.type != self.loops.stored:
+            grad = packed(scratch, self.grad_buffer, box, axis)
+            read_box(self.grad, &self.whole, box, grad.data, self.out.type, self.loops.stored)
+        return grad
 
     cdef View fetch_own(self, const Box* box, int axis, real[::1] scratch, State* state) noexcept nogil:
         if is_slice(box, &state.own_box, axis):
-            return as_view(slice_of(scratch, self.own_buffer, &state.own_box, box, axis))
-        copy_part(flat(scratch, self.grad_buffer), box, flat(scratch, self.own_buffer), &state.own_box, box)
-        return as_view(packed(scratch, self.grad_buffer, box, axis))
+            return slice_of(scratch, self.own_buffer, box, &state.own_box, axis)
+        copy_part(box, scratch, self.grad_buffer, box, scratch, self.own_buffer, &state.own_box)
+        return packed(scratch, self.grad_buffer, box, axis)
 
-    cdef real[:, :, :, ::1] shortened_source(
+    cdef View shortened_source(
         self, int number, const Box* box, Window* window, real[::1] scratch, State* state
     ) noexcept nogil:
         """For a long pass. The positions that all the windows of a box hold become one, between those that some hold.
@@ -394,21 +378,21 @@ cdef class WindowJob(Job):
         cdef const Pass* p = &self.passes[number]
         cdef int axis = p.axis
         cdef int64_t extent = box.extent[axis], first = box.start[axis] - p.before, last = box.start[axis] + p.after
-        cdef Box head, tail
+        cdef Box head, tail, shortened = box[0]
         self.clip(&head, box, axis, first, first + extent - 1)
         self.clip(&tail, box, axis, last + 1, last + extent)
         cdef int64_t middle = head.extent[axis]
-        cdef real[:, :, :, ::1] ends = shaped(
-            scratch, p.ends, volume_between(box, 0, axis), middle + 1 + tail.extent[axis], stride_of(box, axis))
+        shortened.extent[axis] = middle + 1 + tail.extent[axis]
+        cdef View ends = packed(scratch, p.ends, &shortened, axis)
         cdef Window copy = Window(0, 1, number == 0)
         if head.extent[axis]:
             source = self.source(number, &head, scratch, state)
-            self.loops.slide(storing(as_view(ends[:, :, :middle])), source, copy, state.strips)
+            self.loops.slide(storing(between(ends, 0, middle)), source, copy, state.strips)
         if tail.extent[axis]:
             source = self.source(number, &tail, scratch, state)
-            self.loops.slide(storing(as_view(ends[:, :, middle + 1:])), source, copy, state.strips)
+            self.loops.slide(storing(between(ends, middle + 1, ends.positions)), source, copy, state.strips)
 
-        cdef Target total = storing(as_view(ends[:, :, middle:middle + 1]))
+        cdef Target total = storing(between(ends, middle, middle + 1))
         cdef int64_t start = max(first + extent - 1, 0), stop = min(last + 1, self.whole.extent[axis])
         cdef int64_t low = 0, high = 0  # the middle's whole blocks
         if p.block:  # the array's last block may be short
@@ -430,35 +414,30 @@ cdef class WindowJob(Job):
         cdef const Pass* p = &self.passes[number]
         cdef Box piece, table, unused
         cdef int64_t rows
-        cdef bint is_narrow
-        cdef View source
         while start < stop:
             self.clip(&piece, box, p.axis, start, min(start + p.piece, stop))
             if from_table:
                 self.find_extents(number, &table, &unused)
-                copy_part(flat(scratch, p.source), &piece, self.table_of(p, scratch), &table, &piece)
-                source = as_view(packed(scratch, p.source, &piece, p.axis))
+                copy_part(&piece, scratch, p.source, &piece, typed(self.tables, &scratch[0]), p.table, &table)
+                source = packed(scratch, p.source, &piece, p.axis)
             else:
                 source = self.source(number, &piece, scratch, state)
             # Narrow rows are taken several as one, to fill the lanes.
-            is_narrow = source.columns == stride_of(&self.whole, p.axis) < NARROW <= source.positions
-            piece.extent[p.axis] = rows = NARROW if is_narrow else 1
-            source.positions //= rows
-            source.columns, source.position_step = rows * source.columns, rows * source.position_step
-            parts = as_view(shaped(scratch, p.results, source.lines, 1, source.columns))
+            rows = NARROW if source.columns == stride_of(&self.whole, p.axis) < NARROW <= source.positions else 1
+            piece.extent[p.axis] = rows
+            parts = as_one = packed(scratch, p.results, &piece, p.axis)
+            as_one.positions, source.positions = 1, source.positions // rows
+            as_one.columns = as_one.position_step = source.columns = rows * source.columns
+            source.position_step *= rows
             everything = Window(0, source.positions, number == 0 and not from_table)
-            self.loops.slide(storing(parts), source, everything, state.strips)
-            parts = as_view(packed(scratch, p.results, &piece, p.axis))
+            self.loops.slide(storing(as_one), source, everything, state.strips)
             self.loops.slide(total[0], parts, Window(0, rows, False), state.strips)
             start += rows * source.positions
             total.step = JOIN_INTO
 
     cdef void fill_table(self, const Box* tile, const Box* table, real[::1] scratch, State* state) noexcept nogil:
         cdef const Pass* p = &self.passes[self.filling]
-        cdef Target total = storing(as_view(packed(scratch, p.ends, tile, p.axis)))
+        cdef Target total = storing(packed(scratch, p.ends, tile, p.axis))
         cdef int64_t start = tile.start[p.axis] * p.block, stop = min(start + p.block, self.whole.extent[p.axis])
         self.join_pieces(&total, self.filling, tile, start, stop, False, scratch, state)
-        copy_part(self.table_of(p, scratch), table, flat(scratch, p.ends), tile, tile)
-
-    cdef real[:, :, :, ::1] table_of(self, const Pass* p, real[::1] like) noexcept nogil:
-        return flat(typed(self.tables, &like[0]), p.table)
+        copy_part(tile, typed(self.tables, &scratch[0]), p.table, table, scratch, p.ends, tile)

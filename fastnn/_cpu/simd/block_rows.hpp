@@ -66,12 +66,12 @@ struct Block {
         });
     }
 
-    void differentiate(const Runs dx, const Runs grad) {
+    void differentiate(const Runs dx, const Runs grad, double* sums) {
         for_each_part(dx.number, before + 1 + after, [&] {
             for (i64 line = first - lines_before - 2 * lines_after; line <= last + lines_before; line++) {
                 activate(line + lines_after);
                 if (line >= first - lines_after) share(line, grad);
-                if (line - lines_before >= first) finish(line - lines_before, dx, grad);
+                if (line - lines_before >= first) finish(line - lines_before, dx, grad, sums);
             }
         });
     }
@@ -191,7 +191,7 @@ struct Block {
         });
     }
 
-    NOT_INLINED void finish(i64 line, const Runs dx, const Runs grad) {
+    NOT_INLINED void finish(i64 line, const Runs dx, const Runs grad, double* sums) {
         const auto put = [dx, c = lrn, own = *own.at(line), values = *values.at(line)](Spot at, V sum, V) INLINED {
             store(dx[at.run] + at.i, c.gradient(load(own + at.in_row), load(values + at.in_row), sum));
         };
@@ -203,7 +203,7 @@ struct Block {
             return own(channel) + weight * value(pixel, channel) * sum(channel - after, channel + before, shared);
         });
         const i64 run = line * runs_in_line(), count = (end_of(line) - run) * length;
-        rectify(dx[run] + offset, x[run] + offset, is_planar() ? run * activation.inner : 0, count, activation);
+        rectify(dx[run] + offset, x[run] + offset, is_planar() ? run * activation.inner : 0, count, activation, sums);
     }
 
     // Where a step has left the range, its results are inf or NaN. All that LRN makes of floats fits a double.

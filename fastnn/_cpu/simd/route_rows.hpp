@@ -57,7 +57,6 @@ template <class T> void gather_line(T* to, const uint8_t* places, const T* grads
 // plane, and `inner` is a row. It reads up to a vector beyond the cells.
 inline void gather_pairs(float* to, const uint8_t* places, const float* grads, const Line line, int64_t planes) {
     constexpr int L = lanes<float>;
-    constexpr auto all = std::make_index_sequence<L>{};
     constexpr auto low = [](int lane) { return lane % 2 * L + lane / 2; };
     constexpr auto high = [](int lane) { return lane % 2 * L + (L + lane) / 2; };
     const int length = line.inner, columns = (length + 1) / 2;
@@ -74,8 +73,8 @@ inline void gather_pairs(float* to, const uint8_t* places, const float* grads, c
                 const Vec<float> none{}, grad = none + load(grads + i);  // as any sum makes -0 into 0
                 const Vec<float> even = column == 0 ? grad : none, odd = column == 1 ? grad : none;
                 prefetch(grads + i, 2048), prefetch(places + i, 1024), prefetch(to + 2 * i, 2048);
-                put(to + 2 * i, shuffle(even, odd, low, all));
-                put(to + 2 * i + L, shuffle(even, odd, high, all));
+                put(to + 2 * i, shuffle(even, odd, low));
+                put(to + 2 * i + L, shuffle(even, odd, high));
             }
         places += columns, grads += columns;
     }
@@ -84,10 +83,10 @@ inline void gather_pairs(float* to, const uint8_t* places, const float* grads, c
 // Where the winners lie among `size` positions from `start` on; -1 if elsewhere, or beyond their cells.
 // The places and the offsets have a vector of slack. Meanwhile, this asks for the gradients, which are `upcoming`.
 template <class Place, class T>
-void locate_winners(int32_t* offsets, const Place* places, const T* table, const Cells t, int64_t start, int64_t size,
+void locate_winners(int32_t* offsets, const Place* places, const T* table, const Pass t, int64_t start, int64_t size,
                     const void* upcoming) {
     with_constant<3>(t.axes, [&](auto axes) INLINED {
-        for_each_run(t, [&](int64_t first, int64_t input) INLINED {
+        t.for_each_run([&](int64_t first, int64_t input) INLINED {
             for (int64_t i = 0; i < t.run; i += lanes<T>) {
                 const auto row = [&](int number) INLINED { return load(table + number * t.pitch + i); };
                 Vec<T> place = load_as<T>(places + first + i), volume = row(1), at = row(0) + T(input - start);
@@ -141,18 +140,16 @@ struct Activation {
     float slope;
     ElementType type;  // of dx
     const float* bias;
-    double* sums;
 };
 
 // Takes some of the gradient, from element `offset` on, back through the activation. It is summed as an E will hold it.
-template <class E, bool IS_LEAKY>
-NOT_INLINED void rectify(float* dx, const float* x, int64_t offset, int64_t count, const Activation a) {
+template <class E> void rectify(float* dx, const float* x, i64 offset, i64 count, const Activation a, double* sums) {
     constexpr int HALF = lanes<double>;
     const auto apply = [&](auto at, Vec<float> bias) INLINED {
         E stored[lanes<float>];
         float rounded[lanes<float>];
         prefetch(x + at.offset, 2048);
-        store_as(stored, rectified(at(x) + bias, at(dx), IS_LEAKY ? a.slope : 0));
+        store_as(stored, rectified(at(x) + bias, at(dx), a.slope));
         store(rounded, load_as<float>(stored));
         at.put(dx, load(rounded));
         return std::pair{load_as<double>(rounded), load_as<double>(rounded + HALF)};
@@ -166,25 +163,22 @@ NOT_INLINED void rectify(float* dx, const float* x, int64_t offset, int64_t coun
                 const auto [low, high] = apply(at, bias);
                 totals[0] = std::exchange(totals[1], totals[0] + (low + high));
             });
-            unrolled(HALF, [&](int lane) INLINED { a.sums[channel] += (totals[0] + totals[1])[lane]; });
+            unrolled(HALF, [&](int lane) INLINED { sums[channel] += (totals[0] + totals[1])[lane]; });
             channel = channel + 1 < a.channels ? channel + 1 : 0;
         } else {
             for_each_vector<float>(n, [&](auto at) INLINED {
-                double* const sums = a.sums + channel + at.offset;
+                double* const own = sums + channel + at.offset;
                 const auto [low, high] = apply(at, load(a.bias + channel + at.offset));
-                store(sums, load(sums) + low), store(sums + HALF, load(sums + HALF) + high);
+                store(own, load(own) + low), store(own + HALF, load(own + HALF) + high);
             });
             channel = 0;
         }
     }
 }
 
-inline void rectify(float* dx, const float* x, int64_t offset, int64_t count, const Activation& a) {
-    const auto loop = a.type == FLOAT16    ? rectify<Half, true>
-                      : a.type == BFLOAT16 ? rectify<BFloat, true>
-                      : a.slope != 0       ? rectify<float, true>
-                                           : rectify<float, false>;
-    loop(dx, x, offset, count, a);
+inline void rectify(float* dx, const float* x, i64 offset, i64 count, const Activation& a, double* sums) {
+    const auto loop = a.type == FLOAT16 ? rectify<Half> : a.type == BFLOAT16 ? rectify<BFloat> : rectify<float>;
+    loop(dx, x, offset, count, a, sums);
 }
 
 }  // namespace fastnn

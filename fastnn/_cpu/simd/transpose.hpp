@@ -6,7 +6,9 @@
 namespace fastnn {
 
 // Moves 16 bytes of each of a vector's worth of lines to as many rows as they have elements, or back.
-template <bool READING, class E> INLINE void transpose(E* rows, i64 pitch, E* const* lines, i64 position) {
+// Either the lines are addresses and the position an offset, or the other way round.
+template <bool READING, class E, class Line, class Position>
+INLINE void transpose(E* rows, i64 pitch, const Line* lines, Position position) {
     constexpr int L = lanes<E>, BLOCK = 16 / sizeof(E);
     Vec<E> vectors[BLOCK], zipped[BLOCK];
     const auto move_lines = [&](int i) INLINED {  // each 16 bytes of a vector have a line of their own

@@ -95,16 +95,24 @@ cdef inline int32_t[::1] list_in_order(int32_t[::1] numbers, const Box* box, con
     return numbers
 
 
+cdef inline void read_box(
+    Operand array, const Box* whole, const Box* box, void* packed, ElementType via, ElementType type
+) noexcept nogil:
+    """Its values are first rounded to `via`."""
+    cdef int64_t length = run_length(box, whole), pitch = length * size_of(type), run
+    for run in range(volume(box) // length):
+        array.read_via(via, locate(box, run * length, whole), length, <uint8_t*>packed + run * pitch, type)
+
+
 cdef inline item[::1] fetch_box(
     Operand array, const Box* whole, const Box* box, item[::1] buffer, ElementType type, int64_t bytes_beyond
 ) noexcept nogil:
     """A packed box: where it lies, if it is packed there and so many more bytes can be read; or else in the buffer."""
-    cdef int64_t size = volume(box), length = run_length(box, whole), run
+    cdef int64_t size = volume(box)
     cdef item* first = <item*>array.direct(locate(box, 0, whole), size, type, bytes_beyond)
-    if first and length == size:
+    if first and run_length(box, whole) == size:
         return run_at(first, size)
-    for run in range(size // length):
-        array.read(locate(box, run * length, whole), length, &buffer[run * length], type)
+    read_box(array, whole, box, &buffer[size - 1] - (size - 1), type, type)
     return buffer
 
 

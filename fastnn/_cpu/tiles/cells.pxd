@@ -4,6 +4,9 @@ from libc.stdint cimport int32_t, int64_t
 
 from fastnn._cpu.tiles.boxes cimport Box, copy_box, even_extent, volume
 
+cdef extern from "<algorithm>" namespace "std" nogil:
+    const int64_t* upper_bound(const int64_t* first, const int64_t* end, int64_t value)
+
 cdef enum:
     RANK = 7  # three pooled axes, with carried ones round them
     RUN = 128  # adjacent elements that are worth a visit to memory
@@ -27,14 +30,8 @@ cdef inline int64_t cell_width(const Grid* grid, int axis, int64_t cell) noexcep
 
 cdef inline int64_t cell_at(const Grid* grid, int axis, int64_t position) noexcept nogil:
     """The last cell that holds a position."""
-    cdef int64_t low = 0, high = grid.cells.extent[axis], middle
-    while high - low > 1:
-        middle = (low + high) // 2
-        if grid.boundaries[axis][middle] <= position:
-            low = middle
-        else:
-            high = middle
-    return low
+    cdef const int64_t* ends = grid.boundaries[axis] + 1
+    return upper_bound(ends, ends + grid.cells.extent[axis] - 1, position) - ends
 
 
 cdef inline int64_t most_cells(const Grid* grid, int axis, int64_t extent, bint is_of_cells) noexcept:

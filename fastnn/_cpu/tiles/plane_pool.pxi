@@ -1,11 +1,6 @@
 # PyTorch's max pooling, whose windows have one size but are placed anew in every plane: see _ops/plane_pool.py.
 # An array is dense, as (samples, depth, height, width, channels). With channels first, each plane counts as a sample.
 
-from math import prod
-
-from fastnn._cpu.tiles.views cimport fetch, rows_at, run_at, target, write
-
-
 cdef extern from "plane_pool_rows.hpp" namespace "fastnn" nogil:
     cdef struct Windows:
         int64_t extent[3]
@@ -34,10 +29,9 @@ cdef class PlanePooling(Job):
         self.positions = prod(plan.lengths) * self.channels
         self.outputs, self.rows = prod(plan.counts) * self.channels, prod(plan.counts[:2])
         if plan.kernel == "plane_max":
-            self.starts, self.windows.channels = others[0], self.channels
-            for axis in range(3):
-                self.lengths[axis], self.counts[axis] = plan.lengths[axis], plan.counts[axis]
-                self.windows.extent[axis], self.windows.stride[axis] = plan.window[axis], prod(plan.lengths[axis + 1:])
+            self.starts, self.lengths, self.counts = others[0], plan.lengths, plan.counts
+            self.windows.extent, self.windows.channels = plan.window, plan.channels
+            self.windows.stride = [prod(plan.lengths[axis + 1:]) for axis in range(3)]
             self.band_rows = even_extent(self.rows, BAND * self.rows // self.outputs)
             self.bands = ceil_div(self.rows, self.band_rows)
             self.scratch_bytes = padded_bytes(self.outputs // self.rows * self.band_rows * sizeof(int32_t))

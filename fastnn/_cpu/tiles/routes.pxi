@@ -11,11 +11,10 @@ cdef extern from "route_rows.hpp" namespace "fastnn" nogil:
         float slope
         ElementType type
         const float* bias
-        double* sums
-    void rectify(float* dx, const float* x, int64_t offset, int64_t count, Activation activation)
+    void rectify(float* dx, const float* x, int64_t offset, int64_t count, Activation activation, double* sums)
     void gather_line[T](T* to, const uint8_t* places, const T* grads, Line line)
     void gather_pairs(float* to, const uint8_t* places, const float* grads, Line line, int64_t planes)
-    void locate_winners[P, T](int32_t* to, const P* places, const T* table, Cells, int64_t start, int64_t size, void*)
+    void locate_winners[P, T](int32_t* to, const P* places, const T* table, Pass, int64_t start, int64_t size, void*)
     void scatter[T](T* totals, int size, const T* grads, const int32_t* offsets, const int32_t* numbers, int64_t count)
 
 # Any integer that is converted to the second stays within its cell, or beyond it.
@@ -26,15 +25,15 @@ ctypedef fused place:
 # The positions that a tile owns, the cells that hold any of those, and all the positions that those hold.
 cdef struct Routes:
     Box owned, cells, held
-    const Activation* activation  # or null
+    double* sums  # for each channel, if they go back through an epilogue's activation
     float* collected  # the tile's gradients, if they have yet to go through LRN
     const Box* around  # what offsets count in: all of dx, or else that tile
 
 
-cdef void max_gradient(Pooling job, const Box* tile, Activation* step, float* to, Scratch scratch) noexcept nogil:
+cdef void max_gradient(Pooling job, const Box* tile, double* sums, float* to, Scratch scratch) noexcept nogil:
     """It goes to dx, unless there is a buffer for the tile."""
     cdef Routes routes
-    routes.activation, routes.collected, routes.around = step, to, &routes.owned if to else &job.grid.positions
+    routes.sums, routes.collected, routes.around = sums, to, &routes.owned if to else &job.grid.positions
     copy_box(&routes.owned, tile)
     if job.has_tiles_of_cells:
         positions_of(&job.grid, &routes.owned, tile, True)
@@ -63,10 +62,10 @@ cdef void route_by(Pooling job, const Routes* routes, place* like, Scratch scrat
 
 cdef void route(Pooling job, const Routes* r, place[::1] places, summed* like, Scratch scratch) noexcept nogil:
     cdef summed[::1] grads = take(&scratch, like, places.shape[0]), totals
-    if not r.activation or job.grad.type == job.x.type:
+    if r.sums and job.grad.type != job.x.type:
+        read_box(job.grad, &job.grid.cells, &r.cells, &grads[0], job.x.type, FLOAT32)
+    else:
         grads = fetch_box(job.grad, &job.grid.cells, &r.cells, grads, job.grad_type, VECTOR_BYTES)
-    elif summed is float:
-        read_runs(job.grad, &job.grid.cells, &r.cells, grads, job.x.type, FLOAT32)
     if place is uint8_t and summed is float:
         if job.has_pairs and not job.grid.overlap and r.owned.extent[job.along] == job.grid.positions.extent[job.along]:
             totals = target_of(job, r, &r.owned, take(&scratch, like, volume(&r.owned)))
@@ -88,15 +87,14 @@ cdef summed[::1] target_of(Pooling job, const Routes* r, const Box* box, summed[
 
 
 cdef void write_run(Pooling job, const Routes* r, int64_t offset, summed[::1] dx, Scratch scratch) noexcept nogil:
-    cdef float[::1] x
     if summed is float:
         if r.collected:
             if r.collected + offset != &dx[0]:
                 memcpy(r.collected + offset, &dx[0], dx.shape[0] * sizeof(float))
             return
-        if r.activation:
+        if r.sums:
             x = fetch(job.x, offset, take(&scratch, &dx[0], dx.shape[0]), FLOAT32)
-            rectify(&dx[0], &x[0], offset, dx.shape[0], r.activation[0])
+            rectify(&dx[0], &x[0], offset, dx.shape[0], job.block.activation, r.sums)
     write(job.out, offset, dx, job.grad_type)
 
 
@@ -144,7 +142,7 @@ cdef void scatter_tile(
 ) noexcept nogil:
     """One cell at a time, into totals for the held positions from `start` on. Large cells need several rounds."""
     cdef int64_t cells = places.shape[0]
-    cdef Cells layout
+    cdef Pass layout
     layout.axes, layout.inner = job.axes, cells
     if place is uint8_t:
         table = list_table(job, &layout, job.pooled, &r.cells, &r.held, <float*>NULL, &scratch)

@@ -5,7 +5,7 @@ from libc.stdint cimport int64_t
 
 from fastnn._cpu.runtime.threads cimport Scratch
 from fastnn._cpu.tiles.boxes cimport Box, locate, run_length, stride_of, volume, volume_between
-from fastnn._cpu.tiles.operand cimport ElementType, Operand, Rows, size_of
+from fastnn._cpu.tiles.operand cimport ElementType, Operand, Rows
 
 
 cdef extern from "window_rows.hpp" namespace "fastnn" nogil:
@@ -33,34 +33,10 @@ cdef inline real[::1] typed(Scratch memory, real* like) noexcept nogil:
     return view
 
 
-cdef inline real[:, :, :, ::1] shaped(
-    real[::1] scratch, Span buffer, int64_t lines, int64_t positions, int64_t columns
-) noexcept nogil:
-    """A build that checks bounds checks that it fits the buffer."""
-    cdef int64_t last = (buffer.fields - 1) * buffer.length + lines * positions * columns - 1, size = sizeof(real)
-    cdef real[:, :, :, ::1] tile = None
-    tile._data = <char*>(&scratch[buffer.start:buffer.start + buffer.fields * buffer.length][last] - last)
-    tile.shape[0], tile.shape[1], tile.shape[2], tile.shape[3] = buffer.fields, lines, positions, columns
-    tile.strides[0], tile.strides[1] = buffer.length * size, positions * columns * size
-    tile.strides[2], tile.strides[3] = columns * size, size
-    tile.suboffsets[0] = tile.suboffsets[1] = tile.suboffsets[2] = tile.suboffsets[3] = -1
-    return tile
-
-
-cdef inline real[:, :, :, ::1] flat(real[::1] scratch, Span buffer) noexcept nogil:
-    return shaped(scratch, buffer, 1, 1, buffer.length)
-
-
-cdef inline real[:, :, :, ::1] packed(real[::1] scratch, Span buffer, const Box* box, int axis) noexcept nogil:
-    return shaped(scratch, buffer, volume_between(box, 0, axis), box.extent[axis], stride_of(box, axis))
-
-
-cdef inline View as_view(real[:, :, :, ::1] tile) noexcept nogil:
-    """As the row loops take it."""
-    cdef int64_t size = sizeof(real)
-    return View(
-        &tile[0, 0, 0, 0], 0, tile.shape[1], tile.shape[2], tile.shape[3],
-        tile.strides[0] // size, tile.strides[1] // size, tile.strides[2] // size)
+cdef inline real* holding(real[::1] scratch, Span buffer, const Box* box) noexcept nogil:
+    """The start of a buffer. A build that checks bounds checks that the box fits."""
+    cdef int64_t last = (buffer.fields - 1) * buffer.length + volume(box) - 1
+    return &scratch[buffer.start:buffer.start + buffer.fields * buffer.length][last] - last
 
 
 cdef inline bint is_slice(const Box* box, const Box* around, int axis) noexcept nogil:
@@ -76,32 +52,42 @@ cdef inline bint is_slice(const Box* box, const Box* around, int axis) noexcept 
     return True
 
 
-cdef inline real[:, :, :, ::1] slice_of(
-    real[::1] scratch, Span buffer, const Box* around, const Box* box, int axis
-) noexcept nogil:
-    cdef int64_t offset = locate(box, 0, around), position = box.start[axis] - around.start[axis]
-    cdef int64_t line = offset // volume_between(around, axis, box.rank), column = offset % stride_of(around, axis)
-    cdef int64_t lines = volume_between(box, 0, axis), positions = box.extent[axis], columns = stride_of(box, axis)
-    cdef real[:, :, :, ::1] whole = packed(scratch, buffer, around, axis)
-    return whole[:, line:line + lines, position:position + positions, column:column + columns]
+cdef inline View view_of(void* data, int64_t start, const Box* box, const Box* around, int axis) noexcept nogil:
+    return View(
+        data, start, volume_between(box, 0, axis), box.extent[axis], stride_of(box, axis),
+        0, stride_of(around, axis - 1), stride_of(around, axis))
+
+
+cdef inline View slice_of(real[::1] scratch, Span buffer, const Box* box, const Box* around, int axis) noexcept nogil:
+    cdef View tile = view_of(holding(scratch, buffer, around), locate(box, 0, around), box, around, axis)
+    tile.field_step = buffer.length
+    return tile
+
+
+cdef inline View packed(real[::1] scratch, Span buffer, const Box* box, int axis) noexcept nogil:
+    return slice_of(scratch, buffer, box, box, axis)
+
+
+cdef inline View between(View tile, int64_t start, int64_t stop) noexcept nogil:
+    tile.start, tile.positions = tile.start + start * tile.position_step, stop - start
+    return tile
 
 
 cdef inline void copy_part(
-    real[:, :, :, ::1] to, const Box* to_box, real[:, :, :, ::1] source, const Box* source_box, const Box* part
+    const Box* part, real[::1] to, Span to_buffer, const Box* to_box, real[::1] source, Span buffer, const Box* box
 ) noexcept nogil:
-    cdef int64_t length = min(run_length(part, to_box), run_length(part, source_box)), run, field, i, to_start, start
+    cdef int64_t length = min(run_length(part, to_box), run_length(part, box)), run, field, to_start, start, i
     for run in range(volume(part) // length):
-        to_start, start = locate(part, run * length, to_box), locate(part, run * length, source_box)
-        for field in range(to.shape[0]):
+        for field in range(buffer.fields):
+            to_start = to_buffer.start + field * to_buffer.length + locate(part, run * length, to_box)
+            start = buffer.start + field * buffer.length + locate(part, run * length, box)
             for i in range(length):
-                to[field, 0, 0, to_start + i] = source[field, 0, 0, start + i]
+                to[to_start + i] = source[start + i]
 
 
 cdef inline View in_place(Operand array, const Box* whole, const Box* box, int axis, ElementType type) noexcept nogil:
     """A box where it lies in an array. It has no data if it cannot be used there."""
-    cdef View tile = View(
-        NULL, 0, volume_between(box, 0, axis), box.extent[axis], stride_of(box, axis),
-        0, volume_between(whole, axis, box.rank), stride_of(whole, axis))
+    cdef View tile = view_of(NULL, 0, box, whole, axis)
     cdef int64_t offset = locate(box, 0, whole), length = tile.positions * tile.columns
     cdef Rows found
     if not is_slice(box, whole, axis):
@@ -117,13 +103,3 @@ cdef inline View in_place(Operand array, const Box* whole, const Box* box, int a
         tile.data = found.first if found.count == tile.positions else NULL
         tile.position_step = found.pitch // array.itemsize
     return tile
-
-
-cdef inline void read_runs(
-    Operand array, const Box* whole, const Box* box, real[::1] to, ElementType via, ElementType type
-) noexcept nogil:
-    """The type may be narrower than the buffer's."""
-    cdef int64_t length = run_length(box, whole), run
-    cdef char* first = <char*>(&to[volume(box) - 1] - (volume(box) - 1))
-    for run in range(volume(box) // length):
-        array.read_via(via, locate(box, run * length, whole), length, first + run * length * size_of(type), type)
