@@ -69,12 +69,12 @@ template <class T> INLINE Vec<T> from_bits(Bits<T> bits) { return (Vec<T>)bits; 
 
 template <class T> INLINE Vec<T> splat(T value) { return value - Vec<T>{}; }
 
-template <class T, class Lane, size_t... I> INLINE auto build(Lane lane, std::index_sequence<I...>) {
-    return Vec<T, sizeof...(I)>{T(lane(int(I)))...};
+template <class T, class Lane, size_t... I> INLINE Vec<T> build(Lane lane, std::index_sequence<I...>) {
+    return Vec<T>{T(lane(int(I)))...};
 }
 // The vector whose lane i is lane(i).
-template <class T, int N = lanes<T>, class Lane> INLINE Vec<T, N> build(Lane lane) {
-    return build<T>(lane, std::make_index_sequence<N>{});
+template <class T, class Lane> INLINE Vec<T> build(Lane lane) {
+    return build<T>(lane, std::make_index_sequence<lanes<T>>{});
 }
 template <class T> INLINE Vec<T> lane_numbers() {
     return build<T>([](int i) { return i; });
@@ -170,16 +170,44 @@ template <int MOST, class Body> INLINE void with_taps(int taps, Body body) {
     else with_constant<MOST>(taps, body);
 }
 
-// Converts each lane. GCC's built-in widens by halves, but from the lanes it finds the one instruction.
+// Converts each lane. GCC widens by halves unless it is given the instruction.
 template <class To, class V> INLINE Vec<To, width_of<V>> cast(V v) {
-#ifdef X86
-    if constexpr (same<V, Vec<int, lanes<double>>> && same<To, double>)
-        return X86(cvtepi32_pd)(reinterpret<__m128i>(v));
-    if constexpr (VECTOR_BYTES == 16 && sizeof(LaneOf<V>) == 1 && sizeof(To) == 4)  // SSE2 takes two steps
-        return cast<To>(cast<int16_t>(v));
+    using From [[maybe_unused]] = LaneOf<V>;
+    using Result = Vec<To, width_of<V>>;
+#ifdef FASTNN_AVX2
+    if constexpr (sizeof(Result) >= 16 && sizeof(From) < sizeof(To)) {
+        const __m128i narrow = reinterpret<__m128i>(v);
+        if constexpr (same<From, float> && same<To, double>) return (Result)_mm256_cvtps_pd((__m128)narrow);
+        if constexpr (same<From, int32_t> && same<To, double>) return (Result)_mm256_cvtepi32_pd(narrow);
+        if constexpr (std::is_integral_v<From> && std::is_integral_v<To>) {
+#define WIDEN(prefix, bytes, from, to)                                                         \
+    if constexpr (sizeof(Result) == bytes && 8 * sizeof(From) == from && 8 * sizeof(To) == to) \
+        return (Result)(std::is_signed_v<From> ? prefix##_cvtepi##from##_epi##to(narrow)       \
+                                               : prefix##_cvtepu##from##_epi##to(narrow));
+            WIDEN(_mm256, 32, 8, 16)
+            WIDEN(_mm256, 32, 8, 32)
+            WIDEN(_mm256, 32, 8, 64)
+            WIDEN(_mm256, 32, 16, 32)
+            WIDEN(_mm256, 32, 16, 64) WIDEN(_mm256, 32, 32, 64) WIDEN(_mm, 16, 8, 32) WIDEN(_mm, 16, 16, 32)
+#undef WIDEN
+        }
+    }
+#elif defined(__SSE2__)
+    if constexpr (same<From, float> && same<Result, Vec<double>>) return _mm_cvtps_pd(reinterpret<__m128>(v));
+    if constexpr (std::is_integral_v<From> && std::is_integral_v<To> && sizeof(From) < sizeof(To) &&
+                  sizeof(Result) <= 16) {
+        // Interleave with the sign until the lanes are wide enough.
+        __m128i wide = reinterpret<__m128i>(v);
+        const __m128i zero{};
+        constexpr bool sign = std::is_signed_v<From>;
+        if (sizeof(From) == 1) wide = _mm_unpacklo_epi8(wide, sign ? _mm_cmplt_epi8(wide, zero) : zero);
+        if (sizeof(From) <= 2 && sizeof(To) > 2)
+            wide = _mm_unpacklo_epi16(wide, sign ? _mm_cmplt_epi16(wide, zero) : zero);
+        if (sizeof(To) > 4) wide = _mm_unpacklo_epi32(wide, sign ? _mm_cmplt_epi32(wide, zero) : zero);
+        return reinterpret<Result>(wide);
+    }
 #endif
-    if constexpr (sizeof(To) <= sizeof(LaneOf<V>)) return __builtin_convertvector(v, Vec<To, width_of<V>>);
-    else return build<To, width_of<V>>([&](int i) INLINED { return v[i]; });
+    return __builtin_convertvector(v, Result);
 }
 
 // a * b + c. The build turns contraction off, so that every copy of a loop rounds alike.
