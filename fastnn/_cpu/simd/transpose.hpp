@@ -14,8 +14,9 @@ INLINE void transpose(E* rows, i64 pitch, const Line* lines, Position position) 
     const auto move_lines = [&](int i) INLINED {  // each 16 bytes of a vector have a line of their own
 #ifdef FASTNN_AVX2
         float *const low = (float*)(lines[i] + position), *const high = (float*)(lines[BLOCK + i] + position);
-        if (READING) vectors[i] = (Vec<E>)_mm256_loadu2_m128(high, low);
-        else _mm256_storeu2_m128(high, low, (__m256)vectors[i]);
+        if (READING) vectors[i] = (Vec<E>)_mm256_set_m128(_mm_loadu_ps(high), _mm_loadu_ps(low));
+        if (!READING) _mm_storeu_ps(low, _mm256_castps256_ps128((__m256)vectors[i]));
+        if (!READING) _mm_storeu_ps(high, _mm256_extractf128_ps((__m256)vectors[i], 1));
 #else
         if (READING) vectors[i] = load(lines[i] + position);
         else store(lines[i] + position, vectors[i]);
