@@ -15,6 +15,7 @@ FLOATS = [np.dtype("f4"), np.dtype("f8"), np.dtype("f2"), bfloat16]
 INTEGERS = [np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)]
 COMPLEX = [np.dtype("c8"), np.dtype("c16")]
 BOOL = [np.dtype(bool)]
+HIGHEST_RANK = 64 if np.lib.NumpyVersion(np.__version__) >= "2.0.0" else 32
 LAYOUTS = ["c", "permuted", "fortran", "sliced", "reversed", "broadcast", "misaligned", "swapped"]
 
 

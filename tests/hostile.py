@@ -78,7 +78,8 @@ OTHERS = [
     np.int8,
     complex,
 ]
-ARRAYS = [np.ones(shape, "f4") for shape in [(5,), (0,), (2, 0, 3), (2, 5), (1,) * 32, (2, 3, 4, 3), (2, 5, 4, 3)]]
+MANY_AXES = (1,) * (ar.HIGHEST_RANK // 2)  # the oracle of moving windows doubles them
+ARRAYS = [np.ones(shape, "f4") for shape in [(5,), (0,), (2, 0, 3), (2, 5), MANY_AXES, (2, 3, 4, 3), (2, 5, 4, 3)]]
 ARRAYS += [np.ones((2, 5, 4, 3), dtype) for dtype in ["?", "u8", "i1", "c8", "g", "O", "U1", "m8[s]", "f4,f4", ">f8"]]
 ARRAYS += [np.ma.ones((2, 5, 4, 3), "f4"), np.ones((2, 5)).view(np.matrix), np.array([1, 2]), np.array([[0, 1, 5]])]
 FORGED = [

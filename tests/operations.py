@@ -28,7 +28,9 @@ def suited_to(name):
                 rare == (name == "reduce_any"), values, -values * 0 if values.dtype != bool else False
             ).astype(values.dtype)
         if name == "reduce_prod" and values.dtype.kind != "b":
-            return values | 1 if values.dtype.kind in "iu" else (1 + values / 64).astype(values.dtype)
+            return (
+                values | values.dtype.type(1) if values.dtype.kind in "iu" else (1 + values / 64).astype(values.dtype)
+            )
         return values
 
     return transform

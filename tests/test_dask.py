@@ -239,7 +239,7 @@ def test_partial_products_keep_their_exponent(values, chunks, product):
 
 @pytest.mark.parametrize("name", [name for name in REDUCTIONS if name in OPERATIONS])
 def test_numpys_highest_rank(name):
-    x = random((4, 3) + (1,) * (62 if np.lib.NumpyVersion(np.__version__) >= "2.0.0" else 30), "f8")
+    x = random((4, 3) + (1,) * (ar.HIGHEST_RANK - 2), "f8")
     lazy = getattr(fastnn, name)(da.from_array(x, (2, *x.shape[1:])), 0, keepdims=True)
     np.testing.assert_allclose(lazy.compute().ravel(), getattr(fastnn, name)(x, 0).ravel(), rtol=1e-14)
 

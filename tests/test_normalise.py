@@ -430,7 +430,7 @@ def test_empty_input_gives_gradients_of_zero(nn, shape):
 
 @pytest.mark.parametrize("name", ["layer_norm_grad", "softmax"])
 def test_numpys_highest_rank(cpu, route, name):
-    inputs, index = arguments(name, random((9, 50)), 1, random(50), random(50)), (..., *[None] * 62)
+    inputs, index = arguments(name, random((9, 50)), 1, random(50), random(50)), (..., *[None] * (ar.HIGHEST_RANK - 2))
     results = getattr(fastnn, name)(*(one[index] for one in inputs), axis=1)
     for ours, right in zip(as_tuple(results), as_tuple(getattr(fastnn, name)(*inputs, axis=1)), strict=True):
         assert_same(ours.reshape(right.shape), right)
@@ -493,8 +493,9 @@ def test_dask_takes_any_chunks(da, name, data):
 
 
 def test_dask_at_numpys_highest_rank(da):
-    x, scale = random((1,) * 62 + (4, 6)), random(6)
-    results = fastnn.layer_norm_grad(x, da.from_array(x, (1,) * 62 + (2, 3)), scale, axis=-1)[:2]
+    ones = (1,) * (ar.HIGHEST_RANK - 2)
+    x, scale = random((*ones, 4, 6)), random(6)
+    results = fastnn.layer_norm_grad(x, da.from_array(x, (*ones, 2, 3)), scale, axis=-1)[:2]
     for ours, right in zip(da.compute(*results), fastnn.layer_norm_grad(x, x, scale, axis=-1), strict=False):
         assert ours.shape == right.shape
         np.testing.assert_allclose(ours.ravel(), right.ravel(), atol=1e-5)

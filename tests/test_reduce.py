@@ -184,7 +184,7 @@ def test_scalars(cpu):
 
 
 def test_numpys_highest_rank(cpu):
-    rank = 64 if np.lib.NumpyVersion(np.__version__) >= "2.0.0" else 32
+    rank = ar.HIGHEST_RANK
     x = random((2, 1, 1, 1) * (rank // 4), "c8")
     check(fastnn, "reduce_sum", x, axis=tuple(range(0, rank, 8)))
 

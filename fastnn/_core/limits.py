@@ -1,6 +1,8 @@
 """The limits that docs/operations.md and docs/accuracy.md state."""
 
-MOST_AXES = 64  # NumPy's limit on the rank
+import numpy as np
+
+MOST_AXES = 64 if np.lib.NumpyVersion(np.__version__).major >= 2 else 32  # NumPy's limit on the rank
 LONGEST_POOLED_AXIS = 2**28
 MOST_QUANTILES = 2**24
 
