@@ -214,3 +214,22 @@ def test_planes_in_pairs_of_columns(cpu, shape, row_stride, overlapping):
     for winners in None, expected[1], others:
         right = reference.fractional_max_pool_grad(grad, x, regions, winners=winners)
         assert_same(fastnn.fractional_max_pool_grad(grad, x, regions, winners=winners), right)
+
+
+@pytest.mark.parametrize("overlapping", [False, True])
+@pytest.mark.parametrize("ratio", [1, 1.44, (2.9, 1.1), (1, 2)], ids=str)
+@pytest.mark.parametrize(
+    "shape",
+    [(3, 9, 33, 1), (2, 7, 259, 1), (1, 301, 515, 1), (1, 6, 40_001, 1), (2, 6, 9001, 3)]
+    + [(2, 8, 67, channels) for channels in (2, 3, 5, 7, 8, 9, 19)],
+    ids=str,
+)
+def test_the_gradient_of_crowded_cells(cpu, shape, ratio, overlapping):
+    regions = fractional_regions(shape, ratio, axis=(1, 2), overlapping=overlapping, rng=0)
+    grad = random(regions.output_shape(shape))
+    grad.flat[::7], grad.flat[::101] = -0.0, np.nan
+    winners = np.random.default_rng(0).integers(0, 8, grad.shape, "u1")
+    result = fastnn.fractional_max_pool_grad(grad, None, regions, winners=winners)
+    expected = reference.fractional_max_pool_grad(grad, None, regions, winners=winners)
+    assert_same(result, expected)
+    assert not np.signbit(result[result == 0]).any()

@@ -2,83 +2,9 @@
 #pragma once
 
 #include "elementwise.hpp"
-#include "pool_rows.hpp"
+#include "gather_rows.hpp"
 
 namespace fastnn {
-
-// A line of positions along the last pooled axis, with `inner` elements each, and the lines of cells that hold it.
-struct Line {
-    const int64_t* boundaries;  // from the first of those cells
-    int64_t start, end, length, overlap, inner;
-    int holders;
-    int64_t offsets[2], rows[2];  // where each of those lines starts, and which row of its cells this one is
-};
-
-// Each element adds the gradients of the cells that it has won. Needs an `inner` of a vector or more.
-template <class T> void gather_line(T* to, const uint8_t* places, const T* grads, const Line line) {
-    constexpr int L = lanes<T>;
-    const int64_t inner = line.inner, *const boundaries = line.boundaries;
-    with_constant<2>(line.holders, [&](auto holders) INLINED {
-        for (int64_t position = line.start, cell = 0; position < line.end; position++, to += inner) {
-            cell += boundaries[cell + 1] == position;
-            const auto fill = [&](int sides) INLINED {
-                int64_t starts[4];
-                Mask<T> own[4];
-                for (int k = 0; k < holders * sides; k++) {
-                    const int64_t next = cell + 1 - sides + k % sides, first = boundaries[next];
-                    const int64_t width = std::min(boundaries[next + 1] + line.overlap, line.length) - first;
-                    starts[k] = line.offsets[k / sides] + next * inner;
-                    own[k] = splat<Int<T>>(line.rows[k / sides] * width + position - first);
-                }
-                const auto put = [&](int64_t i) INLINED {
-                    Vec<T> total{};
-                    for (int k = 0; k < holders * sides; k++) {
-                        const Mask<T> has_won = load_as<Int<T>>(places + starts[k] + i) == own[k];
-                        total += (Vec<T>)(has_won & (Mask<T>)load(grads + starts[k] + i));
-                    }
-                    store(to + i, total);
-                };
-                int64_t i = 0;
-                for (; i + 2 * L <= inner; i += 2 * L) {
-                    prefetch(to + i, 2048);
-                    prefetch(grads + starts[holders * sides - 1] + i, 2048);
-                    prefetch(places + starts[holders * sides - 1] + i, 1024);
-                    put(i), put(i + L);
-                }
-                for (; i < inner; i += L) put(std::min(i, inner - L));  // the last overlaps the one before
-            };
-            if (line.overlap && cell && boundaries[cell] == position) fill(2);
-            else fill(1);
-        }
-    });
-}
-
-// The same for whole rows of planes, with cells that are two floats wide and do not overlap. Here the line runs down a
-// plane, and `inner` is a row. It reads up to a vector beyond the cells.
-inline void gather_pairs(float* to, const uint8_t* places, const float* grads, const Line line, int64_t planes) {
-    constexpr int L = lanes<float>;
-    constexpr auto low = [](int lane) { return lane % 2 * L + lane / 2; };
-    constexpr auto high = [](int lane) { return lane % 2 * L + (L + lane) / 2; };
-    const int length = line.inner, columns = (length + 1) / 2;
-    float* const end = to + planes * (line.end - line.start) * length;
-    const auto put = [&](float* at, Vec<float> v) INLINED {
-        if (end - at >= L) store(at, v);
-        else if (at < end) store_first(at, v, end - at);
-    };
-    for (const int64_t* top = line.boundaries; to < end; top = top[1] < line.end ? top + 1 : line.boundaries) {
-        for (int row = 0; row < top[1] - top[0]; row++, to += length)
-            for (int i = 0; i < columns; i += L) {
-                const Vec<int> widths = bound<false>(length - 2 * (lane_numbers<int>() + i), splat(2));
-                const Vec<int> column = load_as<int>(places + i) - row * widths;
-                const Vec<float> none{}, grad = none + load(grads + i);  // as any sum makes -0 into 0
-                const Vec<float> even = column == 0 ? grad : none, odd = column == 1 ? grad : none;
-                prefetch(grads + i, 2048), prefetch(places + i, 1024), prefetch(to + 2 * i, 2048);
-                put(to + 2 * i, shuffle(even, odd, low));
-                put(to + 2 * i + L, shuffle(even, odd, high));
-            }
-        places += columns, grads += columns;
-    }
-}
 
 // Where the winners lie among `size` positions from `start` on; -1 if elsewhere, or beyond their cells.
 // The places and the offsets have a vector of slack. Meanwhile, this asks for the gradients, which are `upcoming`.

@@ -314,6 +314,15 @@ template <class V, class Order> INLINE V shuffle(V a, V b, Order order) {
 #endif
 }
 
+// Lane i is lane order[i] of v, for lanes of 32 bits.
+template <class V> INLINE V permuted(V v, Vec<int> order) {
+#ifdef FASTNN_AVX2
+    return (V)_mm256_permutevar8x32_ps((__m256)v, (__m256i)order);
+#else
+    return build<LaneOf<V>>([&](int i) INLINED { return v[order[i]]; });
+#endif
+}
+
 // Packs the lanes of the mask, of 32 or 64 bits, and returns their number. It may write a whole vector.
 template <class T> INLINE int store_where(T* to, Vec<T> v, Mask<T> mask) {
 #ifdef FASTNN_AVX2

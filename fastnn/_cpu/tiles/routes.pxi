@@ -3,7 +3,7 @@
 cdef extern from "route_rows.hpp" namespace "fastnn" nogil:
     cdef struct Line:
         const int64_t* boundaries
-        int64_t start, end, length, overlap, inner
+        int64_t start, end, length, overlap, inner, cells
         int holders
         int64_t[2] offsets, rows
     cdef struct Activation:
@@ -14,6 +14,7 @@ cdef extern from "route_rows.hpp" namespace "fastnn" nogil:
     void rectify(float* dx, const float* x, int64_t offset, int64_t count, Activation activation, double* sums)
     void gather_line[T](T* to, const uint8_t* places, const T* grads, Line line)
     void gather_pairs(float* to, const uint8_t* places, const float* grads, Line line, int64_t planes)
+    void gather_planes(float* to, const uint8_t* places, const float* grads, Line down, Line along, int planes)
     void locate_winners[P, T](int32_t* to, const P* places, const T* table, Pass, int64_t start, int64_t size, void*)
     void scatter[T](T* totals, int size, const T* grads, const int32_t* offsets, const int32_t* numbers, int64_t count)
 
@@ -66,18 +67,40 @@ cdef void route(Pooling job, const Routes* r, place[::1] places, summed* like, S
         read_box(job.grad, &job.grid.cells, &r.cells, &grads[0], job.x.type, FLOAT32)
     else:
         grads = fetch_box(job.grad, &job.grid.cells, &r.cells, grads, job.grad_type, VECTOR_BYTES)
+    cdef bint has_whole_rows = r.owned.extent[job.along] == job.grid.positions.extent[job.along]
+    cdef bint are_pairs = job.has_pairs and not job.grid.overlap and has_whole_rows
     if place is uint8_t and summed is float:
-        if job.has_pairs and not job.grid.overlap and r.owned.extent[job.along] == job.grid.positions.extent[job.along]:
+        if are_pairs or has_crowded_planes(job, r):
             totals = target_of(job, r, &r.owned, take(&scratch, like, volume(&r.owned)))
-            planes = volume_between(&r.owned, 0, job.down)
-            gather_pairs(&totals[0], &places[0], &grads[0], line_along(job, r, job.down), planes)
+            down, planes = line_along(job, r, job.down), volume_between(&r.owned, 0, job.down)
+            if are_pairs:
+                gather_pairs(&totals[0], &places[0], &grads[0], down, planes)
+            else:
+                gather_planes(&totals[0], &places[0], &grads[0], down, line_along(job, r, job.along), planes)
             write_runs(job, r, &r.owned, totals, scratch)
             return
     if place is uint8_t and summed is not uint64_t:
-        if has_long_inner(job, &r.cells) and job.is_in_index_order and job.axes < 3:
+        if has_many_channels(job, r) and job.is_in_index_order and job.axes < 3:
             gather_tile(job, r, places, grads, scratch)
             return
     scatter_tile(job, r, places, grads, scratch)
+
+
+cdef inline bint is_crowded(Pooling job, const Routes* r) noexcept nogil:
+    """Whether cells lie so close that a few vectors of positions are quicker than single cells."""
+    return job.has_small_cells and volume(&r.owned) <= 5 * volume(&r.cells)
+
+
+cdef inline bint has_crowded_planes(Pooling job, const Routes* r) noexcept nogil:
+    """Vectors of four lanes are too short to gain."""
+    cdef int64_t lanes = VECTOR_BYTES // sizeof(float), in_row = stride_of(&r.cells, job.down)
+    return (
+        lanes > 4 and job.axes == 2 and job.down + 1 == job.along and job.is_in_index_order and is_crowded(job, r)
+        and stride_of(&r.cells, job.along) <= lanes <= in_row // (1 + job.grid.overlap))
+
+
+cdef inline bint has_many_channels(Pooling job, const Routes* r) noexcept nogil:
+    return has_long_inner(job, &r.cells) or (is_crowded(job, r) and stride_of(&r.cells, job.along) > 8)
 
 
 cdef summed[::1] target_of(Pooling job, const Routes* r, const Box* box, summed[::1] buffer) noexcept nogil:
@@ -108,7 +131,8 @@ cdef inline Line line_along(Pooling job, const Routes* r, int axis) noexcept nog
     cdef Line line
     line.boundaries, line.overlap = job.grid.boundaries[axis] + r.cells.start[axis], job.grid.overlap
     line.start, line.end = r.owned.start[axis], r.owned.start[axis] + r.owned.extent[axis]
-    line.length, line.inner = job.grid.positions.extent[axis], r.owned.extent[axis + 1]
+    line.length, line.inner = job.grid.positions.extent[axis], stride_of(&r.owned, axis)
+    line.cells = r.cells.extent[axis]
     return line
 
 
