@@ -357,3 +357,21 @@ def test_a_row_of_huge_values_changes_no_other_variance(cpu, length):
     expected = fastnn.reduce_std(x, 1)
     expected[::5] *= 2.0**500
     np.testing.assert_array_equal(fastnn.reduce_std(wild, 1), expected)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f2", "i4", "i2"])
+@pytest.mark.parametrize("name", ["argmin", "argmax"])
+def test_the_first_place_in_short_rows_with_ties_and_unlike_nans(cpu, name, dtype):
+    if dtype[0] == "i":
+        choices = np.array([np.iinfo(dtype).min, np.iinfo(dtype).max, 0, -1], dtype)
+    else:
+        choices = np.array([-INF, INF, 0.0, -0.0, -1, 1, NAN, -NAN, 0], dtype)
+        choices.view(f"i{choices.itemsize}")[-1] = -1  # a NaN with every bit set
+    rng = np.random.default_rng(0)
+    for length in range(2, 35):
+        x = np.concatenate([rng.choice(rng.choice(choices, 3), (5, length)) for _ in range(41)])
+        assert_same(getattr(fastnn, f"reduce_{name}")(x, 1), getattr(x, name)(1))
+        assert_same(getattr(fastnn, f"reduce_{name}")(x[::2, 1:], 1), getattr(x[::2, 1:], name)(1))
+        blocks = x.reshape(5, 41, length)
+        expected = getattr(blocks.transpose(1, 0, 2).reshape(41, -1), name)(1)
+        assert_same(getattr(fastnn, f"reduce_{name}")(blocks, (0, 2)), expected)

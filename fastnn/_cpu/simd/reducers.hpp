@@ -4,8 +4,7 @@
 
 #include <string_view>
 
-#include "reduce_rows.hpp"
-#include "transpose.hpp"
+#include "short_runs.hpp"
 
 namespace fastnn {
 
@@ -104,30 +103,6 @@ template <template <class> class R, bool HAS_GAPS, class... Values> Reducer of_v
                                [&](auto s) { return with_folds<R<decltype(s)>, decltype(s), HAS_GAPS>(r); });
 }
 
-// Joins of exponentials are costly. So short runs are turned into columns, whose tops are then found first.
-template <class T> void fold_log_sum_runs(Table totals, const Bands& s) {
-    using Loops = Folds<T, Exponentials<Sum<T>>, LogSumExp<T>, false, false, true>;
-    constexpr int L = lanes<T>, BLOCK = 16 / sizeof(T), LONGEST = 32;
-    if (s.length > LONGEST) return Loops::fold_runs(totals, s);
-    for (i64 run = 0; run < s.count; run += L) {
-        T* lines[L];
-        unrolled(L, [&](int i) INLINED { lines[i] = (T*)Loops::row_of(s, std::min(run + i, s.count - 1), 0).values; });
-        Vec<T> columns[LONGEST], top = -infinity<T>(), lower{}, other_ties = splat<T>(s.length - 1);
-        for (i64 i = 0; i < s.length; i += BLOCK) {
-            const i64 position = std::max<i64>(std::min(i, s.length - BLOCK), 0);
-            transpose<true>((T*)(columns + position), L, lines, position);
-        }
-        for (i64 i = 0; i < s.length; i++) top = extreme<true>(columns[i], top);
-        for (i64 i = 0; i < s.length; i++) {
-            prefetch(lines[0], s.ahead + i * VECTOR_BYTES);
-            lower += zero_unless(columns[i] != top, Exponential<T>(columns[i] - top).lifted());
-            other_ties -= zero_unless(columns[i] != top, splat<T>(1));
-        }
-        const auto others = Compensated<T>::of(lower * Exponential<T>::DROP + other_ties);
-        join_to(totals, run, LogSumExp<T>{top, others}, s.places.are_first);
-    }
-}
-
 template <template <class> class R, template <class> class... Others>
 constexpr bool is_one_of = (same<R<float>, Others<float>> || ...);
 
@@ -147,6 +122,8 @@ template <template <class> class R> Reducer find_quick(const Request& r) {
         if (r.element == FLOAT16 && r.result == FLOAT16)
             return with_folds<R<float>, Half, false, Sum<float>, Sum<double>>(r);
         if (r.element == FLOAT64) return with_folds<R<double>, double>(r);
+        if (r.element == FLOAT32 && r.count <= 64)  // which err by under 32 eps in any order
+            return with_folds<R<float>, float, false, Sum<double>, Sum<double>>(r);
         return for_type<int, Half, BFloat, float>(r.element,
                                                   [&](auto e) { return with_folds<R<float>, decltype(e)>(r); });
     } else if constexpr (is_one_of<R, WrappingSumOf>) {
@@ -162,7 +139,12 @@ template <template <class> class R> Reducer find_quick(const Request& r) {
             r.element == BOOL ? UINT8 : r.element,
             [&](auto e) { return with_folds<R<Either<is_half<decltype(e)>, float, decltype(e)>>, decltype(e)>(r); });
     } else if constexpr (is_one_of<R, ArgMinOf, ArgMaxOf>) {
-        return r.element == UINT8 ? with_folds<R<int>, uint8_t>(r) : of_values<R, false, int, float>(r);
+        if (r.element == UINT8) return with_folds<R<int>, uint8_t>(r);
+        return for_type<int, float>(r.value_type, [&](auto s) {
+            Reducer found = with_folds<R<decltype(s)>, decltype(s)>(r);
+            found.fold_runs = fold_place_runs<decltype(s), is_one_of<R, ArgMaxOf>>;
+            return found;
+        });
     } else if constexpr (is_one_of<R, AllOf, AnyOf>) {
         if (r.element >= FLOAT16 || size_of(r.element) > 4) return of_values<R, false, float>(r);
         Reducer found = size_of(r.element) == 1   ? with_folds<R<uint8_t>, uint8_t>(r)
