@@ -137,7 +137,7 @@ def test_rows_of_every_length(cpu, size):
 @pytest.mark.parametrize(
     ("shape", "size", "origin"),
     [((9, 43), n, origin) for n in (3, 4, 7, 10, 15) for origin in (0, -1, 1)]
-    + [((2, 40_001), 9, 0), ((2, 40_001), 6, 2), ((2, 13, 1024), 5, 0), ((2, 13, 1000), 5, 0)],
+    + [((2, 40_001), 9, 0), ((2, 40_001), 6, 2), ((2, 13, 1024), 5, 0), ((2, 13, 1000), 5, 0), ((1, 13, 5121), 5, 0)],
 )
 def test_each_way_to_join_is_right_and_gives_a_view_the_bits_of_its_copy(cpu, shape, size, origin, dtype):
     view = random((*shape[:-1], 2 * shape[-1]), dtype)[..., ::2]

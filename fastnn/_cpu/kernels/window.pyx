@@ -45,12 +45,13 @@ cdef extern from "window_rows.hpp" namespace "fastnn" nogil:
         int rank, axis
     cdef cppclass RowLoops:
         int fields, swapped_halo
-        bint joins_in_turn
+        bint joins_in_turn, rows_collide
         ElementType lane, stored
         int64_t strip_size(int64_t lines, int64_t positions, int64_t columns, int64_t taps)
         void slide(const Target&, const View& source, Window, const View& strips)
         bint has_left_range()
     Target storing(View to)
+    bint collide(int64_t bytes_apart)
 
 cdef extern from "lrn_rows.hpp" namespace "fastnn":
     cdef struct LrnConstants "fastnn::Lrn<double>":
@@ -169,6 +170,8 @@ cdef class WindowJob(Job):
         for axis, (length, before, after) in enumerate(axes):
             self.whole.extent[axis], self.tile.extent[axis] = length, tiling.tile[axis]
             self.axes[axis] = BoxAxis(length, before, after, 0, 0)
+        for one in tiling.passes:
+            loops.rows_collide |= collide(stride_of(&self.whole, one.axis) * size_of(loops.stored))
         return self
 
     cdef lay_out(self, tiling, axes, int64_t size):

@@ -72,11 +72,15 @@ template <class A, class At> INLINE void write_state(At at, typename A::Lane* ro
     unrolled(FIELDS<A>, [&](int field) INLINED { at.put(row + field * field_step, field_of(state, field)); });
 }
 
+// Rows that lie about whole pages apart share their places in the first-level cache, which has too few for a stack.
+inline bool collide(i64 bytes_apart) { return bytes_apart > 2048 && (bytes_apart + 48) % 4096 <= 2 * 48; }
+
 // An operation in one precision.
 struct RowLoops {
     int fields;
     ElementType lane, stored;    // of those fields, and of the arrays' tiles
     bool joins_in_turn = false;  // a short window's taps, however wide the rows are
+    bool rows_collide = false;   // in the arrays, were they dense
     int swapped_halo = 14;       // up to which a box ends with a pass across rows, whose loop takes the step along
     virtual ~RowLoops() {}
     // The room for each of three strips, with lines of so many positions, their halo included.
@@ -166,9 +170,8 @@ template <class A, class S = typename A::Lane> struct RowLoopsOf : RowLoops {
         const auto [lines, positions, columns] = longest_rows(t, source, w.taps == 1);
         const i64 step = source.position_step, field_step = source.field_step;
         const i64 pace = t.x.position_step == columns ? STACK * L : 0;  // at which a stack's prefetches cover its rows
-        // A stack does not pay for few taps across short rows, which are rather taken as one long row. And rows that
-        // are whole pages apart share their places in the first-level cache, which has too few for a stack.
-        const bool stack_pays = w.taps >= (columns < 128 ? 6 : 3) && columns * sizeof(T) % 4096 != 0;
+        // A stack does not pay for few taps across short rows, which are rather taken as one long row.
+        const bool stack_pays = w.taps >= (columns < 128 ? 6 : 3) && !rows_collide && !collide(columns * sizeof(T));
         const bool may_stack = L > 1 && stack_pays && !joins_in_turn;
         const bool may_merge = longest_rows(t, source, true)[1] == 1;
         const bool is_joined = w.taps == 1 && !w.of_elements;
