@@ -3,7 +3,7 @@ import math
 import arrays as ar
 import numpy as np
 import pytest
-from arrays import assert_same, assert_within, exact, random
+from arrays import assert_same, assert_same_bits, assert_within, exact, random
 from hypothesis import given
 from hypothesis import strategies as st
 from operations import dtypes_of, suited_to
@@ -195,3 +195,17 @@ def test_a_search_finds_one_element_among_many(cpu, name, position):
     x = np.full(1 << 24, name == "reduce_all")
     x[position] = name == "reduce_any"
     assert getattr(fastnn, name)(x) == (name == "reduce_any")
+
+
+@pytest.mark.parametrize("width", [3, 37, 128, 700])
+@pytest.mark.parametrize("rows", [7, 9, 63, 64, 65, 73, 130, 1031])
+def test_columns_whose_rows_lie_unevenly_apart(cpu, rows, width):
+    """Some bands are folded together where they lie, and others one by one."""
+    whole = random((5, rows + 3, width + 2), "f8")
+    for view in whole[:, :rows, :width], whole[::-1, 1:-2, 2:], whole.astype("f4")[:, :rows, :width]:
+        x = view.copy()
+        total = fastnn.reduce_sum(x, (0, 1))
+        bound = (ar.eps(x.dtype) * abs(total) + 32 * ar.eps("f8") * abs(x).sum((0, 1))).astype("f8")
+        assert_within(total, exact(x).sum((0, 1)), bound)
+        assert_same_bits(fastnn.reduce_sum(view, (0, 1)), total)
+        assert_same(fastnn.reduce_argmax(view, (0, 1)), x.reshape(-1, width).argmax(0))

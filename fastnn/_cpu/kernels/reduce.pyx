@@ -5,9 +5,10 @@ joined in order. The same joining serves the states that Dask's chunks hand on.
 """
 
 cimport cython
-from cpython.mem cimport PyMem_RawCalloc, PyMem_RawFree
+from cpython.mem cimport PyMem_RawFree, PyMem_RawMalloc
 from cython.parallel cimport prange
 from libc.stdint cimport int64_t, uint8_t, uint64_t
+from libc.string cimport memset
 
 from fastnn._cpu.runtime.threads cimport Job, Scratch, Team, ceil_div, padded_bytes, round_up
 from fastnn._cpu.tiles.operand cimport FLOAT64, UINT64, ElementType, Operand, Rows, Strides, size_of
@@ -29,6 +30,8 @@ cdef extern from "reducers.hpp" namespace "fastnn" nogil:
         int64_t count, length, ahead
         Places places
         bint skips_nan, has_mask
+        int64_t in_slab, first_band, places_between
+        double* paused
     cdef struct ResultOptions:
         double ddof
         uint64_t lowest, highest
@@ -65,7 +68,7 @@ cdef struct Input:
     ElementType type
     int64_t itemsize
     uint8_t* buffer
-    Rows streams[BAND]  # for each slot in a band: its next row, and how many lie evenly from there on
+    Rows streams[BAND]  # for each slot in a band: its row, and how many lie evenly from there on
 
 # What a thread works with.
 cdef struct Fold:
@@ -104,6 +107,7 @@ cdef class ReduceJob(TiledReduction):
     cdef bint skips_nan, has_mask, joins_slices
     cdef int64_t first_place, words, outputs, itemsize
     cdef int64_t pitch, buffered  # the outputs that a tile has room for, and the elements that a buffer has
+    cdef int64_t paused  # the plain sums that can wait for a next band
     cdef Bytes partials  # the totals of every task, one after another
     cdef Bytes decided  # for each tile, whether a slice has decided all its results
 
@@ -126,10 +130,11 @@ cdef class ReduceJob(TiledReduction):
         self.lay_out_scratch()
 
     cdef void lay_out_scratch(self) noexcept:
-        """The totals; buffers for the inputs; and a spare table, for results, states or a long row's totals."""
+        """The totals; the inputs' buffers; paused sums; and a spare table, for results, states or a long row's totals."""
         cdef int64_t lanes = self.reducer.lanes, total_bytes = self.reducer.fields * self.reducer.lane_bytes
         cdef int64_t long_row = self.interleaved * self.tile_width
         self.pitch = self.tile_slabs * self.tile_width + lanes
+        self.paused = long_row + lanes if self.rows > BAND else 1
         self.buffered = max(min(<int64_t>BAND, self.rows) * long_row, min(self.batch_of(1), self.size))
         if self.piece > 1:
             self.buffered, long_row = max(self.buffered, lanes * self.piece), MOST_PIECES
@@ -142,6 +147,7 @@ cdef class ReduceJob(TiledReduction):
         if long_row > self.tile_width:
             spare_bytes = max(spare_bytes, (long_row + lanes) * total_bytes)
         self.scratch_bytes = padded_bytes(self.pitch * total_bytes) + padded_bytes(spare_bytes)
+        self.scratch_bytes += padded_bytes(self.paused * sizeof(double))
         for i in range(self.inputs):
             self.scratch_bytes += padded_bytes(self.buffered * size_of(self.types[i]))
 
@@ -153,11 +159,12 @@ cdef class ReduceJob(TiledReduction):
             return self.run(tasks, cost, self.scratch_bytes, input_bytes)
 
         cdef int64_t partial_bytes = tasks * self.reducer.fields * self.pitch * self.reducer.lane_bytes
-        cdef uint8_t* memory = <uint8_t*>PyMem_RawCalloc(partial_bytes + self.tiles, 1)
+        cdef uint8_t* memory = <uint8_t*>PyMem_RawMalloc(partial_bytes + self.tiles)
         if memory == NULL:
             return False
         self.partials = table_at(memory, tasks * self.reducer.fields, self.pitch, self.reducer.lane_bytes)
         self.decided = table_at(memory + partial_bytes, self.tiles, 1, 1)
+        memset(memory + partial_bytes, False, self.tiles)
         cdef bint has_run = self.run(tasks, cost, self.scratch_bytes, input_bytes)
         self.joins_slices = True
         has_run = has_run and self.run(self.tiles, partial_bytes, self.scratch_bytes, input_bytes)
@@ -178,6 +185,7 @@ cdef class ReduceJob(TiledReduction):
             own.operand, own.type, own.itemsize = item_of(self.operands, i), self.types[i], size_of(self.types[i])
             own.buffer = &take_table(&scratch, 1, self.buffered, own.itemsize)[0, 0, 0]
         fold.bands.pitches[:] = [0, 0, 0]
+        fold.bands.paused = <double*>&take_table(&scratch, 1, self.paused, sizeof(double))[0, 0, 0]
         fold.spare, fold.bands.skips_nan, fold.bands.has_mask = scratch, self.skips_nan, self.has_mask
         for task in range(first, last):
             tile = self.tile(task % self.tiles)
@@ -274,6 +282,7 @@ cdef class ReduceJob(TiledReduction):
         cdef int64_t overshoot = -(width if width > 1 else min(size, group)) & (self.reducer.lanes - 1)
         cdef Bands* given = &fold.bands
         cdef Rows found[INPUTS]
+        given.in_slab = 0
         while done < block.slabs:
             offset, given.count, given.length = block.offset + done * pitch, block.slabs - done, size // band_rows
             if band_rows > BAND:  # the later bands should find their slabs in cache
@@ -303,31 +312,35 @@ cdef class ReduceJob(TiledReduction):
         """One slab, band by band. Long rows are taken as they come. Short ones are taken from far apart, and the next
         band has those that follow them: memory delivers several such streams faster than it does one.
         """
-        cdef int64_t bands = ceil_div(block.rows, BAND), apart = 1, advance = BAND, band, offset, slot, i
+        cdef int64_t bands = ceil_div(block.rows, BAND), apart = 1, advance = BAND, band = 0, done = 0, offset, slot, i
         cdef int64_t overshoot = -length & (self.reducer.lanes - 1)
         cdef Bands* given = &fold.bands
-        given.count, given.length, given.ahead = 1, length, AHEAD // 4
+        given.length, given.ahead = length, AHEAD // 8
         if pitch * self.itemsize <= AHEAD:
             if bands > BAND:
                 bands |= 1  # an odd number keeps the streams out of one set of the cache
             apart, advance = bands, 1
-            if bands * pitch * self.itemsize <= AHEAD:
-                given.ahead = BAND * AHEAD
-        for band in range(bands):
-            given.band = min(ceil_div(block.rows - band * advance, apart), <int64_t>BAND)
-            given.places = among(block.places, band * advance, apart)
+            given.ahead = BAND * AHEAD if bands * pitch * self.itemsize <= AHEAD else AHEAD // 4
+        given.places, given.places_between = among(block.places, 0, apart), advance * block.places.step
+        given.in_slab = bands
+        while band < bands:  # as many at a time as are equally high, and lie evenly apart in all their streams
+            given.first_band, given.band = band, min(ceil_div(block.rows - band * advance, apart), <int64_t>BAND)
+            given.count = min(ceil_div(block.rows - (given.band - 1) * apart, advance), bands) - band
             for i in range(self.inputs):
                 for slot in range(given.band):
-                    own, row = &fold.inputs[i], fold.inputs[i].streams[slot]
-                    if band == 0 or row.count == 0:
+                    own, row = &fold.inputs[i], &fold.inputs[i].streams[slot]
+                    if band == 0 or row.count == done:
                         offset = block.offset + (band * advance + slot * apart) * pitch
-                        row = find(own, offset, length, advance * pitch, bands - band, overshoot)
+                        row[0] = find(own, offset, length, advance * pitch, bands - band, overshoot)
+                    else:
+                        row[0] = Rows(row.first + done * row.pitch, row.pitch, row.count - done)
                     if row.count == 0:
-                        row = Rows(own.buffer + slot * length * own.itemsize, 0, 1)
+                        row[0] = Rows(own.buffer + slot * length * own.itemsize, 0, 1)
                         (<Operand>own.operand).read(offset, length, row.first, own.type)
-                    given.rows[i][slot] = row.first
-                    own.streams[slot] = Rows(row.first + row.pitch, row.pitch, row.count - 1)
+                    given.rows[i][slot], given.pitches[i] = row.first, own.streams[0].pitch
+                    given.count = min(given.count, row.count if row.pitch == given.pitches[i] else 1)
             self.reducer.fold_columns(totals, given[0])
+            band, done = band + given.count, given.count
 
     cdef void fold_interleaved(self, Bytes totals, Fold* fold, Block block) noexcept nogil:
         """Folds short rows as fewer long ones, which fill their vectors; then folds the one that is left in halves."""

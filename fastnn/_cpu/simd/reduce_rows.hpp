@@ -31,6 +31,10 @@ struct Bands {
     int64_t ahead;            // bytes between a prefetch and its use
     Places places;
     bool skips_nan, has_mask;  // which only a loop for gaps looks at
+
+    // Unless `in_slab` is 0, they are successive bands of one slab, which has so many. `places` are those of its first.
+    int64_t in_slab, first_band, places_between;
+    double* paused;  // a row of plain sums that go on in the next band
 };
 
 template <class Total> INLINE Total total_at(Table totals, int64_t i) {
@@ -110,6 +114,8 @@ struct Folds {
         if (same<Chain, Sum<double>> && sizeof(E) < 8) return 224;  // 56 fours, which err by under 32 eps
         return sizeof(T) == 2 ? 256 / L : 128;                      // 16 bits hold the sum of 256 bytes
     }();
+    static constexpr bool IS_PLAIN = same<Chain, Sum<double>>;
+    static constexpr int CHAINED = IS_PLAIN && same<Total, Exact> ? 8 : 1;  // bands; that join costs as much as 3 rows
 
     struct Row {
         const E* values;
@@ -155,8 +161,23 @@ struct Folds {
         });
     }
 
+    // Where a band's chains go.
+    struct Sink {
+        int64_t first;  // of the totals
+        Places places;
+        bool resumes, pauses;
+    };
+    static INLINE Sink sink_of(const Bands& s, int64_t slab) {
+        if (!s.in_slab) return {slab * s.length, s.places, false, false};
+        const int64_t band = s.first_band + slab, turn = band & (CHAINED - 1);
+        Places places = s.places;
+        places.first += band * s.places_between, places.are_first &= band == turn;
+        return {0, places, turn > 0, turn + 1 < CHAINED && band + 1 < s.in_slab};
+    }
+
     // N vectors from element i on, of each of a band's rows. Of a single vector, only the first `live` lanes count.
-    template <int N> static INLINE void fold_band(Table totals, const Bands& s, int64_t slab, int64_t i, int live) {
+    template <int N>
+    static INLINE void fold_band(Table totals, const Bands& s, Sink sink, int64_t slab, int64_t i, int live) {
         Chain chains[N];
         const auto for_row = [&](int r, auto body) INLINED {
             const Row row = row_of(s, slab, r) + i;
@@ -170,22 +191,31 @@ struct Folds {
             for_row(r, [&](int v, Chain next) INLINED { return join_terms(chains[v], moved(next, T(r))); });
         }
         if (N == 1 && live < L) chains[0] = blend(first_lanes<T>(live), chains[0], Chain::identity());
+        if constexpr (CHAINED > 1) {
+            double* const paused = s.paused + i;
+            if (sink.resumes)
+                unrolled(N, [&](int v) INLINED { chains[v] = join_terms(chains[v], {load(paused + v * L)}); });
+            if (sink.pauses) return unrolled(N, [&](int v) INLINED { store(paused + v * L, chains[v].sum); });
+        }
         unrolled(N, [&](int v) INLINED {
             if constexpr (!same<Chain, Careful>)
                 if (is_doubtful(chains[v])) return Again::refold_band(totals, s, slab, i + v * L, live);
-            join_chain(totals, slab * s.length + i + v * L, chains[v], s.places);
+            join_chain(totals, sink.first + i + v * L, chains[v], sink.places);
         });
     }
     static NOT_INLINED void refold_band(Table totals, const Bands& s, int64_t slab, int64_t i, int live) {
-        fold_band<1>(totals, s, slab, i, live);
+        fold_band<1>(totals, s, sink_of(s, slab), slab, i, live);
     }
 
     // The contiguous axis is kept, so lanes are outputs. A row may be read to the end of its last vector.
     static void fold_columns(Table totals, const Bands& __restrict s) {
         for (int64_t slab = 0; slab < s.count; slab++) {
+            const Sink sink = sink_of(s, slab);
             int64_t i = 0;
-            for (; WAYS > 1 && i + WAYS * L <= s.length; i += WAYS * L) fold_band<WAYS>(totals, s, slab, i, L);
-            for (; i < s.length; i += L) fold_band<1>(totals, s, slab, i, std::min<int64_t>(s.length - i, L));
+            if constexpr (IS_PLAIN && !HAS_GAPS)
+                for (; i + 8 * L <= s.length; i += 8 * L) fold_band<8>(totals, s, sink, slab, i, L);
+            for (; WAYS > 1 && i + WAYS * L <= s.length; i += WAYS * L) fold_band<WAYS>(totals, s, sink, slab, i, L);
+            for (; i < s.length; i += L) fold_band<1>(totals, s, sink, slab, i, std::min<int64_t>(s.length - i, L));
         }
     }
 

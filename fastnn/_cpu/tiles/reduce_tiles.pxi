@@ -73,8 +73,9 @@ cdef class TiledReduction(Job):
         self.tiles = self.size // (self.blocks * self.slabs * slab) * self.tiles_down * self.tiles_across
 
         cdef int64_t all_rows = self.blocks * self.rows
-        cdef int64_t least_rows = ROWS_PER_SLICE // 4 if self.width > most_outputs else ROWS_PER_SLICE
-        least_rows = max(least_rows, 16 * self.piece)
+        cdef int64_t least_rows = max(<int64_t>ROWS_PER_SLICE, 16 * self.piece)
+        if self.width > most_outputs:  # wide tiles are few, and take shorter slices until there are half enough tasks
+            least_rows = min(max(2 * all_rows * self.tiles // ENOUGH_TASKS, least_rows // 4), least_rows)
         cdef int64_t tile_bytes = all_rows * self.tile_slabs * self.tile_width * itemsize
         self.slices = max(min(ENOUGH_TASKS // self.tiles, all_rows // least_rows, tile_bytes // TASK_BYTES), 1)
 
