@@ -25,6 +25,7 @@ from fastnn.compat.torch import _fusion, accelerate  # noqa: E402
 def at_any_size():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_fusion, "_is_quicker_apart", lambda *_: False)
+        patch.setattr(_fusion, "_trains_quicker_apart", lambda *_: False)
         yield patch
 
 
@@ -234,6 +235,28 @@ def test_pytorch_keeps_the_pooling_that_it_is_quick_at(at_any_size):
     assert ["fastnn::epilogue" in operators_of(fused, x) for x in inputs] == [True, False, True, False, False]
     _, fused = both(nn.LocalResponseNorm(3), nn.MaxPool2d(2))
     assert [operators_of(fused, torch.ones(n, 16, 32, 32))[0] for n in (1, 2)] == ["fastnn::lrn", "fastnn::epilogue"]
+
+
+@pytest.mark.parametrize(
+    ("shape", "has_relu", "fuses"),
+    [
+        ((2, 96, 55, 55), True, True),
+        ((2, 96, 55, 55), False, False),
+        ((2, 96, 56, 56), True, False),
+        ((8, 96, 55, 55), False, True),
+        ((8, 96, 56, 56), True, True),
+        ((8, 96, 56, 56), False, False),
+        ((48, 16, 55, 55), True, False),
+    ],
+    ids=str,
+)
+def test_training_with_channels_last_is_fused_only_where_that_gains(at_any_size, shape, has_relu, fuses):
+    at_any_size.undo()
+    _, fused = both(nn.BatchNorm2d(shape[1]), *[nn.ReLU()] * has_relu, nn.LocalResponseNorm(5), nn.MaxPool2d(3, 2))
+    x = torch.ones(shape).contiguous(memory_format=torch.channels_last)
+    assert ("fastnn::lrn" not in operators_of(fused, x)) == fuses
+    with torch.no_grad():
+        assert operators_of(fused, x) == ["fastnn::epilogue"]
 
 
 def test_other_inputs_do_what_they_did():

@@ -17,6 +17,7 @@ ACTIVATIONS = (nn.ReLU, nn.LeakyReLU)
 # Below so many elements, separate layers are done before our operators have made up for their later start.
 _SMALL, _SMALL_CHANNELS_LAST = 1 << 17, 1 << 21  # PyTorch's pooling is vectorised across channels that are last
 _SMALL_WITH_LRN, _SMALL_CHANNELS_LAST_WITH_LRN = 1 << 15, 1 << 19
+_FEW_CHANNELS = 32
 _NEW_RESULTS = (nn.Conv2d, nn.ConvTranspose2d, nn.BatchNorm2d, nn.GroupNorm, nn.Linear)
 
 
@@ -54,6 +55,14 @@ def _is_quicker_apart(x: Tensor, has_lrn: bool) -> bool:
     return size < _SMALL_CHANNELS_LAST or x.shape[-2] * x.shape[-1] < 16
 
 
+def _trains_quicker_apart(x: Tensor, has_activation: bool, pooling: list[int]) -> bool:
+    """Of LRN and a pool. With channels last, a gain needs an activation, or windows that cover the plane, or both."""
+    if x.stride(-1) == 1 or not needs_gradient(x):
+        return False
+    merits = has_activation + covers(x.shape, pooling)
+    return x.shape[1] < _FEW_CHANNELS or merits < (2 if x.numel() < _SMALL_CHANNELS_LAST else 1)
+
+
 def fused(x: Any, activation: Any, norm: Any, pool: Any) -> Tensor | None:
     """The result of those layers that are not None, or None if they should run apart. The call is not redirected."""
     if torch.compiler.is_compiling():  # which fuses by itself
@@ -78,6 +87,8 @@ def fused(x: Any, activation: Any, norm: Any, pool: Any) -> Tensor | None:
         window, stride, padding, _ = _geometry(pool)
         pooling = [*stride, *padding, window[0] - stride[0], 1 if pool.ceil_mode else 0]
         if min(pooled_lengths(x.shape, pooling)) < 1:
+            return None
+        if x.is_cpu and norm is not None and _trains_quicker_apart(x, activation is not None, pooling):
             return None
     if x.is_cuda:  # The blocks that were timed end in windows at a stride of 2, which leave no part of a plane out.
         is_usual = x.dim() == 4 and pooling[:2] == [2, 2]
