@@ -46,7 +46,7 @@ MOVING_SIZES = {
     ((160, 160, 160), (0, 1, 2)): [3, 9, 31, 75],
 }
 SLICE_LENGTHS = [3, 25, 100, 300, 1000, 1500, 5000, 30_000, 40_000, 200_000, 4_000_000]
-CACHES = 10**8  # bytes that are surely beyond them
+CACHES = 10**8  # bytes from which arrays take turns, so that a cache keeps no part of one for its next call
 SECOND_LOOKS = 5  # a real cliff survives them all; a shared machine's slow spell lasts for seconds
 
 Timed = tuple[Callable[[], Any], int]  # a call and its number of elements
@@ -107,6 +107,15 @@ def over_ratios(name: str, axis: tuple[int, int], *shape: int) -> Callable[[floa
     return lambda ratio: timed(name, array(*shape), ratio, axis=axis)
 
 
+def over_sizes(name: str, axis: Any) -> Callable[[int], Timed]:
+    def make(size: int) -> Timed:
+        copies = SIZES[-1] // size if size >= CACHES else 1
+        turns = [timed(name, array(10, 25, elements=size // 4), axis=axis) for _ in range(copies)]
+        return turns[0] if copies == 1 else (lambda: [call() for call, _ in turns], copies * turns[0][1])
+
+    return make
+
+
 # By the panel's title: the values along it, and each line's call for a value.
 PANELS: dict[str, tuple[Iterable[Any], dict[str, Callable[[Any], Timed]]]] = {
     "length of the contiguous axis, worked along": (
@@ -151,10 +160,7 @@ PANELS: dict[str, tuple[Iterable[Any], dict[str, Callable[[Any], Timed]]]] = {
         VIEWS,
         {n: lambda kind, n=n, a=a: timed(n, VIEWS[kind](array(64, 256)), axis=a) for n, a in EVERY.items()},
     ),
-    "bytes of input": (
-        SIZES,
-        {n: lambda size, n=n, a=a: timed(n, array(10, 25, elements=size // 4), axis=a) for n, a in EVERY.items()},
-    ),
+    "bytes of input": (SIZES, {name: over_sizes(name, axis) for name, axis in EVERY.items()}),
 }
 
 
