@@ -130,7 +130,7 @@ cdef class ReduceJob(TiledReduction):
         self.lay_out_scratch()
 
     cdef void lay_out_scratch(self) noexcept:
-        """The totals; the inputs' buffers; paused sums; and a spare table, for results, states or a long row's totals."""
+        """The totals; input buffers; paused sums; and a spare table, for results, states or a long row's totals."""
         cdef int64_t lanes = self.reducer.lanes, total_bytes = self.reducer.fields * self.reducer.lane_bytes
         cdef int64_t long_row = self.interleaved * self.tile_width
         self.pitch = self.tile_slabs * self.tile_width + lanes

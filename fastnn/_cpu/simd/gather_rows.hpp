@@ -142,7 +142,7 @@ void gather_planes(float* to, const uint8_t* places, const float* grads, Line do
     const i64 length = (along.end - along.start) * along.inner, columns = along.cells * along.inner;
     const i64 rows_ahead = 2 * LISTED_ELEMENTS / std::min<int>(length, LISTED_ELEMENTS);
     Holders holders[LISTED_ELEMENTS / L][2];
-    Vec<float> overlaps[LISTED_ELEMENTS / L];
+    Vec<float> overlaps[LISTED_ELEMENTS / L] = {};
     for (int first = 0; first < length; first += LISTED_ELEMENTS) {
         const int end = std::min<int>(length, first + LISTED_ELEMENTS), vectors = (end - first + L - 1) / L;
         list_holders(holders, along, first, end);
