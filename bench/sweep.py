@@ -46,7 +46,7 @@ MOVING_SIZES = {
     ((160, 160, 160), (0, 1, 2)): [3, 9, 31, 75],
 }
 SLICE_LENGTHS = [3, 25, 100, 300, 1000, 1500, 5000, 30_000, 40_000, 200_000, 4_000_000]
-CACHES = 10**8  # bytes from which arrays take turns, so that a cache keeps no part of one for its next call
+CACHES = 10**8  # bytes from which time must follow size; arrays then take turns, so that no cache helps one
 SECOND_LOOKS = 5  # a real cliff survives them all; a shared machine's slow spell lasts for seconds
 
 Timed = tuple[Callable[[], Any], int]  # a call and its number of elements

@@ -134,8 +134,8 @@ INLINE Vec<float> gather_rows(float* to, i64 step, int height, const uint8_t* pl
     }
 }
 
-// The same as gather_line for planes with an `inner` up to a vector, and lines of at least one. It takes a row of
-// cells at a time, in strips of columns, and reads up to a vector beyond the cells.
+// The same as gather_line for planes with an `inner` up to a vector, and lines of a vector or more. It takes a row
+// of cells at a time, in strips of columns, and reads up to a vector beyond the cells.
 template <int SIDES>
 void gather_planes(float* to, const uint8_t* places, const float* grads, Line down, Line along, int planes) {
     constexpr int L = lanes<float>;

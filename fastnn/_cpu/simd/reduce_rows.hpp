@@ -115,7 +115,8 @@ struct Folds {
         return sizeof(T) == 2 ? 256 / L : 128;                      // 16 bits hold the sum of 256 bytes
     }();
     static constexpr bool IS_PLAIN = same<Chain, Sum<double>>;
-    static constexpr int CHAINED = IS_PLAIN && same<Total, Exact> ? 8 : 1;  // bands; that join costs as much as 3 rows
+    // The bands in one chain. Joining it to a compensated total costs as much as three rows.
+    static constexpr int CHAINED = IS_PLAIN && same<Total, Exact> ? 8 : 1;
 
     struct Row {
         const E* values;

@@ -92,7 +92,7 @@ cdef inline bint is_crowded(Pooling job, const Routes* r) noexcept nogil:
 
 
 cdef inline bint has_crowded_planes(Pooling job, const Routes* r) noexcept nogil:
-    """Vectors of four lanes are too short to gain."""
+    """Four lanes are too few to gain. A row needs a vector of cells, or two if they overlap; so it has one to store."""
     cdef int64_t lanes = VECTOR_BYTES // sizeof(float), in_row = stride_of(&r.cells, job.down)
     return (
         lanes > 4 and job.axes == 2 and job.down + 1 == job.along and job.is_in_index_order and is_crowded(job, r)
