@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
@@ -75,6 +76,7 @@ def byte_bounds(address: int, shape: Shape, strides: tuple[int, ...], itemsize: 
     return address + sum(min(r, 0) for r in reaches), address + sum(max(r, 0) for r in reaches) + itemsize
 
 
+@lru_cache(64)  # asked of each `out` that is not in C order
 def overlaps_itself(shape: Shape, strides: tuple[int, ...], itemsize: int) -> bool:
     if 0 in shape:
         return False

@@ -16,7 +16,7 @@ _QUICKER_TO_COPY = 4 << 20  # bytes of `out`, than to read the system's list of 
 def may_share_file(a: Array, b: Array) -> bool:
     """Of an input and an `out`. Also true for two maps whose files cannot be told apart."""
     (root, owner), (other_root, other_owner) = _origin(a), _origin(b)
-    maps = [isinstance(one, mmap.mmap) for one in (owner, other_owner)]
+    maps = isinstance(owner, mmap.mmap), isinstance(other_owner, mmap.mmap)
     if not any(maps) or owner is None or other_owner is None or owner is other_owner:
         return False
     places = [_by_name(a, root), _by_name(b, other_root)] if all(maps) else [None]

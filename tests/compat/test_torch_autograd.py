@@ -24,7 +24,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script", "ignore:The
 @pytest.fixture(autouse=True)
 def at_any_size(monkeypatch):
     monkeypatch.setattr(_fusion, "_is_quicker_apart", lambda *_: False)
-    monkeypatch.setattr(_fusion, "_trains_quicker_apart", lambda *_: False)
     monkeypatch.setattr(_pooling, "_SMALL", 0)
 
 

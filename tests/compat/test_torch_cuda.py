@@ -164,7 +164,7 @@ def test_layers_that_stay_with_pytorch_add_no_operation_and_ask_no_further(gpu, 
             seen[-1].append(function)
             return function(*arguments, **keywords or {})
 
-    monkeypatch.setattr(_routing, "_is_special", None)
+    monkeypatch.setattr(_routing, "is_special", None)
     stock, seen = nn.Sequential(RELU(), NORM(), POOL(), RELU(), POOL(), nn.FractionalMaxPool2d(2, 2)), []
     x = torch.ones(2, 4, 19, 19).contiguous(memory_format=torch.channels_last)
     for model in stock, accelerate(copy.deepcopy(stock), fuse=True):

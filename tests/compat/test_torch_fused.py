@@ -25,7 +25,6 @@ from fastnn.compat.torch import _fusion, accelerate  # noqa: E402
 def at_any_size():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_fusion, "_is_quicker_apart", lambda *_: False)
-        patch.setattr(_fusion, "_trains_quicker_apart", lambda *_: False)
         yield patch
 
 
@@ -227,36 +226,35 @@ def test_the_input_of_a_relu_may_change_before_the_backward_pass():
     assert_close(*gradients)
 
 
-def test_pytorch_keeps_the_pooling_that_it_is_quick_at(at_any_size):
-    at_any_size.undo()
-    _, fused = both(nn.ReLU(), nn.MaxPool2d(2))
-    inputs = [torch.ones(8, 16, 32, 32), torch.ones(4, 16, 32, 32)]
-    inputs += [torch.ones(shape).permute(0, 3, 1, 2) for shape in [(8, 64, 64, 64), (4, 64, 64, 64), (512, 3, 3, 512)]]
-    assert ["fastnn::epilogue" in operators_of(fused, x) for x in inputs] == [True, False, True, False, False]
-    _, fused = both(nn.LocalResponseNorm(3), nn.MaxPool2d(2))
-    assert [operators_of(fused, torch.ones(n, 16, 32, 32))[0] for n in (1, 2)] == ["fastnn::lrn", "fastnn::epilogue"]
-
-
 @pytest.mark.parametrize(
-    ("shape", "has_relu", "fuses"),
+    ("steps", "shape", "channels_last", "in_inference", "in_training"),
     [
-        ((2, 96, 55, 55), True, True),
-        ((2, 96, 55, 55), False, False),
-        ((2, 96, 56, 56), True, False),
-        ((8, 96, 55, 55), False, True),
-        ((8, 96, 56, 56), True, True),
-        ((8, 96, 56, 56), False, False),
-        ((48, 16, 55, 55), True, False),
+        ("pool", (2, 16, 32, 32), False, False, False),
+        ("pool", (4, 16, 32, 32), False, True, False),
+        ("relu pool", (8, 16, 32, 32), False, True, True),
+        ("relu pool", (2, 64, 64, 64), True, False, False),
+        ("relu pool", (8, 64, 64, 64), True, True, False),
+        ("relu pool", (24, 64, 64, 64), True, True, True),
+        ("relu pool", (512, 512, 3, 3), True, False, False),
+        ("lrn pool", (1, 16, 32, 32), False, False, False),
+        ("lrn pool", (4, 16, 32, 32), False, True, True),
+        ("lrn pool", (8, 96, 55, 55), True, True, False),
+        ("relu lrn", (2, 96, 55, 55), False, False, False),
+        ("relu lrn", (8, 96, 55, 55), False, True, False),
+        ("relu lrn pool", (2, 96, 55, 55), True, True, False),
+        ("relu lrn pool", (8, 96, 55, 55), True, True, True),
+        ("relu lrn pool", (48, 16, 55, 55), True, True, False),
     ],
     ids=str,
 )
-def test_training_with_channels_last_is_fused_only_where_that_gains(at_any_size, shape, has_relu, fuses):
+def test_layers_are_fused_only_where_that_gains(at_any_size, steps, shape, channels_last, in_inference, in_training):
     at_any_size.undo()
-    _, fused = both(nn.BatchNorm2d(shape[1]), *[nn.ReLU()] * has_relu, nn.LocalResponseNorm(5), nn.MaxPool2d(3, 2))
-    x = torch.ones(shape).contiguous(memory_format=torch.channels_last)
-    assert ("fastnn::lrn" not in operators_of(fused, x)) == fuses
+    layers = {"relu": nn.ReLU(), "lrn": nn.LocalResponseNorm(5), "pool": nn.MaxPool2d(3, 2)}
+    _, fused = both(nn.BatchNorm2d(shape[1]), *map(layers.get, steps.split()))
+    x = torch.ones(shape).contiguous(memory_format=torch.channels_last if channels_last else torch.contiguous_format)
+    assert (operators_of(fused, x)[0] == "fastnn::epilogue") == in_training
     with torch.no_grad():
-        assert operators_of(fused, x) == ["fastnn::epilogue"]
+        assert (operators_of(fused, x)[0] == "fastnn::epilogue") == in_inference
 
 
 def test_other_inputs_do_what_they_did():

@@ -13,7 +13,6 @@ with needing_extra("torch"):
     from torch import Tensor, nn
 
 from fastnn.compat.torch import _fusion, _lrn, _pooling
-from fastnn.compat.torch._routing import is_redirected
 
 __all__ = [
     "FractionalMaxPool2d",
@@ -159,7 +158,7 @@ class FractionalMaxPool3d(nn.FractionalMaxPool3d):
 class _MaxPool2d(nn.MaxPool2d):
     def forward(self, input: Tensor):  # noqa: ANN202
         if not torch.jit.is_scripting():
-            pooled = None if is_redirected(input) else _fusion.fused(input, None, None, self)
+            pooled = _fusion.fused(input, None, None, self)
             return super().forward(input) if pooled is None else pooled
         return nn.functional.max_pool2d(
             input, self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode

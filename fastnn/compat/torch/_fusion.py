@@ -11,13 +11,20 @@ from torch.nn.modules import module
 from fastnn.compat.torch import _lrn
 from fastnn.compat.torch._bridge import is_autocast, is_observed, needs_gradient
 from fastnn.compat.torch._epilogue import covers, epilogue, pooled_lengths
-from fastnn.compat.torch._routing import is_redirected, is_saved_by_hooks, wins_on_cuda
+from fastnn.compat.torch._routing import is_redirected, is_saved_by_hooks, is_special, wins_on_cuda
 
 ACTIVATIONS = (nn.ReLU, nn.LeakyReLU)
-# Below so many elements, separate layers are done before our operators have made up for their later start.
-_SMALL, _SMALL_CHANNELS_LAST = 1 << 17, 1 << 21  # PyTorch's pooling is vectorised across channels that are last
-_SMALL_WITH_LRN, _SMALL_CHANNELS_LAST_WITH_LRN = 1 << 15, 1 << 19
-_FEW_CHANNELS = 32
+# The thousands of elements below which separate layers are done before our operators have made up for their later
+# start: in inference and in training, and then both with channels last, across which PyTorch's pooling is vectorised.
+_FEWEST_ON_CPU = {
+    # activation, LRN, pool
+    (True, True, False): ((1000, 8000), (1000, 8000)),
+    (True, True, True): ((30, 60), (250, 2000)),
+    (False, True, True): ((30, 60), (1000, 8000)),
+    (True, False, True): ((60, 130), (1000, 6000)),
+    (False, False, True): ((60, 130), (2000, 6000)),
+}
+_FEW_CHANNELS, _FEW_PIXELS = 32, 16
 _NEW_RESULTS = (nn.Conv2d, nn.ConvTranspose2d, nn.BatchNorm2d, nn.GroupNorm, nn.Linear)
 
 
@@ -46,30 +53,29 @@ def obstacle(pool: Any) -> str | None:
     return None
 
 
-def _is_quicker_apart(x: Tensor, has_lrn: bool) -> bool:
+def _is_quicker_apart(x: Tensor, steps: tuple[bool, bool, bool]) -> bool:
+    """It is asked first, since small layers would notice the time that the other questions take."""
+    if torch.jit.is_tracing() or is_special(x) or x.dim() < 3:  # whose sizes may not be plain numbers
+        return True
     size: int = x.numel()
-    if x.stride(-1) == 1:
-        return size < (_SMALL_WITH_LRN if has_lrn else _SMALL)
-    if has_lrn:
-        return size < _SMALL_CHANNELS_LAST_WITH_LRN
-    return size < _SMALL_CHANNELS_LAST or x.shape[-2] * x.shape[-1] < 16
-
-
-def _trains_quicker_apart(x: Tensor, has_activation: bool, pooling: list[int]) -> bool:
-    """Of LRN and a pool. With channels last, a gain needs an activation, or windows that cover the plane, or both."""
-    if x.stride(-1) == 1 or not needs_gradient(x):
-        return False
-    merits = has_activation + covers(x.shape, pooling)
-    return x.shape[1] < _FEW_CHANNELS or merits < (2 if x.numel() < _SMALL_CHANNELS_LAST else 1)
+    is_last, trains = bool(x.stride(-1) != 1), needs_gradient(x)
+    fewest = 1000 * _FEWEST_ON_CPU[steps][is_last][trains]
+    if size < fewest or not is_last:
+        return size < fewest
+    if steps[1]:
+        return trains and x.shape[1] < _FEW_CHANNELS and size < 4 * fewest
+    return bool(x.shape[-2] * x.shape[-1] < _FEW_PIXELS)
 
 
 def fused(x: Any, activation: Any, norm: Any, pool: Any) -> Tensor | None:
-    """The result of those layers that are not None, or None if they should run apart. The call is not redirected."""
-    if torch.compiler.is_compiling():  # which fuses by itself
+    """The result of those layers that are not None, or None if they should run apart."""
+    if not isinstance(x, Tensor) or torch.compiler.is_compiling():  # which fuses by itself
         return None
-    if not (isinstance(x, Tensor) and x.is_floating_point() and x.numel() and x.dim() in ((4,) if norm else (3, 4))):
+    if x.is_cpu and _is_quicker_apart(x, (activation is not None, norm is not None, pool is not None)):
         return None
-    if (x.is_cpu and _is_quicker_apart(x, norm is not None)) or is_saved_by_hooks(x):
+    if is_redirected(x, "lrn and pool" if norm else "pool" if activation else None) or is_saved_by_hooks(x):
+        return None
+    if not (x.is_floating_point() and x.numel() and x.dim() in ((4,) if norm else (3, 4))):
         return None
     slope = 1.0 if activation is None else getattr(activation, "negative_slope", 0.0)
     if not (isinstance(slope, (int, float)) and 0 <= slope <= sys.float_info.max) or 0 in x.stride():
@@ -87,8 +93,6 @@ def fused(x: Any, activation: Any, norm: Any, pool: Any) -> Tensor | None:
         window, stride, padding, _ = _geometry(pool)
         pooling = [*stride, *padding, window[0] - stride[0], 1 if pool.ceil_mode else 0]
         if min(pooled_lengths(x.shape, pooling)) < 1:
-            return None
-        if x.is_cpu and norm is not None and _trains_quicker_apart(x, activation is not None, pooling):
             return None
     if x.is_cuda:  # The blocks that were timed end in windows at a stride of 2, which leave no part of a plane out.
         is_usual = x.dim() == 4 and pooling[:2] == [2, 2]
@@ -122,9 +126,12 @@ def _group_at(layers: list[nn.Module], start: int, x: Any, norm_type: type, pool
         fits = end < len(layers) and type(layers[end]) in kinds and _is_unwatched(layers[end])
         group.append(layers[end] if fits else None)
         end += 1 if fits else 0
+    if end - start < 2 or _has_global_hooks():
+        return []
+    if group[0] is None or not _needs_own_input(group[0], group[1], x):
+        return group
     is_private = start > 0 and type(layers[start - 1]) in _NEW_RESULTS and _is_unwatched(layers[start - 1])
-    is_needed_alone = group[0] is not None and not is_private and _needs_own_input(group[0], group[1], x)
-    return [] if end - start < 2 or is_needed_alone or _has_global_hooks() else group
+    return group if is_private else []
 
 
 def run_in_turn(layers: list[nn.Module], x: Any, norm_type: type, pool_type: type) -> Any:
@@ -133,10 +140,9 @@ def run_in_turn(layers: list[nn.Module], x: Any, norm_type: type, pool_type: typ
         if start < end:
             continue
         is_pair = second in (norm_type, pool_type) and first in (*ACTIVATIONS, norm_type)
-        if is_pair and not is_redirected(x, "lrn and pool" if norm_type in (first, second) else "pool"):
-            group = _group_at(layers, start, x, norm_type, pool_type)
-            if group and (y := fused(x, *group)) is not None:
-                x, end = y, start + len(group) - group.count(None)
-                continue
-        x = layers[start](x)
+        group = _group_at(layers, start, x, norm_type, pool_type) if is_pair else []
+        if group and (y := fused(x, *group)) is not None:
+            x, end = y, start + len(group) - group.count(None)
+        else:
+            x = layers[start](x)
     return x

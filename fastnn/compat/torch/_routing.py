@@ -32,7 +32,7 @@ def is_redirected(x: Any, steps: str | None = None) -> bool:
     # Inductor fuses these steps with their neighbours, and has not been timed so on CUDA.
     if x.is_cuda and (not steps or torch.compiler.is_compiling() or x.numel() * x.itemsize < _FEWEST_ON_CUDA[steps]):
         return True
-    if torch.compiler.is_exporting() or _is_special(x) or _is_transformed(x):
+    if torch.compiler.is_exporting() or is_special(x) or _is_transformed(x):
         return True
     return not (x.is_cpu or x.is_cuda) or (x.is_floating_point() and x.dtype not in _DTYPES)
 
@@ -51,7 +51,7 @@ def is_saved_by_hooks(x: Any) -> bool:
 
 def is_backward_redirected(x: Tensor, grad: Tensor) -> bool:
     """True if the gradient may carry more than its numbers, such as a tangent, which our operators would drop."""
-    return _is_special(grad) or _is_transformed(x)
+    return is_special(grad) or _is_transformed(x)
 
 
 def wins_on_cuda(x: Tensor, size: int, alpha: float, beta: float, k: float) -> bool:
@@ -62,7 +62,7 @@ def wins_on_cuda(x: Tensor, size: int, alpha: float, beta: float, k: float) -> b
     return is_dense and x.dtype in _DTYPES_ON_CUDA and not torch.version.hip and _gpu.is_usable(x.device.index)
 
 
-def _is_special(x: Tensor) -> bool:
+def is_special(x: Tensor) -> bool:
     if x.is_nested or x.layout != torch.strided:
         return True
     if type(x) in (Tensor, nn.Parameter):
