@@ -109,6 +109,17 @@ def test_columns_of_every_height(cpu, name, dtype, width):
         check(fastnn, f"reduce_{name}", abs(random((2, height, width), dtype)), axis=1)
 
 
+@pytest.mark.sampled(together=2)
+@pytest.mark.parametrize("name", ["sum", "prod", "max"])
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8", "i1", "u1"])
+def test_short_runs_of_every_length(cpu, name, dtype):
+    name = f"reduce_{name}"
+    x = suited_to(name)(random((37, 260), dtype))
+    for length in [*range(1, 67), 127, 128, 255, 256]:
+        check(fastnn, name, x[:, :length].copy(), axis=1)
+        assert_same(getattr(fastnn, name)(x[:, :length], 1), getattr(fastnn, name)(x[:, :length].copy(), 1))
+
+
 def test_a_sum_does_not_stall_down_a_column(nn):
     assert nn.reduce_sum(np.float32([[2**24] * 2] + [[1, 1]] * 1000), 0).tolist() == [16778216] * 2
 

@@ -31,7 +31,7 @@ cdef extern from "reducers.hpp" namespace "fastnn" nogil:
         Places places
         bint skips_nan, has_mask
         int64_t in_slab, first_band, places_between
-        double* paused
+        void* paused
     cdef struct ResultOptions:
         double ddof
         uint64_t lowest, highest
@@ -185,7 +185,7 @@ cdef class ReduceJob(TiledReduction):
             own.operand, own.type, own.itemsize = item_of(self.operands, i), self.types[i], size_of(self.types[i])
             own.buffer = &take_table(&scratch, 1, self.buffered, own.itemsize)[0, 0, 0]
         fold.bands.pitches[:] = [0, 0, 0]
-        fold.bands.paused = <double*>&take_table(&scratch, 1, self.paused, sizeof(double))[0, 0, 0]
+        fold.bands.paused = &take_table(&scratch, 1, self.paused, sizeof(double))[0, 0, 0]
         fold.spare, fold.bands.skips_nan, fold.bands.has_mask = scratch, self.skips_nan, self.has_mask
         for task in range(first, last):
             tile = self.tile(task % self.tiles)

@@ -34,7 +34,7 @@ struct Bands {
 
     // Unless `in_slab` is 0, they are successive bands of one slab, which has so many. `places` are those of its first.
     int64_t in_slab, first_band, places_between;
-    double* paused;  // a row of plain sums that go on in the next band
+    void* paused;  // a row of plain sums that go on in the next band
 };
 
 template <class Total> INLINE Total total_at(Table totals, int64_t i) {
@@ -114,9 +114,9 @@ struct Folds {
         if (same<Chain, Sum<double>> && sizeof(E) < 8) return 224;  // 56 fours, which err by under 32 eps
         return sizeof(T) == 2 ? 256 / L : 128;                      // 16 bits hold the sum of 256 bytes
     }();
-    static constexpr bool IS_PLAIN = same<Chain, Sum<double>>;
-    // The bands in one chain. Joining it to a compensated total costs as much as three rows.
-    static constexpr int CHAINED = IS_PLAIN && same<Total, Exact> ? 8 : 1;
+    static constexpr bool IS_PLAIN = same<Chain, Sum<double>> || same<Chain, Sum<float>>;
+    // The bands in one chain. Joining it to a compensated or a wider total costs as much as three rows.
+    static constexpr int CHAINED = IS_PLAIN && !same<Total, Chain> ? 8 : 1;
 
     struct Row {
         const E* values;
@@ -193,7 +193,7 @@ struct Folds {
         }
         if (N == 1 && live < L) chains[0] = blend(first_lanes<T>(live), chains[0], Chain::identity());
         if constexpr (CHAINED > 1) {
-            double* const paused = s.paused + i;
+            T* const paused = (T*)s.paused + i;
             if (sink.resumes)
                 unrolled(N, [&](int v) INLINED { chains[v] = join_terms(chains[v], {load(paused + v * L)}); });
             if (sink.pauses) return unrolled(N, [&](int v) INLINED { store(paused + v * L, chains[v].sum); });
@@ -229,6 +229,7 @@ struct Folds {
         const int64_t end = segment.head + whole, bytes = s.length * sizeof(E);
         const int64_t near = bytes > PREFETCHED ? PREFETCHED : PREFETCHED / bytes * s.pitches[0];  // over a view's gaps
         const int64_t ahead = ARE_TINY || (s.length > LONGEST * L && bytes <= PAGE) ? s.ahead : near;
+        const int64_t pace = s.pitches[0] == bytes ? std::min<int64_t>(SIDE * L * sizeof(E), 64) : 0;
         const int steps = (segment.runs + SIDE - 1) / SIDE;
         Chain runs[ARE_TINY ? L : MOST_RUNS];
 #pragma GCC unroll 1
@@ -243,8 +244,16 @@ struct Folds {
                 const int64_t run = segment.first_run + run_of(r);
                 rows[r] = row_of(s, ARE_TINY ? std::min(run, s.count - 1) : run, 0) + segment.start;
                 chains[r] = blend(is_head, term(rows[r], s), Chain::identity());
-                if (!ARE_TINY || r * L * sizeof(E) % 64 == 0) prefetch(rows[r].values, ahead);
             });
+            // A line that is left out stalls the whole stream. Tiny runs are one stream, unless a view has gaps.
+            int64_t asked = ahead;
+            const auto fetch = [&](int r, int64_t i) INLINED {
+                if (!ARE_TINY) prefetch(rows[r].values + i, ahead);
+                else if (r * L * sizeof(E) % 64 == 0) prefetch(rows[0].values, asked), asked += pace;
+            };
+            each_run([&](int r) INLINED { fetch(r, 0); });
+            for (int64_t byte = 0; ARE_TINY && whole && !pace && byte < bytes; byte += 64)
+                each_run([&](int r) INLINED { prefetch(rows[r].values, ahead + byte); });
             int64_t i = segment.head;
             if constexpr (WAYS > 1 && !ARE_TINY)
                 for (; i + 4 * L <= end; i += 4 * L)
@@ -258,7 +267,7 @@ struct Folds {
 #pragma GCC unroll 1
             for (; i < end; i += L)
                 each_run([&](int r) INLINED {
-                    prefetch(rows[r].values + i, ahead);  // a line that is left out stalls the whole stream
+                    fetch(r, i);
                     chains[r] = join_terms(chains[r], term_at(rows[r], i));
                     if (WAYS == 1 || (ARE_TINY && i / L % 4 == 3)) chains[r] = settled(chains[r]);
                 });
@@ -297,7 +306,7 @@ struct Folds {
             for (int64_t run = 0; run < s.count; run += L) fold_segment<true>(totals, s, {run, 0, L, head}, whole);
         };
         if (WAYS > 1 && s.length <= L) return fold_tiny(0);
-        if (WAYS > 1 && s.length * sizeof(E) < 192 && s.length <= 12 * L) return fold_tiny(s.length - head);
+        if (WAYS > 1 && s.length * sizeof(E) < 256 && s.length <= 16 * L) return fold_tiny(s.length - head);
         for (int64_t run = 0; run < s.count; run += batch) {
             Segment segment{run, 0, int(std::min<int64_t>(batch, s.count - run)), head};
             while (segment.start < s.length) {
