@@ -221,7 +221,8 @@ def test_planes_in_pairs_of_columns(cpu, shape, row_stride, overlapping):
 @pytest.mark.parametrize(
     "shape",
     [(3, 9, 33, 1), (2, 7, 259, 1), (1, 301, 515, 1), (1, 6, 40_001, 1), (2, 6, 9001, 3)]
-    + [(2, 8, 67, channels) for channels in (2, 3, 5, 7, 8, 9, 19)],
+    + [(2, 8, 67, channels) for channels in (2, 3, 5, 7, 8, 9, 19)]
+    + [(5, 14, 14, 1), (3, 9, 8, 1), (3, 9, 7, 1), (3, 9, 3, 3), (2, 5, 2, 8)],
     ids=str,
 )
 def test_the_gradient_of_crowded_cells(cpu, shape, ratio, overlapping):

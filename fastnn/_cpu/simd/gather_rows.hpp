@@ -155,9 +155,11 @@ void gather_planes(float* to, const uint8_t* places, const float* grads, Line do
 #pragma GCC unroll 1
                     for (int v = 0; v < vectors; v++) {
                         const Holders* const own = holders[v] + 2 - SIDES;
-                        prefetch(grads + cell + rows_ahead * columns + own->cell);
-                        prefetch(places + cell + 2 * rows_ahead * columns + own->cell);
-                        for (int k = 0; k < height; k++) prefetch(row + (rows_ahead + k) * length + own->element);
+                        if (v % (64 / VECTOR_BYTES) == 0) {
+                            prefetch(grads + cell + rows_ahead * columns + own->cell);
+                            prefetch(places + cell + 2 * rows_ahead * columns + own->cell);
+                            for (int k = 0; k < height; k++) prefetch(row + (rows_ahead + k) * length + own->element);
+                        }
                         const Vec<float> above = zero_unless(is_overlapped, overlaps[v]);
                         const Vec<float> below = gather_rows<SIDES>(row + own->element, step, height, places + cell,
                                                                     grads + cell, own, above);

@@ -92,11 +92,12 @@ cdef inline bint is_crowded(Pooling job, const Routes* r) noexcept nogil:
 
 
 cdef inline bint has_crowded_planes(Pooling job, const Routes* r) noexcept nogil:
-    """Four lanes are too few to gain. A row needs a vector of cells, or two if they overlap; so it has one to store."""
-    cdef int64_t lanes = VECTOR_BYTES // sizeof(float), in_row = stride_of(&r.cells, job.down)
+    """Four lanes are too few to gain. A row needs a vector of cells, and one of positions to store."""
+    cdef int64_t lanes = VECTOR_BYTES // sizeof(float)
+    cdef int64_t in_row = min(stride_of(&r.cells, job.down), stride_of(&r.owned, job.down))
     return (
         lanes > 4 and job.axes == 2 and job.down + 1 == job.along and job.is_in_index_order and is_crowded(job, r)
-        and stride_of(&r.cells, job.along) <= lanes <= in_row // (1 + job.grid.overlap))
+        and stride_of(&r.cells, job.along) <= lanes <= in_row)
 
 
 cdef inline bint has_many_channels(Pooling job, const Routes* r) noexcept nogil:
