@@ -28,18 +28,18 @@ template <class D, class S> void convert_real(D* to, const S* from, int64_t coun
 }
 
 template <class D, class S> void convert_typed(D* to, const S* from, int64_t count) {
+    constexpr bool is_narrowed = std::is_integral_v<S> && sizeof(D) < sizeof(S);
     if constexpr (is_complex<D> && is_complex<S>) {
         convert_real(&to->real, &from->real, 2 * count);
     } else if constexpr (is_complex<D>) {
         auto* reals = &to->real;
         convert_real(reals, from, count);
         for (int64_t i = count; i--;) to[i] = {reals[i], 0};
-    } else if constexpr (std::is_integral_v<D> && std::is_integral_v<S> && sizeof(D) < sizeof(S)) {
-        for (int64_t i = 0; i < count; i++) to[i] = D(from[i]);  // the compiler narrows several vectors at once
+    } else if constexpr (std::is_integral_v<D> && (is_narrowed || std::is_floating_point_v<S>)) {
+        using Whole = Either<is_narrowed, S, Either<(sizeof(D) < 4), int32_t, int64_t>>;
+        for (int64_t i = 0; i < count; i++) to[i] = D(Whole(from[i]));  // the compiler narrows several vectors at once
     } else if constexpr (is_whole<S> || (is_floating<S> && is_floating<D>)) {
         convert_real(to, from, count);
-    } else if constexpr (std::is_floating_point_v<S> && std::is_integral_v<D>) {
-        for (int64_t i = 0; i < count; i++) to[i] = D(Either<(sizeof(D) < 4), int32_t, int64_t>(from[i]));
     }
 }
 

@@ -334,7 +334,7 @@ template <class T> INLINE int store_where(T* to, Vec<T> v, Mask<T> mask) {
         return orders;
     }();
     const unsigned bits = _mm256_movemask_ps((__m256)mask);
-    store(to, _mm256_permutevar8x32_epi32((__m256i)v, (__m256i)cast<int>(load<uint8_t, 8>(ORDERS[bits].data()))));
+    store(to, permuted((Vec<int>)v, cast<int>(load<uint8_t, 8>(ORDERS[bits].data()))));
     return __builtin_popcount(bits) / (sizeof(T) / 4);
 #else
     int count = 0;

@@ -98,6 +98,7 @@ template <class A, class S = typename A::Lane> struct RowLoopsOf : RowLoops {
     struct Row {
         T *to, *own;
         S *x, *grad, *out;
+        INLINE Row operator+(i64 i) const { return {to + i, own + i, x + i, grad + i, out + i}; }
     };
 
     RowLoopsOf() { fields = FIELDS<A>, lane = type_of<T>(), stored = type_of<S>(); }
@@ -217,7 +218,8 @@ template <class A, class S = typename A::Lane> struct RowLoopsOf : RowLoops {
                 const i64 merged = may_merge && uncut ? uncut : 1, length = merged * columns;
                 const std::false_type in_row;
                 const Constant<1> one;
-                unrolled(GROUP, [&](int v) INLINED { rows[v] = row_of(t, line, position, v * L); });
+                const Row row = row_of(t, line, position, 0);
+                unrolled(GROUP, [&](int v) INLINED { rows[v] = row + v * L; });
                 i64 i = 0;
                 for (; i + GROUP * L <= length; i += GROUP * L) compute(Constant<GROUP>{}, in_row, Whole{i});
                 for (; length >= L && i < length; i += L) compute(one, in_row, Whole{std::min(i, length - L)});
