@@ -25,7 +25,7 @@ from fastnn._cpu.tiles.stages import StagedKernel
 
 def runnable_instruction_sets() -> list[str]:
     """Those that are built and that the CPU runs, from the oldest up to the one that FASTNN_ISA names."""
-    names = [*INSTRUCTION_SETS, "avx512"]  # as a cap, that allows all that there is
+    names = list(INSTRUCTION_SETS)
     cap = os.environ.get("FASTNN_ISA") or names[-1]
     if cap not in names:
         raise ValueError(f"FASTNN_ISA={cap!r} must be one of: {', '.join(names)}")

@@ -18,8 +18,10 @@ static inline int cpu_supports(const char* feature) {
 #if defined(__x86_64__)
     unsigned a, b, c, d;
     if (!strcmp(feature, "f16c")) return __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
-    if (!strcmp(feature, "avx2")) return !!__builtin_cpu_supports("avx2");
-    if (!strcmp(feature, "fma")) return !!__builtin_cpu_supports("fma");
+#define ASK(name) \
+    if (!strcmp(feature, name)) return !!__builtin_cpu_supports(name);
+    ASK("avx2") ASK("fma") ASK("avx512f") ASK("avx512vl") ASK("avx512bw") ASK("avx512dq")
+#undef ASK
     return -1;
 #else
     return 0;

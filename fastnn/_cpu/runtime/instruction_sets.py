@@ -11,4 +11,5 @@ class InstructionSet(NamedTuple):
 INSTRUCTION_SETS = {
     "baseline": InstructionSet(16, ()),
     "avx2": InstructionSet(32, ("avx2", "fma", "f16c")),
+    "avx512": InstructionSet(64, ("avx2", "fma", "f16c", "avx512f", "avx512vl", "avx512bw", "avx512dq")),
 }

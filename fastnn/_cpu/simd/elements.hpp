@@ -28,8 +28,9 @@ template <int N> INLINE Vec<float, N> decode(const BFloat* from) {
 
 template <int N> INLINE Vec<float, N> decode(const Half* from) {
     const Vec<uint16_t, N> half = load<uint16_t, N>(&from->bits);
-#ifdef FASTNN_AVX2
-    if constexpr (N == 8) return _mm256_cvtph_ps((__m128i)half);
+#ifdef __AVX2__
+    if constexpr (N == 16) return _mm512_cvtph_ps((__m256i)half);
+    else if constexpr (N == 8) return _mm256_cvtph_ps((__m128i)half);
     else return reinterpret<Vec<float, N>>(_mm_cvtph_ps(reinterpret<__m128i>(half)));
 #elif defined(__aarch64__)
     return reinterpret<Vec<float, N>>(vcvt_f32_f16(reinterpret<float16x4_t>(half)));
@@ -45,7 +46,9 @@ template <int N> INLINE Vec<float, N> decode(const Half* from) {
 
 // The low halves of the lanes, whose high halves are zero.
 INLINE Vec<uint16_t, lanes<float>> pack(Bits<float> v) {
-#ifdef FASTNN_AVX2
+#ifdef FASTNN_AVX512
+    return (Vec<uint16_t, 16>)_mm512_cvtepi32_epi16((__m512i)v);
+#elif defined(FASTNN_AVX2)
     return (Vec<uint16_t, 8>)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)v),
                                               _mm256_extracti128_si256((__m256i)v, 1));
 #else
@@ -60,8 +63,8 @@ INLINE Vec<uint16_t, lanes<float>> encode(BFloat, Vec<float> v) {
 }
 
 INLINE Vec<uint16_t, lanes<float>> encode(Half, Vec<float> v) {
-#ifdef FASTNN_AVX2
-    return (Vec<uint16_t, 8>)_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT);
+#ifdef __AVX2__
+    return (Vec<uint16_t, lanes<float>>)X86(cvtps_ph)(v, _MM_FROUND_TO_NEAREST_INT);
 #elif defined(__aarch64__)
     return (Vec<uint16_t, 4>)vcvt_f16_f32((float32x4_t)v);
 #else

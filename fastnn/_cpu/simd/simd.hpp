@@ -13,7 +13,14 @@
 #include "extended.hpp"
 
 #if defined(__SSE2__)
+// GCC 12 warns of the undefined vectors in its own AVX-512 header (its bug 105593).
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 #include <immintrin.h>
+#pragma GCC diagnostic pop
 #elif defined(__aarch64__)
 #include <arm_neon.h>
 #endif
@@ -23,7 +30,10 @@
 namespace fastnn {
 
 // The build says which width it means, so that no instruction set can fall back to another's code unnoticed.
-#if FASTNN_VECTOR_BYTES == 32 && defined(__AVX2__)
+#if FASTNN_VECTOR_BYTES == 64 && defined(__AVX512BW__)
+#define FASTNN_AVX512
+#define X86(intrinsic) _mm512_##intrinsic
+#elif FASTNN_VECTOR_BYTES == 32 && defined(__AVX2__)
 #define FASTNN_AVX2
 #define X86(intrinsic) _mm256_##intrinsic
 #elif FASTNN_VECTOR_BYTES != 16
@@ -32,6 +42,7 @@ namespace fastnn {
 #define X86(intrinsic) _mm_##intrinsic
 #endif
 constexpr int VECTOR_BYTES = FASTNN_VECTOR_BYTES;
+constexpr bool HAS_MASKS = VECTOR_BYTES == 64;  // registers for them, by which any instruction can leave lanes out
 static_assert(VECTOR_BYTES <= 64, "buffers have a cache line of slack, and copy_short moves less than one");
 
 using Index = int32_t;  // of an element within a tile
@@ -95,6 +106,8 @@ INLINE void prefetch(const void* address, int64_t bytes = 0) {
     __builtin_prefetch((const void*)(uintptr_t(address) + bytes));
 }
 
+INLINE uint64_t first_bytes(size_t count) { return (uint64_t(1) << count) - 1; }  // as a mask, for fewer than 64
+
 // Copies fewer than 64 bytes without a call to the C library.
 INLINE void copy_short(void* to, const void* from, size_t bytes) {
     size_t done = 0;
@@ -117,7 +130,10 @@ struct Part {
     int count;
     // It reads no further than `count` elements, and the other lanes are zero.
     template <class T> INLINE Vec<T> operator()(const T* row) const {
-#ifdef FASTNN_AVX2
+#ifdef FASTNN_AVX512
+        if constexpr (lanes<T> > 1)
+            return (Vec<T>)_mm512_maskz_loadu_epi8(first_bytes(count * sizeof(T)), row + offset);
+#elif defined(FASTNN_AVX2)
         if constexpr (sizeof(T) == 4 || sizeof(T) == 8)
             return (Vec<T>)_mm256_maskload_ps((const float*)(row + offset), (__m256i)first_lanes<T>(count));
 #endif
@@ -126,6 +142,10 @@ struct Part {
         return load(padded);
     }
     template <class T> INLINE void put(T* row, Vec<T> v) const {
+#ifdef FASTNN_AVX512
+        if constexpr (lanes<T> > 1)
+            return _mm512_mask_storeu_epi8(row + offset, first_bytes(count * sizeof(T)), (__m512i)v);
+#endif
         T spilled[64 / sizeof(T)];
         store(spilled, v);
         copy_short(row + offset, spilled, count * sizeof(T));
@@ -174,21 +194,19 @@ template <int MOST, class Body> INLINE void with_taps(int taps, Body body) {
 template <class To, class V> INLINE Vec<To, width_of<V>> cast(V v) {
     using From [[maybe_unused]] = LaneOf<V>;
     using Result = Vec<To, width_of<V>>;
-#ifdef FASTNN_AVX2
+#ifdef __AVX2__
     if constexpr (sizeof(Result) >= 16 && sizeof(From) < sizeof(To)) {
-        const __m128i narrow = reinterpret<__m128i>(v);
-        if constexpr (same<From, float> && same<To, double>) return (Result)_mm256_cvtps_pd((__m128)narrow);
-        if constexpr (same<From, int32_t> && same<To, double>) return (Result)_mm256_cvtepi32_pd(narrow);
+        const auto narrow = reinterpret<Vec<long long, std::max<int>(sizeof v / 8, 2)>>(v);
+        if constexpr (same<From, float> && same<To, double>) return (Result)X86(cvtps_pd)((Vec<float, lanes<double>>)v);
+        if constexpr (same<From, int32_t> && same<To, double>) return (Result)X86(cvtepi32_pd)(narrow);
         if constexpr (std::is_integral_v<From> && std::is_integral_v<To>) {
 #define WIDEN(prefix, bytes, from, to)                                                         \
     if constexpr (sizeof(Result) == bytes && 8 * sizeof(From) == from && 8 * sizeof(To) == to) \
         return (Result)(std::is_signed_v<From> ? prefix##_cvtepi##from##_epi##to(narrow)       \
                                                : prefix##_cvtepu##from##_epi##to(narrow));
-            WIDEN(_mm256, 32, 8, 16)
-            WIDEN(_mm256, 32, 8, 32)
-            WIDEN(_mm256, 32, 8, 64)
-            WIDEN(_mm256, 32, 16, 32)
-            WIDEN(_mm256, 32, 16, 64) WIDEN(_mm256, 32, 32, 64) WIDEN(_mm, 16, 8, 32) WIDEN(_mm, 16, 16, 32)
+#define WIDEN_TO(from, to) WIDEN(_mm, 16, from, to) WIDEN(_mm256, 32, from, to) WIDEN(_mm512, 64, from, to)
+            WIDEN_TO(8, 16) WIDEN_TO(8, 32) WIDEN_TO(8, 64) WIDEN_TO(16, 32) WIDEN_TO(16, 64) WIDEN_TO(32, 64)
+#undef WIDEN_TO
 #undef WIDEN
         }
     }
@@ -212,9 +230,9 @@ template <class To, class V> INLINE Vec<To, width_of<V>> cast(V v) {
 
 // a * b + c. The build turns contraction off, so that every copy of a loop rounds alike.
 template <class V> INLINE V mul_add(V a, V b, V c) {
-#ifdef FASTNN_AVX2
-    if constexpr (same<V, Vec<float>>) return _mm256_fmadd_ps(a, b, c);
-    if constexpr (same<V, Vec<double>>) return _mm256_fmadd_pd(a, b, c);
+#ifdef __AVX2__
+    if constexpr (same<V, Vec<float>>) return X86(fmadd_ps)(a, b, c);
+    if constexpr (same<V, Vec<double>>) return X86(fmadd_pd)(a, b, c);
 #elif defined(__aarch64__)
     if constexpr (same<V, Vec<float>>) return (V)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
     if constexpr (same<V, Vec<double>>) return (V)vfmaq_f64((float64x2_t)c, (float64x2_t)a, (float64x2_t)b);
@@ -241,7 +259,9 @@ INLINE Vec<double> rough_root(Vec<double> v) { return square_root(v); }
 
 // 1 / sqrt(v) to 11 bits or better.
 INLINE Vec<float> estimate_inverse_root(Vec<float> v) {
-#ifdef X86
+#ifdef FASTNN_AVX512
+    return _mm512_rsqrt14_ps(v);
+#elif defined(X86)
     return X86(rsqrt_ps)(v);
 #elif defined(__aarch64__)
     const float32x4_t rough = vrsqrteq_f32((float32x4_t)v);
@@ -253,7 +273,9 @@ INLINE Vec<float> estimate_inverse_root(Vec<float> v) {
 
 // Whether the top bit of any lane is set.
 template <class M> INLINE bool any(M mask) {
-#ifdef X86
+#ifdef FASTNN_AVX512
+    return sizeof(LaneOf<M>) == 4 ? _mm512_movepi32_mask((__m512i)mask) : _mm512_movepi64_mask((__m512i)mask);
+#elif defined(X86)
     return sizeof(LaneOf<M>) == 4 ? X86(movemask_ps)((Vec<float>)mask) : X86(movemask_pd)((Vec<double>)mask);
 #else
     const auto halves = (Vec<uint64_t>)(mask < 0);
@@ -265,7 +287,9 @@ template <class M> INLINE M opposite(M mask) { return ~mask; }
 
 // mask ? a : b, where GCC would first compare a combined mask with zero.
 template <class M, class V> INLINE V select(M mask, V a, V b) {
-#ifdef FASTNN_AVX2
+#ifdef FASTNN_AVX512
+    return (V)(mask ? (M)a : (M)b);
+#elif defined(FASTNN_AVX2)
     asm("vblendvps %3, %1, %2, %0" : "=x"(a) : "xm"(a), "x"(b), "x"(mask));
     return a;
 #else
@@ -286,9 +310,13 @@ template <class V> INLINE V exceeds(V a, V b) {
 }
 
 // v, with NaN in the lanes of the mask.
-template <class V, class M> INLINE V nan_where(M mask, V v) { return (V)((M)v | mask); }
+template <class V, class M> INLINE V nan_where(M mask, V v) {
+    return (V)(HAS_MASKS ? select(mask, ~M{}, (M)v) : (M)v | mask);
+}
 
-template <class V, class M> INLINE V zero_unless(M mask, V v) { return (V)((M)v & mask); }
+template <class V, class M> INLINE V zero_unless(M mask, V v) {
+    return HAS_MASKS ? select(mask, v, V{}) : (V)((M)v & mask);
+}
 
 // The larger (or smaller) of each pair of lanes, and b where either is NaN, as x86 has it.
 template <bool LARGER, class V> INLINE V bound(V a, V b) {
@@ -316,7 +344,9 @@ template <class V, class Order> INLINE V shuffle(V a, V b, Order order) {
 
 // Lane i is lane order[i] of v, for lanes of 32 bits.
 template <class V> INLINE V permuted(V v, Vec<int> order) {
-#ifdef FASTNN_AVX2
+#ifdef FASTNN_AVX512
+    return (V)_mm512_permutexvar_ps((__m512i)order, (__m512)v);
+#elif defined(FASTNN_AVX2)
     return (V)_mm256_permutevar8x32_ps((__m256)v, (__m256i)order);
 #else
     return build<LaneOf<V>>([&](int i) INLINED { return v[order[i]]; });
@@ -325,7 +355,11 @@ template <class V> INLINE V permuted(V v, Vec<int> order) {
 
 // Packs the lanes of the mask, of 32 or 64 bits, and returns their number. It may write a whole vector.
 template <class T> INLINE int store_where(T* to, Vec<T> v, Mask<T> mask) {
-#ifdef FASTNN_AVX2
+#ifdef FASTNN_AVX512
+    const unsigned bits = _mm512_movepi32_mask((__m512i)mask);
+    store(to, _mm512_mask_compress_epi32((__m512i)v, bits, (__m512i)v));
+    return __builtin_popcount(bits) / (sizeof(T) / 4);
+#elif defined(FASTNN_AVX2)
     static constexpr auto ORDERS = [] {
         std::array<std::array<uint8_t, 8>, 256> orders{};
         for (int bits = 0; bits < 256; bits++)
