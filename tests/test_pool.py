@@ -234,3 +234,17 @@ def test_the_gradient_of_crowded_cells(cpu, shape, ratio, overlapping):
     expected = reference.fractional_max_pool_grad(grad, None, regions, winners=winners)
     assert_same(result, expected)
     assert not np.signbit(result[result == 0]).any()
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("overlapping", [False, True])
+@pytest.mark.parametrize("axis", [1, 2, (1, 2)], ids=str)
+def test_every_number_of_channels(cpu, dtype, overlapping, axis):
+    for channels in range(1, 70):
+        x = random((2, 5, 7, channels), dtype)
+        regions = fractional_regions(x.shape, 1.44, axis=axis, overlapping=overlapping, rng=0)
+        maxima = reference.fractional_max_pool(x, regions)
+        assert_same(fastnn.fractional_max_pool(x, regions), maxima)
+        gradient = fastnn.fractional_max_pool_grad(maxima, x, regions)
+        assert_same(gradient, reference.fractional_max_pool_grad(maxima, x, regions))

@@ -101,7 +101,9 @@ cdef inline bint has_crowded_planes(Pooling job, const Routes* r) noexcept nogil
 
 
 cdef inline bint has_many_channels(Pooling job, const Routes* r) noexcept nogil:
-    return has_long_inner(job, &r.cells) or (is_crowded(job, r) and stride_of(&r.cells, job.along) > 8)
+    """They fill a vector at least."""
+    cdef int64_t fewest = max(9, VECTOR_BYTES // <int64_t>sizeof(float))
+    return has_long_inner(job, &r.cells) or (is_crowded(job, r) and stride_of(&r.cells, job.along) >= fewest)
 
 
 cdef summed[::1] target_of(Pooling job, const Routes* r, const Box* box, summed[::1] buffer) noexcept nogil:
