@@ -94,7 +94,7 @@ def test_the_cpu_is_asked_for_every_feature():
 
 
 @needs_sources
-@pytest.mark.parametrize("vector_bytes", [32, 128])
+@pytest.mark.parametrize("vector_bytes", [32, 64, 128])
 def test_a_vector_width_without_its_instructions_does_not_compile(vector_bytes):
     command = [os.environ.get("CXX", "c++"), "-E", "-I../../_math", f"-DFASTNN_VECTOR_BYTES={vector_bytes}", "simd.hpp"]
     done = subprocess.run(command, cwd=PACKAGE / "_cpu/simd", capture_output=True, text=True)

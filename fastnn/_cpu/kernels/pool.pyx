@@ -31,7 +31,7 @@ from fastnn._math.lrn import constants
 
 
 cdef extern from "pool_rows.hpp" namespace "fastnn" nogil:
-    const int VECTOR_BYTES, SHORT_INNER, FE_OVERFLOW "FE_OVERFLOW"
+    const int VECTOR_BYTES, IS_AVX512, SHORT_INNER, FE_OVERFLOW "FE_OVERFLOW"
     cdef struct Pass:
         int64_t count, run, step, inner, pitch, axes, widest, pairs, overlap, pace
         int64_t strides[3]
@@ -348,6 +348,7 @@ cdef void fold_axes(
     if is_from_memory and size == run_length(positions, &job.grid.positions):
         share = size * (job.out.itemsize if is_spread else job.input_itemsize) * p.axes // job.axes
 
+    cdef bint streams_by_itself = has_long_inner(job, box) and not IS_AVX512  # whose CPUs have to ask further ahead
     cdef Box before, after
     cdef ordered[::1] results
     cdef Scratch rest
@@ -371,7 +372,7 @@ cdef void fold_axes(
         p.table = list_table(job, &p, &job.pooled[first], &after, &before, <int32_t*>NULL, &rest)
         axis = job.pooled[first]
         p.widest = min(1 + job.grid.overlap if is_spread else job.grid.widest[axis], box.extent[axis])
-        p.pace = 0 if has_long_inner(job, box) else share * (VECTOR_BYTES // sizeof(ordered)) // volume(&after)
+        p.pace = 0 if streams_by_itself else share * (VECTOR_BYTES // sizeof(ordered)) // volume(&after)
         fold(job, results, places, values, p)
         values, p.upcoming, step = results, p.upcoming + share, step + p.axes
 

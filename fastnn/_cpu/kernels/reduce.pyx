@@ -16,7 +16,7 @@ from fastnn._cpu.tiles.views cimport Bytes, item_of, table_at, take_table
 
 
 cdef extern from "reducers.hpp" namespace "fastnn" nogil:
-    enum: BAND, INPUTS
+    enum: AHEAD, BAND, INPUTS
     cdef struct Table:
         void* data
         int64_t pitch
@@ -59,7 +59,7 @@ include "../tiles/reduce_tiles.pxi"
 
 cdef enum:
     BATCH_BYTES = 1 << 13  # of small slabs or short runs that are folded together
-    AHEAD = 1 << 11  # bytes between a prefetch and its use
+    SHORT_PITCH = 1 << 11  # bytes from row to row, up to which a band's rows are taken from far apart
     CHECK_INTERVAL = 1 << 16  # elements between two looks at whether a search is over
 
 # A row is used where it lies if it has the row loops' type, and else from a buffer: that never changes the result.
@@ -316,11 +316,11 @@ cdef class ReduceJob(TiledReduction):
         cdef int64_t overshoot = -length & (self.reducer.lanes - 1)
         cdef Bands* given = &fold.bands
         given.length, given.ahead = length, AHEAD // 8
-        if pitch * self.itemsize <= AHEAD:
+        if pitch * self.itemsize <= SHORT_PITCH:
             if bands > BAND:
                 bands |= 1  # an odd number keeps the streams out of one set of the cache
             apart, advance = bands, 1
-            given.ahead = BAND * AHEAD if bands * pitch * self.itemsize <= AHEAD else AHEAD // 4
+            given.ahead = BAND * SHORT_PITCH if bands * pitch * self.itemsize <= SHORT_PITCH else AHEAD // 4
         given.places, given.places_between = among(block.places, 0, apart), advance * block.places.step
         given.in_slab = bands
         while band < bands:  # as many at a time as are equally high, and lie evenly apart in all their streams

@@ -16,7 +16,7 @@ from fastnn._cpu.tiles.views cimport Bytes, table_at, take, take_table
 
 
 cdef extern from "rank_rows.hpp" namespace "fastnn" nogil:
-    enum: CHUNK, VECTOR_BYTES
+    enum: AHEAD, CHUNK, VECTOR_BYTES
     cdef enum Method:
         pass
     cdef struct Question:
@@ -120,11 +120,11 @@ cdef class SlicesJob(Job):
         cdef Rows found = rows_of(self.x, self.type, offset, pitch, &values, &spare)
         values.x, values.x_pitch = found.first, found.pitch
         if not is_across:
-            values.ahead = 2048
+            values.ahead = AHEAD
         elif rows == self.rows:
             values.ahead = tile.slices * self.itemsize
         else:
-            values.ahead = max(16, 2048 // (pitch * self.itemsize)) * found.pitch
+            values.ahead = max(16, AHEAD // (pitch * self.itemsize)) * found.pitch
         if self.mask is not None:
             found = rows_of(self.mask, self.mask.type, offset, pitch, &values, &spare)
             values.mask, values.mask_pitch = found.first, found.pitch

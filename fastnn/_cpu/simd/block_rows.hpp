@@ -155,9 +155,9 @@ struct Block {
     INLINE void for_each_window(i64 line, float* const* taps, Runs upcoming, int lines_ahead, Step step,
                                 Use use) const {
         const int size = before + 1 + after;
-        upcoming.number -= lines_ahead * runs_in_line();
+        upcoming.number -= (lines_ahead + AHEAD / 4096) * runs_in_line();
         for_each_group(line, [&](auto n, Spot at) INLINED {
-            unrolled((n * L + 15) / 16, [&](int k) INLINED { prefetch(upcoming[at.run] + at.i + 16 * k); });
+            prefetch_all(upcoming[at.run] + at.i, n * L);
             V sums[n], results[n];
             unrolled(n, [&](int v) INLINED { sums[v] = load(taps[0] + at.in_row + v * L); });
             for (int k = 1; k < size; k++)

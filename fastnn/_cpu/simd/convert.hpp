@@ -15,7 +15,7 @@ template <class D, class S> void convert_real(D* to, const S* from, int64_t coun
 
     int64_t i = 0;
     for (; i + 4 * lanes<T> <= count; i += 4 * lanes<T>) {
-        for (size_t line = 0; line < 4 * lanes<T> * sizeof(D); line += 64) prefetch(to + i, 1024 + line);
+        prefetch_all(to + i, 4 * lanes<T>, AHEAD / 2);
         unrolled(4, [&](int v) INLINED { store_as(to + i + v * lanes<T>, load_as<T>(from + i + v * lanes<T>)); });
     }
     for (; i + lanes<T> <= count; i += lanes<T>) store_as(to + i, load_as<T>(from + i));

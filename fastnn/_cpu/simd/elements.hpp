@@ -28,7 +28,7 @@ template <int N> INLINE Vec<float, N> decode(const BFloat* from) {
 
 template <int N> INLINE Vec<float, N> decode(const Half* from) {
     const Vec<uint16_t, N> half = load<uint16_t, N>(&from->bits);
-#ifdef __AVX2__
+#ifdef FASTNN_AVX
     if constexpr (N == 16) return _mm512_cvtph_ps((__m256i)half);
     else if constexpr (N == 8) return _mm256_cvtph_ps((__m128i)half);
     else return reinterpret<Vec<float, N>>(_mm_cvtph_ps(reinterpret<__m128i>(half)));
@@ -63,7 +63,7 @@ INLINE Vec<uint16_t, lanes<float>> encode(BFloat, Vec<float> v) {
 }
 
 INLINE Vec<uint16_t, lanes<float>> encode(Half, Vec<float> v) {
-#ifdef __AVX2__
+#ifdef FASTNN_AVX
     return (Vec<uint16_t, lanes<float>>)X86(cvtps_ph)(v, _MM_FROUND_TO_NEAREST_INT);
 #elif defined(__aarch64__)
     return (Vec<uint16_t, 4>)vcvt_f16_f32((float32x4_t)v);

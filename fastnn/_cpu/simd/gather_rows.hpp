@@ -39,9 +39,9 @@ template <class T> void gather_line(T* to, const uint8_t* places, const T* grads
                 };
                 int64_t i = 0;
                 for (; i + 2 * L <= inner; i += 2 * L) {
-                    prefetch(to + i, 2048);
-                    prefetch(grads + starts[holders * sides - 1] + i, 2048);
-                    prefetch(places + starts[holders * sides - 1] + i, 1024);
+                    prefetch_all(to + i, 2 * L, AHEAD);
+                    prefetch_all(grads + starts[holders * sides - 1] + i, 2 * L, AHEAD);
+                    prefetch(places + starts[holders * sides - 1] + i, AHEAD / 2);
                     put(i), put(i + L);
                 }
                 for (; i < inner; i += L) put(std::min(i, inner - L));  // the last overlaps the one before
@@ -71,7 +71,7 @@ inline void gather_pairs(float* to, const uint8_t* places, const float* grads, c
                 const Vec<int> column = load_as<int>(places + i) - row * widths;
                 const Vec<float> none{}, grad = none + load(grads + i);  // as any sum makes -0 into 0
                 const Vec<float> even = column == 0 ? grad : none, odd = column == 1 ? grad : none;
-                prefetch(grads + i, 2048), prefetch(places + i, 1024), prefetch(to + 2 * i, 2048);
+                prefetch(grads + i, AHEAD), prefetch(places + i, AHEAD / 2), prefetch_all(to + 2 * i, 2 * L, AHEAD);
                 put(to + 2 * i, shuffle(even, odd, low));
                 put(to + 2 * i + L, shuffle(even, odd, high));
             }
@@ -140,7 +140,7 @@ template <int SIDES>
 void gather_planes(float* to, const uint8_t* places, const float* grads, Line down, Line along, int planes) {
     constexpr int L = lanes<float>;
     const i64 length = (along.end - along.start) * along.inner, columns = along.cells * along.inner;
-    const i64 rows_ahead = 2 * LISTED_ELEMENTS / std::min<int>(length, LISTED_ELEMENTS);
+    const i64 rows_ahead = AHEAD / sizeof(float) / std::min<int>(length, LISTED_ELEMENTS);
     Holders holders[LISTED_ELEMENTS / L][2];
     Vec<float> overlaps[LISTED_ELEMENTS / L] = {};
     for (int first = 0; first < length; first += LISTED_ELEMENTS) {

@@ -73,7 +73,7 @@ template <class T> struct HeldSlices : HeldTile {
     }
     // What asks for memory, at element i of a line: just ahead in an array, or in a costly step all that comes after.
     template <class Step> INLINE auto fetcher(i64 line, Lines own) const {
-        const T* const first = is_costly<Step> ? next.start<T>(line) : own.start<T>(line) + 1024 / sizeof(T);
+        const T* const first = is_costly<Step> ? next.start<T>(line) : own.start<T>(line) + AHEAD / 2 / sizeof(T);
         const T* const results = arrays[RESULTS].template start<T>(line);
         return [=](i64 i) INLINED {
             prefetch(first, i * sizeof(T));

@@ -33,7 +33,7 @@ void find_winners(E* maxima, int64_t* indices, const E* x, const int32_t* corner
                 for (int64_t row = 0; row < height; row++)
                     for (int64_t i = 0; i < width; i++) join(layer * w.stride[0] + row * w.stride[1] + i);
         };
-        prefetch(x + offsets[L - 1] + w.stride[1] * channels, 2048);
+        prefetch(x + offsets[L - 1] + w.stride[1] * channels, AHEAD);
         if (w.extent[0] == 1 && w.extent[1] == 2 && w.extent[2] == 2) search(1, 2, 2);  // the usual one, unrolled
         else search(w.extent[0], w.extent[1], w.extent[2]);
 

@@ -84,8 +84,8 @@ template <class A, bool HAS_ROWS, class T> void fold_along_inner(const Buffers<T
                         for (; row < height; row++, place += terms)
                             join_row(corner + i + layer * p.strides[2] + row * p.strides[1], place, false);
                     p.prefetch_with<T>(at + i, vectors);
+                    prefetch_all(b.to + at + i, vectors * L, AHEAD / 2);
                     unrolled(vectors, [&](int v) INLINED {
-                        if (v % 2 == 0) prefetch(b.to + at + i + v * L, 1024);
                         store_results(b, at + i + v * L, states[v], vectors > 1 ? L : end - at - i);
                     });
                 };
@@ -147,8 +147,10 @@ template <class A, bool HAS_ROWS, int STRIDE, class T> void fold_across_cells(co
 // It reads up to two vectors beyond the tile. Until they are stored, the lanes are in the order of `pair_in`.
 template <class A, int WIDTH> void fold_pairs(const Buffers<float> b, const Pass p) {
     constexpr int L = lanes<float>;
-    constexpr auto pair_in = [](int lane) { return lane % 4 / 2 * L / 2 + lane / 4 * 2 + lane % 2; };
-    constexpr auto lane_of = [](int pair) { return pair / (L / 2) * 2 + pair % (L / 2) / 2 * 4 + pair % 2; };
+    constexpr auto pair_in = [](int lane) { return IS_AVX512 ? lane : lane % 4 / 2 * L / 2 + lane / 4 * 2 + lane % 2; };
+    constexpr auto lane_of = [](int pair) {
+        return IS_AVX512 ? pair : pair / (L / 2) * 2 + pair % (L / 2) / 2 * 4 + pair % 2;
+    };
     // Where the row ends within the vector, each lane has so many elements `left`.
     const auto fold = [&](const float* corner, auto height, bool ends, Vec<float> left) INLINED {
         const auto fold_row = [&](int row) INLINED {
@@ -171,10 +173,10 @@ template <class A, int WIDTH> void fold_pairs(const Buffers<float> b, const Pass
             const float* const corner = b.from + input + p.table[cell];
             const auto fold_cells = [&](auto height) INLINED {
                 for (int64_t i = 0; i < last; i += L) {
-                    p.prefetch_with<float>(at + i, 1), prefetch(b.to + at + i, 1024);
+                    p.prefetch_with<float>(at + i, 1), prefetch(b.to + at + i, AHEAD / 2);
                     store_results(b, at + i, fold(corner + 2 * i, height, false, left));
                 }
-                p.prefetch_with<float>(at + last, 1), prefetch(b.to + at + last, 1024);
+                p.prefetch_with<float>(at + last, 1), prefetch(b.to + at + last, AHEAD / 2);
                 store_results(b, at + last, fold(corner + 2 * last, height, true, left), p.count * columns - at - last);
             };
             if (const int height = p.table[p.pitch + cell]; height != WIDTH) fold_cells(height);

@@ -17,7 +17,7 @@ INLINE auto is_number(Complex<Doubles> values) { return ~is_nan(values); }
 
 // a + b, to the bit, on the multiply-add units: on AMD's CPUs, conversions keep the adders busy.
 template <class V> INLINE V add_elsewhere(V a, V b) {
-#ifdef __AVX2__
+#ifdef FASTNN_AVX
     if constexpr (same<V, Vec<float>>) asm("vfmadd231ps %2, %1, %0" : "+v"(a) : "v"(b), "v"(splat(1.f)));
     else asm("vfmadd231pd %2, %1, %0" : "+v"(a) : "v"(b), "v"(splat(1.0)));
     return a;

@@ -46,7 +46,7 @@ void finish(Table results, Table totals, int64_t outputs, const Request& given) 
         const auto values =
             one_result<NUMBER>(R::result(state_at<R, Total>(totals, i, request.count), request.options));
         D* const to = (D*)results.data + i;
-        prefetch(to, 2048);
+        prefetch(to, AHEAD);
         if constexpr (is_complex<D>) unrolled(L, [&](int l) INLINED { to[l] = {values.real[l], values.imag[l]}; });
         else store_as(to, values);
     }

@@ -27,7 +27,7 @@ void locate_winners(int32_t* offsets, const Place* places, const T* table, const
                 at = mul_add(place, splat<T>(t.strides[axes - 1]), at);
                 const auto is_within = is_in_cell & (at >= 0) & (at < T(size));
                 store(offsets + first + i, cast<int32_t>(select(is_within, at, splat<T>(-1))));
-                prefetch(upcoming, (first + i) * sizeof(float)), prefetch(places + first + i, 1024);
+                prefetch(upcoming, (first + i) * sizeof(float)), prefetch(places + first + i, AHEAD / 2);
             }
         });
     });
@@ -41,7 +41,7 @@ void scatter(T* totals, uint32_t size, const T* grads, const int32_t* offsets, c
     uint32_t cleared = 0;
     const auto clear = [&](uint32_t end) INLINED {
         for (; cleared + LINE <= std::min(end, size); cleared += LINE) {
-            prefetch(totals + cleared, 2048);
+            prefetch(totals + cleared, AHEAD);
             unrolled(LINE / lanes<T>, [&](int v) INLINED { store(totals + cleared + v * lanes<T>, Vec<T>{}); });
         }
         for (; end >= size && cleared < size; cleared++) totals[cleared] = 0;
@@ -74,7 +74,7 @@ template <class E> void rectify(float* dx, const float* x, i64 offset, i64 count
     const auto apply = [&](auto at, Vec<float> bias) INLINED {
         E stored[lanes<float>];
         float rounded[lanes<float>];
-        prefetch(x + at.offset, 2048);
+        prefetch(x + at.offset, AHEAD);
         store_as(stored, rectified(at(x) + bias, at(dx), a.slope));
         store(rounded, load_as<float>(stored));
         at.put(dx, load(rounded));

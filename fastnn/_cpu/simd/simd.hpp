@@ -32,9 +32,11 @@ namespace fastnn {
 // The build says which width it means, so that no instruction set can fall back to another's code unnoticed.
 #if FASTNN_VECTOR_BYTES == 64 && defined(__AVX512BW__)
 #define FASTNN_AVX512
+#define FASTNN_AVX  // either of the two
 #define X86(intrinsic) _mm512_##intrinsic
 #elif FASTNN_VECTOR_BYTES == 32 && defined(__AVX2__)
 #define FASTNN_AVX2
+#define FASTNN_AVX
 #define X86(intrinsic) _mm256_##intrinsic
 #elif FASTNN_VECTOR_BYTES != 16
 #error "there is no code for this vector width, or the compiler's flags do not allow it"
@@ -42,7 +44,7 @@ namespace fastnn {
 #define X86(intrinsic) _mm_##intrinsic
 #endif
 constexpr int VECTOR_BYTES = FASTNN_VECTOR_BYTES;
-constexpr bool HAS_MASKS = VECTOR_BYTES == 64;  // registers for them, by which any instruction can leave lanes out
+constexpr bool IS_AVX512 = VECTOR_BYTES == 64;
 static_assert(VECTOR_BYTES <= 64, "buffers have a cache line of slack, and copy_short moves less than one");
 
 using Index = int32_t;  // of an element within a tile
@@ -101,9 +103,16 @@ template <class T, int N = lanes<T>> INLINE Vec<T, N> load(const T* from) {
 }
 template <class T, class V> INLINE void store(T* to, V v) { ((Unaligned<V>*)to)->value = v; }
 
+// Bytes between a prefetch and its use, which a few streams share. The CPUs with AVX-512 have more of them in flight.
+constexpr int AHEAD = IS_AVX512 ? 8192 : 2048;
+
 // Asks for the cache line `bytes` beyond an address. It need not exist.
 INLINE void prefetch(const void* address, int64_t bytes = 0) {
     __builtin_prefetch((const void*)(uintptr_t(address) + bytes));
+}
+// The same for each line of so many elements. One that is left out stalls the whole stream.
+template <class T> INLINE void prefetch_all(const T* first, int count, int64_t bytes = 0) {
+    unrolled((count * sizeof(T) + 63) / 64, [&](int line) INLINED { prefetch(first, bytes + 64 * line); });
 }
 
 INLINE uint64_t first_bytes(size_t count) { return (uint64_t(1) << count) - 1; }  // as a mask, for fewer than 64
@@ -167,8 +176,8 @@ INLINE void stream_vectors(const T* output, const void* input, int64_t count, Bo
     int64_t i = std::min<int64_t>(-uintptr_t(output) % sizeof(Vec<T>) / sizeof(T) / STEP * STEP, count);
     if (i) body(Part{0, int(i)});
     for (; i + LINE <= count; i += LINE) {
-        prefetch(input, i * sizeof(T) + 1024);
-        prefetch(output + i, 1024);
+        prefetch(input, i * sizeof(T) + AHEAD / 2);
+        if (!IS_AVX512) prefetch(output + i, AHEAD / 2);  // Zen 5 is quicker without
         unrolled(LINE / lanes<T>, [&](int v) INLINED { body(Whole{i + v * lanes<T>}); });
     }
     for (; i + lanes<T> <= count; i += lanes<T>) body(Whole{i});
@@ -194,7 +203,7 @@ template <int MOST, class Body> INLINE void with_taps(int taps, Body body) {
 template <class To, class V> INLINE Vec<To, width_of<V>> cast(V v) {
     using From [[maybe_unused]] = LaneOf<V>;
     using Result = Vec<To, width_of<V>>;
-#ifdef __AVX2__
+#ifdef FASTNN_AVX
     if constexpr (sizeof(Result) >= 16 && sizeof(From) < sizeof(To)) {
         const auto narrow = reinterpret<Vec<long long, std::max<int>(sizeof v / 8, 2)>>(v);
         if constexpr (same<From, float> && same<To, double>) return (Result)X86(cvtps_pd)((Vec<float, lanes<double>>)v);
@@ -230,7 +239,7 @@ template <class To, class V> INLINE Vec<To, width_of<V>> cast(V v) {
 
 // a * b + c. The build turns contraction off, so that every copy of a loop rounds alike.
 template <class V> INLINE V mul_add(V a, V b, V c) {
-#ifdef __AVX2__
+#ifdef FASTNN_AVX
     if constexpr (same<V, Vec<float>>) return X86(fmadd_ps)(a, b, c);
     if constexpr (same<V, Vec<double>>) return X86(fmadd_pd)(a, b, c);
 #elif defined(__aarch64__)
@@ -309,13 +318,22 @@ template <class V> INLINE V exceeds(V a, V b) {
     return a > b;
 }
 
+// A NaN. With AVX-512, GCC would make it anew each time, by an instruction that waits for its register's last result.
+template <class V> INLINE V all_ones() {
+    auto ones = ~Mask<LaneOf<V>>{};
+#ifdef FASTNN_AVX512
+    asm("" : "+v"(ones));
+#endif
+    return (V)ones;
+}
+
 // v, with NaN in the lanes of the mask.
 template <class V, class M> INLINE V nan_where(M mask, V v) {
-    return (V)(HAS_MASKS ? select(mask, ~M{}, (M)v) : (M)v | mask);
+    return IS_AVX512 ? select(mask, all_ones<V>(), v) : (V)((M)v | mask);
 }
 
 template <class V, class M> INLINE V zero_unless(M mask, V v) {
-    return HAS_MASKS ? select(mask, v, V{}) : (V)((M)v & mask);
+    return IS_AVX512 ? select(mask, v, V{}) : (V)((M)v & mask);
 }
 
 // The larger (or smaller) of each pair of lanes, and b where either is NaN, as x86 has it.
@@ -329,6 +347,13 @@ template <bool LARGER, class V> INLINE V bound(V a, V b) {
 
 // The same, but NaN where either is.
 template <bool LARGER, class V> INLINE V extreme(V a, V b) {
+#ifdef FASTNN_AVX512
+    if constexpr (same<V, Vec<float>>) {
+        const __mmask16 is_number = _mm512_cmp_ps_mask(a, a, _CMP_ORD_Q);
+        const V nan = all_ones<V>();
+        return LARGER ? _mm512_mask_max_ps(nan, is_number, a, b) : _mm512_mask_min_ps(nan, is_number, a, b);
+    }
+#endif
     if constexpr (std::is_integral_v<LaneOf<V>>) return bound<LARGER>(a, b);
     else return nan_where(a != a, bound<LARGER>(a, b));
 }

@@ -28,11 +28,13 @@ template <class Body> INLINE void for_each_row(const Strides& s, int64_t offset,
 
 INLINE void copy_bytes(uint8_t* to, const uint8_t* from, int64_t bytes) {
     if (bytes < VECTOR_BYTES) return copy_short(to, from, bytes);
-    for (int64_t i = 0; i < bytes - VECTOR_BYTES; i += VECTOR_BYTES) {
+    const auto move = [=](int64_t i) INLINED {
+        if (IS_AVX512) prefetch(from + i, AHEAD / 2);
         store(to + i, load(from + i));
         asm volatile("");  // or this would become a call of memcpy, which is slow to start
-    }
-    store(to + bytes - VECTOR_BYTES, load(from + bytes - VECTOR_BYTES));
+    };
+    for (int64_t i = 0; i < bytes - VECTOR_BYTES; i += VECTOR_BYTES) move(i);
+    move(bytes - VECTOR_BYTES);
 }
 
 // With the step as a constant, the compiler moves whole vectors and shuffles them.
@@ -64,7 +66,7 @@ void copy_items(uint8_t* packed, uint8_t* origin, const Strides& s, int64_t offs
             std::memcpy(PACKING ? packed : origin + position, PACKING ? origin + position : packed, SIZE);
             packed += SIZE, position += step;
         };
-        for (; n >= 4; n -= 4) prefetch(origin, position + 256 * step), unrolled(4, copy);
+        for (; n >= 4; n -= 4) prefetch(origin, position + AHEAD / 8 * step), unrolled(4, copy);
         unrolled(3, [&](int i) INLINED { i < n ? copy(i) : void(); });
     });
 }
