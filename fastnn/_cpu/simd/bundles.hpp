@@ -36,6 +36,7 @@ template <int W> struct Bundle {
 template <bool READING, class E, int W>
 NOT_INLINED void copy_bundle(E* rows, E* data, const Bundle<W>& bundle, i64 first, i64 count, E filler) {
     constexpr int L = lanes<E>, BLOCK = 16 / sizeof(E), ACROSS = std::min(W, std::max(L, 4));
+    constexpr int TURNS = std::min(ACROSS, 4);  // lanes that share a prefetch, so that each has one in every cache line
     const auto row = [&](i64 position) INLINED { return rows + (position - first) * W; };
     const auto copy = [](auto& in_row, auto& in_line) INLINED { READING ? in_row = in_line : in_line = in_row; };
     // All the lanes have the positions from low to high.
@@ -49,7 +50,9 @@ NOT_INLINED void copy_bundle(E* rows, E* data, const Bundle<W>& bundle, i64 firs
             copy(*(Unaligned<Vec<E, ACROSS>>*)(row(at) + lane), *(Unaligned<Vec<E, ACROSS>>*)(lines[0] + at * step));
 #pragma GCC unroll 4
         for (const i64 end = step == 1 ? high - BLOCK : low - 1; at <= end; at += BLOCK) {
-            prefetch(data, (bundle.start[lane + (at / BLOCK & (ACROSS - 1))] + at) * sizeof(E) + 512);
+            unrolled(ACROSS / TURNS, [&](int k) INLINED {
+                prefetch(data, (bundle.start[lane + TURNS * k + (at / BLOCK & (TURNS - 1))] + at) * sizeof(E) + 512);
+            });
             unrolled(ACROSS / L,
                      [&](int v) INLINED { transpose<READING>(row(at) + lane + v * L, W, lines + v * L, at); });
         }
@@ -112,7 +115,7 @@ template <class E, int N, int W> class Cursor {
     // A later bundle's part of these rows is prefetched; or else, by turns, a longer stretch of one lane.
     INLINE BundleRows<E> in_place(i64 position) const {
         const i64 there = address(0, position);
-        return {(E*)there, bundle.step, bundle.field_step, there + 128, bundle.step * i64(sizeof(E))};
+        return {(E*)there, bundle.step, bundle.field_step, there + AHEAD / 16, bundle.step * i64(sizeof(E))};
     }
     INLINE BundleRows<E> in_buffer(i64 position, i64 count) {
         const i64 ahead = address(turn++ % W, position + CHUNK);

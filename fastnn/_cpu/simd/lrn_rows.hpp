@@ -55,8 +55,8 @@ template <class T, class S = T> struct LrnLoops : RowLoopsOf<SumOfSquares<T>, S>
             Vec<T> norms[N], powers[N];
             unrolled(N, [&](int v) INLINED {
                 norms[v] = lrn.norm(squares[v].sum), powers[v] = power(norms[v]);
-                // The build has GCC interleave the vectors' chains, which for short ones only spills registers.
-                if (same<T, float> && !IS_ANY) asm volatile("");
+                // The build has GCC interleave the vectors' chains, which for short ones spills from 16 registers.
+                if (same<T, float> && !IS_ANY && !IS_AVX512) asm volatile("");
             });
             if constexpr (!same<T, Extended>) {
                 Vec<T> total = norms[0];

@@ -49,7 +49,9 @@ template <class F, bool HAS_GAPS, bool OF_ELEMENTS> struct Sweep {
     using S = typename F::Input;
     using T = typename Total::Lane;
     using Term = Either<OF_ELEMENTS, S, T>;
-    static constexpr int VECTORS = FIELDS<Total> > 2 && same<S, double> ? 1 : 2, L = lanes<T>, W = VECTORS * L;
+    // A bundle is at most a cache line wide: a wider one would take more tables through the buffer.
+    static constexpr int VECTORS = IS_AVX512 || (FIELDS<Total> > 2 && same<S, double>) ? 1 : 2;
+    static constexpr int L = lanes<T>, W = VECTORS * L;
     static constexpr int RUN = same<Total, Held<HAS_GAPS, typename F::Chain>> ? 64 : 32;
     static constexpr int TERM_FIELDS = OF_ELEMENTS ? 1 : FIELDS<Total>;
     static constexpr bool HAS_FILLER = HAS_GAPS || !OF_ELEMENTS || FIELDS<Chain> == 1;  // a term that changes nothing

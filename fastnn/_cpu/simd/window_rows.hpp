@@ -93,7 +93,6 @@ struct RowLoops {
 template <class A, class S = typename A::Lane> struct RowLoopsOf : RowLoops {
     using T = typename A::Lane;
     static constexpr int L = lanes<T>, GROUP = L > 1 ? 4 : 1;                 // vectors that are worked on together
-    static constexpr int BLOCK = 16 / sizeof(T), BLOCKS = L / BLOCK;          // the lanes in 16 bytes
     static constexpr int MOST_SHIFTED = L > 1 ? std::min(2 * L + 1, 15) : 0;  // taps, which three vectors hold
     struct Row {
         T *to, *own;
@@ -200,7 +199,7 @@ template <class A, class S = typename A::Lane> struct RowLoopsOf : RowLoops {
                     else if (w.of_elements) join_taps(taps, from_elements);
                     else join_taps(taps, from_states);
                     unrolled(ARRAYS, [&](int a) INLINED {
-                        for (size_t byte = 0; byte < count * L * sizeof(S); byte += 64) prefetch(upcoming[a], byte);
+                        prefetch_all(upcoming[a], count * L);
                         upcoming[a] += is_stack ? pace : count * L;
                     });
                     use(states, rows, at);
@@ -337,19 +336,23 @@ template <class A, class S = typename A::Lane> struct RowLoopsOf : RowLoops {
         joined.line_step = source.positions;
         if constexpr (L > 1)
             with_constant<MOST_SHIFTED, 3>(w.taps, [&](auto taps) INLINED {
-                if (w.of_elements && !is_copied) join_lines<taps>(joined, source, true);
-                else join_lines<taps>(joined, is_copied ? strip : source, false);
+                if (w.of_elements && !is_copied) join_lines<taps, true>(joined, source);
+                else join_lines<taps, false>(joined, is_copied ? strip : source);
             });
         joined.start += w.first + w.taps / 2;
     }
 
-    template <int TAPS> static INLINE void join_lines(const View joined, const View source, bool of_elements) {
+    // A block is the lanes in 16 bytes. AVX-512 has a shift across those, which is quicker while few are needed.
+    template <int TAPS, bool OF_ELEMENTS, int BLOCK = IS_AVX512 && TAPS <= 5 ? L : 16 / sizeof(T),
+              int BLOCKS = L / BLOCK>
+    static NOT_INLINED void join_lines(const View& to, const View& given) {
+        const View joined = to, source = given;  // which no result can then alias
         const i64 whole = source.positions / L * L;
         const Part rest{whole, int(source.positions - whole)};
         const Mask<T> in_rest = first_lanes<T>(rest.count);
         const A none = A::identity();
         for (i64 line = 0; line < source.lines; line++) {
-            const auto terms = [&](auto at) INLINED { return term(at, source, line, 0, of_elements); };
+            const auto terms = [&](auto at) INLINED { return term(at, source, line, 0, OF_ELEMENTS); };
             const A last = rest.count ? only_where(in_rest, terms(rest)) : none;
             A from[2 * BLOCKS + 1];  // the vectors that start at each block, from a vector before to a vector after
             const auto shift_in = [&](A next) INLINED {
@@ -363,7 +366,8 @@ template <class A, class S = typename A::Lane> struct RowLoopsOf : RowLoops {
             Whole at{0};
             const auto advance = [&](A next) INLINED {
                 shift_in(next);
-                write_state(at, joined.row<T>(line, 0), joined.field_step, join_around<TAPS>(from));
+                if (IS_AVX512) prefetch(source.row<S>(line, 0) + at.offset, AHEAD);  // or memory would idle meanwhile
+                write_state(at, joined.row<T>(line, 0), joined.field_step, join_around<TAPS, BLOCK>(from));
                 at.offset += L;
             };
 #pragma GCC unroll 2
@@ -374,7 +378,7 @@ template <class A, class S = typename A::Lane> struct RowLoopsOf : RowLoops {
 
     // Shifts are cheap by whole blocks, and within them. So taps that are whole blocks apart are joined first, and
     // share a shift of the second kind.
-    template <int TAPS> static INLINE A join_around(const A* from) {
+    template <int TAPS, int BLOCK> static INLINE A join_around(const A* from) {
         A halves[2];
         unrolled(std::min(BLOCK, TAPS), [&](int k) INLINED {
             const int lane = L - TAPS / 2 + k, within = lane % BLOCK;
