@@ -120,6 +120,24 @@ def test_short_runs_of_every_length(cpu, name, dtype):
         assert_same(getattr(fastnn, name)(x[:, :length], 1), getattr(fastnn, name)(x[:, :length].copy(), 1))
 
 
+@pytest.mark.parametrize(("value", "dtype"), [(255, "u1"), (-128, "i1"), (65535, "u2"), (-32768, "i2")])
+def test_runs_of_the_largest_small_integers_do_not_overflow(cpu, value, dtype):
+    for length in range(1, 1100, 3):
+        assert fastnn.reduce_sum(np.full((5, length), value, dtype), 1).tolist() == [value * length] * 5
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("name", ["sum", "prod", "euclidean_norm", "max"])
+@pytest.mark.parametrize("dtype", ["f4", "f8", "u1"])
+@pytest.mark.parametrize("shape", [(70, 1800), (131, 4097), (19, 16383), (40, 9, 3000)], ids=str)
+def test_batches_of_runs_that_take_several_chains(cpu, name, dtype, shape):
+    name, axis = f"reduce_{name}", (0, 2) if len(shape) == 3 else 1
+    x = suited_to(name)(random(shape, dtype))
+    check(fastnn, name, x, axis=axis)
+    with_gaps = np.concatenate([x, x], -1)[..., : shape[-1]]
+    assert_same_bits(getattr(fastnn, name)(with_gaps, axis), getattr(fastnn, name)(x, axis))
+
+
 def test_a_sum_does_not_stall_down_a_column(nn):
     assert nn.reduce_sum(np.float32([[2**24] * 2] + [[1, 1]] * 1000), 0).tolist() == [16778216] * 2
 

@@ -5,8 +5,8 @@
 
 namespace fastnn {
 
-constexpr int BAND = 8;  // rows that are read at a time; their chains settle halfway
-constexpr int PAGE = 4096;
+constexpr int BAND = 8;                            // rows that are read at a time; their chains settle halfway
+constexpr int TINY_BYTES = IS_AVX512 ? 512 : 256;  // of a run, below which streams cost more than they gain
 
 // One total for each output. Field f of total i is lane f * pitch + i; the pitch has a vector of slack.
 struct Table {
@@ -78,7 +78,7 @@ template <int N, class Chain> INLINE Chain join_lanes(Chain* runs) {
         return runs[0];
     } else {
         const Mask<T> upper = (lane_numbers<Int<T>>() & N / 2) != 0;
-#pragma GCC unroll 4
+#pragma GCC unroll 8
         for (int i = 0; i < N / 2; i++) {
             const Chain a = runs[i], b = runs[i + N / 2], crossed = blend(upper, a, b);
             const auto swapped = [&](int f)
@@ -89,9 +89,9 @@ template <int N, class Chain> INLINE Chain join_lanes(Chain* runs) {
     }
 }
 
-// A chain's worth of each of a batch of runs. Only the `head` of its first vector counts; whole vectors follow.
+// A chain's worth of each of a batch of runs. Only the `head` of its first vector counts; `whole` elements follow.
 struct Segment {
-    int64_t first_run, start;
+    int64_t first_run, start, whole;
     int runs, head;
 };
 
@@ -105,10 +105,10 @@ struct Folds {
     // Independent chains hide their latency. Integers with gaps are too rare to be worth the code.
     static constexpr bool IS_BULKY = FIELDS<Chain> > 5 || (HAS_GAPS && is_whole<E>);
     static constexpr int WAYS = IS_BULKY ? 1 : FIELDS<Chain> > 2 ? 2 : 4;
-    static constexpr int SIDE = std::min(L, WAYS);                                    // runs that are read at a time
-    static constexpr int PREFETCHED = 2048 / SIDE;                                    // bytes ahead in each
-    static constexpr int MOST_RUNS = std::max<int>(8192 / sizeof(Chain) / L, 1) * L;  // of a batch
-    static constexpr int LONGEST = [] {                                               // chain along a run, in vectors
+    static constexpr int SIDE = std::min(L, WAYS);                                     // runs that are read at a time
+    static constexpr int PREFETCHED = IS_AVX512 ? AHEAD / 2 : AHEAD / SIDE;            // bytes ahead in each
+    static constexpr int MOST_CHAINS = std::max<int>(256 / FIELDS<Chain> / L, 1) * L;  // of a batch
+    static constexpr int LONGEST = [] {                                                // chain along a run, in vectors
         if (same<Chain, Total> || finds_place<Chain>) return 1 << 20;
         if (IS_SHORT || (WAYS == 1 && is_floating<T>)) return 16;   // the second adds term by term, and not in fours
         if (same<Chain, Sum<double>> && sizeof(E) < 8) return 224;  // 56 fours, which err by under 32 eps
@@ -182,7 +182,7 @@ struct Folds {
         Chain chains[N];
         const auto for_row = [&](int r, auto body) INLINED {
             const Row row = row_of(s, slab, r) + i;
-            for (size_t line = 0; line < N * L * sizeof(E); line += 64) prefetch(row.values, s.ahead + line);
+            prefetch_all(row.values, N * L, s.ahead);
             unrolled(N, [&](int v) INLINED { chains[v] = body(v, term(row + v * L, s)); });
         };
         for_row(0, [](int, Chain first) INLINED { return first; });
@@ -220,59 +220,82 @@ struct Folds {
         }
     }
 
-    // `whole` elements follow the head. A CPU prefetches one stream in a page, and neighbours that are read together
-    // come at half the speed: so a batch is read as streams that lie far apart, unless its runs are tiny.
+    static INLINE Segment segment_at(const Bands& s, int64_t run, int runs, int64_t start, int head) {
+        return {run, start, std::min<int64_t>((LONGEST - 1) * L, s.length - start - head), runs, head};
+    }
+    static INLINE Segment next(const Bands& s, const Segment& one) {
+        return segment_at(s, one.first_run, one.runs, one.start + one.head + one.whole, L);
+    }
+
+    // Folds SIDE runs' segments to a chain each.
     template <bool ARE_TINY>
-    static INLINE void fold_segment(Table totals, const Bands& s, const Segment& segment, int64_t whole) {
+    static INLINE void fold_side(Chain* chains, const Bands& s, const Row* rows, const Segment& segment, i64 ahead) {
+        const auto each_run = [&](auto body) INLINED { unrolled(SIDE, body); };
         const auto term_at = [&](Row row, int64_t i) INLINED { return moved(term(row + i, s), T(i)); };
         const Mask<T> is_head = first_lanes<T>(segment.head);
-        const int64_t end = segment.head + whole, bytes = s.length * sizeof(E);
-        const int64_t near = bytes > PREFETCHED ? PREFETCHED : PREFETCHED / bytes * s.pitches[0];  // over a view's gaps
-        const int64_t ahead = ARE_TINY || (s.length > LONGEST * L && bytes <= PAGE) ? s.ahead : near;
+        const int64_t end = segment.head + segment.whole, bytes = s.length * sizeof(E);
         const int64_t pace = s.pitches[0] == bytes ? std::min<int64_t>(SIDE * L * sizeof(E), 64) : 0;
-        const int steps = (segment.runs + SIDE - 1) / SIDE;
-        Chain runs[ARE_TINY ? L : MOST_RUNS];
-#pragma GCC unroll 1
-        for (int step = 0; step < steps; step++) {
-            Row rows[SIDE];  // some are read twice, if there are too few
-            Chain chains[SIDE];
-            const auto each_run = [&](auto body) INLINED { unrolled(SIDE, body); };
-            const auto run_of = [&](int r) INLINED {
-                return ARE_TINY ? step * SIDE + r : std::min(r * steps, segment.runs - steps) + step;
-            };
-            each_run([&](int r) INLINED {
-                const int64_t run = segment.first_run + run_of(r);
-                rows[r] = row_of(s, ARE_TINY ? std::min(run, s.count - 1) : run, 0) + segment.start;
-                chains[r] = blend(is_head, term(rows[r], s), Chain::identity());
-            });
-            // A line that is left out stalls the whole stream. Tiny runs are one stream, unless a view has gaps.
-            int64_t asked = ahead;
-            const auto fetch = [&](int r, int64_t i) INLINED {
-                if (!ARE_TINY) prefetch(rows[r].values + i, ahead);
-                else if (r * L * sizeof(E) % 64 == 0) prefetch(rows[0].values, asked), asked += pace;
-            };
-            each_run([&](int r) INLINED { fetch(r, 0); });
-            for (int64_t byte = 0; ARE_TINY && whole && !pace && byte < bytes; byte += 64)
-                each_run([&](int r) INLINED { prefetch(rows[r].values, ahead + byte); });
-            int64_t i = segment.head;
-            if constexpr (WAYS > 1 && !ARE_TINY)
-                for (; i + 4 * L <= end; i += 4 * L)
-                    each_run([&](int r) INLINED {
-                        const Row row = rows[r] + i;
-                        for (size_t line = 0; line < 4 * L * sizeof(E); line += 64) prefetch(row.values, ahead + line);
-                        const Chain low = join_terms(term_at(row, 0), term_at(row, L));
-                        const Chain high = join_terms(term_at(row, 2 * L), term_at(row, 3 * L));
-                        chains[r] = settled(join_terms(chains[r], moved(join_terms(low, high), T(i))));
-                    });
-#pragma GCC unroll 1
-            for (; i < end; i += L)
+        each_run([&](int r) INLINED { chains[r] = blend(is_head, term(rows[r], s), Chain::identity()); });
+        // A line that is left out stalls the whole stream. Tiny runs are one stream, unless a view has gaps.
+        int64_t asked = ahead;
+        const auto fetch = [&](int r, int64_t i) INLINED {
+            if (!ARE_TINY) prefetch(rows[r].values + i, ahead);
+            else if (r * L * sizeof(E) % 64 == 0) prefetch(rows[0].values, asked), asked += pace;
+        };
+        each_run([&](int r) INLINED { fetch(r, 0); });
+        for (int64_t byte = 0; ARE_TINY && !pace && byte < bytes; byte += 64)
+            each_run([&](int r) INLINED { prefetch(rows[r].values, ahead + byte); });
+        int64_t i = segment.head;
+        if constexpr (WAYS > 1 && !ARE_TINY)
+            for (; i + 4 * L <= end; i += 4 * L)
                 each_run([&](int r) INLINED {
-                    fetch(r, i);
-                    chains[r] = join_terms(chains[r], term_at(rows[r], i));
-                    if (WAYS == 1 || (ARE_TINY && i / L % 4 == 3)) chains[r] = settled(chains[r]);
+                    const Row row = rows[r] + i;
+                    prefetch_all(row.values, 4 * L, ahead);
+                    const Chain low = join_terms(term_at(row, 0), term_at(row, L));
+                    const Chain high = join_terms(term_at(row, 2 * L), term_at(row, 3 * L));
+                    chains[r] = settled(join_terms(chains[r], moved(join_terms(low, high), T(i))));
                 });
-            each_run([&](int r) INLINED { runs[run_of(r)] = moved(settled(chains[r]), lane_numbers<T>()); });
+#pragma GCC unroll 1
+        for (; i < end; i += L)
+            each_run([&](int r) INLINED {
+                fetch(r, i);
+                chains[r] = join_terms(chains[r], term_at(rows[r], i));
+                if (WAYS == 1 || (ARE_TINY && i / L % 4 == 3)) chains[r] = settled(chains[r]);
+            });
+        each_run([&](int r) INLINED { chains[r] = moved(settled(chains[r]), lane_numbers<T>()); });
+    }
+
+    // So many segments of a batch, from this one on. A CPU prefetches one stream in a page, and the better the longer
+    // it is: so unless its runs are tiny, a batch is read as a few streams that lie far apart, each from end to end.
+    template <bool ARE_TINY> static INLINE void fold_segments(Table totals, const Bands& s, Segment first, int count) {
+        const int64_t bytes = s.length * sizeof(E);
+        const int64_t near = bytes > PREFETCHED ? PREFETCHED : PREFETCHED / bytes * s.pitches[0];  // over a view's gaps
+        const int steps = (first.runs + SIDE - 1) / SIDE, pitch = (first.runs + L - 1) / L * L;
+        Chain runs[ARE_TINY ? L : MOST_CHAINS];
+        const auto fold_step = [&](int step, const Segment& segment, Chain* to) INLINED {
+            const auto run_of = [&](int r) INLINED {  // some are read twice, if there are too few
+                return ARE_TINY ? step * SIDE + r : std::min(r * steps, first.runs - steps) + step;
+            };
+            Row rows[SIDE];
+            Chain chains[SIDE];
+            unrolled(SIDE, [&](int r) INLINED {
+                const int64_t run = first.first_run + run_of(r);
+                rows[r] = row_of(s, ARE_TINY ? std::min(run, s.count - 1) : run, 0) + segment.start;
+            });
+            fold_side<ARE_TINY>(chains, s, rows, segment, ARE_TINY ? s.ahead : near);
+            unrolled(SIDE, [&](int r) INLINED { to[run_of(r)] = chains[r]; });
+        };
+        const int in_turn = count > 1 ? 1 : steps;  // that share a segment's bookkeeping
+        for (int done = 0; done < steps; done += in_turn) {
+            Segment segment = first;
+            for (int k = 0; k < count; k++, segment = next(s, segment))
+#pragma GCC unroll 1
+                for (int step = done; step < done + in_turn; step++) fold_step(step, segment, runs + k * pitch);
         }
+        for (int k = 0; k < count; k++, first = next(s, first)) join_runs<ARE_TINY>(totals, s, first, runs + k * pitch);
+    }
+
+    template <bool ARE_TINY> static INLINE void join_runs(Table totals, const Bands& s, Segment segment, Chain* runs) {
         for (int run = segment.runs; run % L; run++) runs[run] = Chain::identity();
         Places places = s.places;
         places.first += segment.start * places.step, places.are_first &= !segment.start;
@@ -280,43 +303,52 @@ struct Folds {
             const Chain chain = join_lanes<L>(runs + run);
             if constexpr (!same<Chain, Careful>)
                 if (is_doubtful(chain)) {
-                    Again::template refold_segment<ARE_TINY>(totals, s, segment, run, whole);
+                    Again::template refold_segment<ARE_TINY>(totals, s, segment, run);
                     continue;
                 }
             join_chain(totals, segment.first_run + run, chain, places);
         }
     }
     template <bool ARE_TINY>
-    static NOT_INLINED void refold_segment(Table totals, const Bands& s, Segment segment, int run, int64_t whole) {
+    static NOT_INLINED void refold_segment(Table totals, const Bands& s, Segment segment, int run) {
         segment.first_run += run, segment.runs = std::min(L, segment.runs - run);
-        fold_segment<ARE_TINY>(totals, s, segment, whole);
+        fold_segments<ARE_TINY>(totals, s, segment, 1);
     }
 
-    static INLINE void prefetch_next_batch(const Bands& s, int64_t run) {
-#pragma GCC unroll 1
-        for (int i = 0; i < L * PREFETCHED; i += 64)
-            prefetch(s.rows[0][0], (run + L + i / PREFETCHED) * s.pitches[0] + i % PREFETCHED);
+    // Such runs stay in registers until their lanes are joined.
+    static INLINE void fold_single_vectors(Table totals, const Bands& s) {
+        const Mask<T> is_live = first_lanes<T>(s.length);
+        const int in_line = 64 / std::clamp<int64_t>(s.pitches[0], 1, 64);
+        for (int64_t run = 0; run < s.count; run += L) {
+            Chain runs[L];
+            const int last = std::min<int64_t>(s.count - run, L) - 1;
+            for (int r = 0; r < L; r += in_line) prefetch(row_of(s, run + r, 0).values, s.ahead);
+            unrolled(L, [&](int r) INLINED {
+                const Chain own = blend(is_live, term(row_of(s, run + std::min(r, last), 0), s), Chain::identity());
+                runs[r] = moved(settled(own), lane_numbers<T>());
+            });
+            join_runs<true>(totals, s, {run, 0, 0, L, int(s.length)}, runs);
+        }
     }
 
     // The contiguous axis is reduced, so each slab is one run. It folds to a vector, and L of those to one vector of
     // outputs. A run that is shorter than a vector is read to the vector's end.
     static void fold_runs(Table totals, const Bands& __restrict s) {
-        const int head = (s.length - 1) % L + 1, batch = s.length > LONGEST * L ? L : MOST_RUNS;
-        const auto fold_tiny = [&](int64_t whole) INLINED {
-            for (int64_t run = 0; run < s.count; run += L) fold_segment<true>(totals, s, {run, 0, L, head}, whole);
-        };
-        if (WAYS > 1 && s.length <= L) return fold_tiny(0);
-        if (WAYS > 1 && s.length * sizeof(E) < 256 && s.length <= 16 * L) return fold_tiny(s.length - head);
-        for (int64_t run = 0; run < s.count; run += batch) {
-            Segment segment{run, 0, int(std::min<int64_t>(batch, s.count - run)), head};
-            while (segment.start < s.length) {
-                const int64_t whole = std::min<int64_t>((LONGEST - 1) * L, s.length - segment.start - segment.head);
-                const bool is_last_of_many = segment.start && segment.start + L + whole == s.length;
-                if (is_last_of_many && s.length * sizeof(E) > PAGE) prefetch_next_batch(s, run);
-                fold_segment<false>(totals, s, segment, whole);
-                segment.start += segment.head + whole, segment.head = L;
-            }
+        const int head = (s.length - 1) % L + 1;
+        if (WAYS > 1 && s.length <= L) return fold_single_vectors(totals, s);
+        if (WAYS > 1 && s.length * sizeof(E) < TINY_BYTES && s.length <= std::min(16, LONGEST) * L) {
+            for (int64_t run = 0; run < s.count; run += L)
+                fold_segments<true>(totals, s, {run, 0, s.length - head, L, head}, 1);
+            return;
         }
+        const int64_t segments = (s.length - 1) / (LONGEST * L) + 1;
+        const int together = std::min<i64>(segments, MOST_CHAINS / L), batch = MOST_CHAINS / together / L * L;
+        for (int64_t run = 0; run < s.count; run += batch)
+            for (int64_t k = 0; k < segments; k += together) {
+                const int64_t start = k ? k * LONGEST * L + head - L : 0;
+                const Segment first = segment_at(s, run, std::min<i64>(batch, s.count - run), start, k ? L : head);
+                fold_segments<false>(totals, s, first, std::min<i64>(together, segments - k));
+            }
     }
 };
 
