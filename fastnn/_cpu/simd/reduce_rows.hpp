@@ -105,10 +105,10 @@ struct Folds {
     // Independent chains hide their latency. Integers with gaps are too rare to be worth the code.
     static constexpr bool IS_BULKY = FIELDS<Chain> > 5 || (HAS_GAPS && is_whole<E>);
     static constexpr int WAYS = IS_BULKY ? 1 : FIELDS<Chain> > 2 ? 2 : 4;
-    static constexpr int SIDE = std::min(L, WAYS);                                     // runs that are read at a time
-    static constexpr int PREFETCHED = IS_AVX512 ? AHEAD / 2 : AHEAD / SIDE;            // bytes ahead in each
-    static constexpr int MOST_CHAINS = std::max<int>(256 / FIELDS<Chain> / L, 1) * L;  // of a batch
-    static constexpr int LONGEST = [] {                                                // chain along a run, in vectors
+    static constexpr int SIDE = std::min(L, WAYS);  // runs that are read at a time
+    static constexpr int PREFETCHED = IS_AVX512 ? AHEAD / 2 : SIDE > 2 ? AHEAD / 4 : AHEAD;  // bytes ahead in each
+    static constexpr int MOST_CHAINS = std::max<int>(256 / FIELDS<Chain> / L, 1) * L;        // of a batch
+    static constexpr int LONGEST = [] {  // chain along a run, in vectors
         if (same<Chain, Total> || finds_place<Chain>) return 1 << 20;
         if (IS_SHORT || (WAYS == 1 && is_floating<T>)) return 16;   // the second adds term by term, and not in fours
         if (same<Chain, Sum<double>> && sizeof(E) < 8) return 224;  // 56 fours, which err by under 32 eps
@@ -315,16 +315,15 @@ struct Folds {
         fold_segments<ARE_TINY>(totals, s, segment, 1);
     }
 
-    // Such runs stay in registers until their lanes are joined.
-    static INLINE void fold_single_vectors(Table totals, const Bands& s) {
+    // The first `count` runs, which stay in registers until their lanes are joined.
+    static INLINE void fold_single_vectors(Table totals, const Bands& s, int64_t count) {
         const Mask<T> is_live = first_lanes<T>(s.length);
-        const int in_line = 64 / std::clamp<int64_t>(s.pitches[0], 1, 64);
-        for (int64_t run = 0; run < s.count; run += L) {
+        const int64_t span = L * s.pitches[0], step = std::max<int64_t>(s.pitches[0], 64);
+        for (int64_t run = 0; run < count; run += L) {
+            for (int64_t byte = 0; byte < span; byte += step) prefetch(row_of(s, run, 0).values, s.ahead + byte);
             Chain runs[L];
-            const int last = std::min<int64_t>(s.count - run, L) - 1;
-            for (int r = 0; r < L; r += in_line) prefetch(row_of(s, run + r, 0).values, s.ahead);
             unrolled(L, [&](int r) INLINED {
-                const Chain own = blend(is_live, term(row_of(s, run + std::min(r, last), 0), s), Chain::identity());
+                const Chain own = blend(is_live, term(row_of(s, run + r, 0), s), Chain::identity());
                 runs[r] = moved(settled(own), lane_numbers<T>());
             });
             join_runs<true>(totals, s, {run, 0, 0, L, int(s.length)}, runs);
@@ -335,9 +334,10 @@ struct Folds {
     // outputs. A run that is shorter than a vector is read to the vector's end.
     static void fold_runs(Table totals, const Bands& __restrict s) {
         const int head = (s.length - 1) % L + 1;
-        if (WAYS > 1 && s.length <= L) return fold_single_vectors(totals, s);
         if (WAYS > 1 && s.length * sizeof(E) < TINY_BYTES && s.length <= std::min(16, LONGEST) * L) {
-            for (int64_t run = 0; run < s.count; run += L)
+            const int64_t singles = s.length <= L ? s.count / L * L : 0;
+            fold_single_vectors(totals, s, singles);
+            for (int64_t run = singles; run < s.count; run += L)
                 fold_segments<true>(totals, s, {run, 0, s.length - head, L, head}, 1);
             return;
         }
