@@ -35,7 +35,7 @@ template <int W> struct Bundle {
 // Copies so many positions of a bundle into rows of W, or back. Those that a lane lacks are read as the filler.
 template <bool READING, class E, int W>
 NOT_INLINED void copy_bundle(E* rows, E* data, const Bundle<W>& bundle, i64 first, i64 count, E filler) {
-    constexpr int L = lanes<E>, BLOCK = 16 / sizeof(E), ACROSS = std::min(W, std::max(L, 4));
+    constexpr int L = std::min(lanes<E>, W), BLOCK = 16 / sizeof(E), ACROSS = std::min(W, std::max(L, 4));
     constexpr int TURNS = std::min(ACROSS, 4);  // lanes that share a prefetch, so that each has one in every cache line
     const auto row = [&](i64 position) INLINED { return rows + (position - first) * W; };
     const auto copy = [](auto& in_row, auto& in_line) INLINED { READING ? in_row = in_line : in_line = in_row; };
@@ -54,7 +54,7 @@ NOT_INLINED void copy_bundle(E* rows, E* data, const Bundle<W>& bundle, i64 firs
                 prefetch(data, (bundle.start[lane + TURNS * k + (at / BLOCK & (TURNS - 1))] + at) * sizeof(E) + 512);
             });
             unrolled(ACROSS / L,
-                     [&](int v) INLINED { transpose<READING>(row(at) + lane + v * L, W, lines + v * L, at); });
+                     [&](int v) INLINED { transpose<READING, L>(row(at) + lane + v * L, W, lines + v * L, at); });
         }
         for (; at < high; at++) unrolled(ACROSS, [&](int i) INLINED { copy(row(at)[lane + i], lines[i][at * step]); });
     }

@@ -82,12 +82,12 @@ template <class T> INLINE Vec<T> from_bits(Bits<T> bits) { return (Vec<T>)bits; 
 
 template <class T> INLINE Vec<T> splat(T value) { return value - Vec<T>{}; }
 
-template <class T, class Lane, size_t... I> INLINE Vec<T> build(Lane lane, std::index_sequence<I...>) {
-    return Vec<T>{T(lane(int(I)))...};
+template <class T, class Lane, size_t... I> INLINE auto build(Lane lane, std::index_sequence<I...>) {
+    return Vec<T, sizeof...(I)>{T(lane(int(I)))...};
 }
 // The vector whose lane i is lane(i).
-template <class T, class Lane> INLINE Vec<T> build(Lane lane) {
-    return build<T>(lane, std::make_index_sequence<lanes<T>>{});
+template <class T, int N = lanes<T>, class Lane> INLINE Vec<T, N> build(Lane lane) {
+    return build<T>(lane, std::make_index_sequence<N>{});
 }
 template <class T> INLINE Vec<T> lane_numbers() {
     return build<T>([](int i) { return i; });
@@ -360,10 +360,11 @@ template <bool LARGER, class V> INLINE V extreme(V a, V b) {
 
 // Lane i is lane order(i) of a and then b.
 template <class V, class Order> INLINE V shuffle(V a, V b, Order order) {
+    constexpr int N = width_of<V>;
 #ifdef __clang__
-    return build<LaneOf<V>>([&](int i) INLINED { return (order(i) < width_of<V> ? a : b)[order(i) % width_of<V>]; });
+    return build<LaneOf<V>, N>([&](int i) INLINED { return (order(i) < N ? a : b)[order(i) % N]; });
 #else
-    return __builtin_shuffle(a, b, build<Int<LaneOf<V>>>(order));
+    return __builtin_shuffle(a, b, build<Int<LaneOf<V>>, N>(order));
 #endif
 }
 
