@@ -232,6 +232,8 @@ def _mean(rows: Values, counts: Any, weights: Values | None = None) -> Any:
 def _variance(rows: Values, counts: Any, weights: Values | None = None, ddof: float = 0) -> Any:
     rows = rows - _mean(rows, counts, weights)[:, None]  # twice, since the mean is rounded
     squares, left = np.abs(rows - _mean(rows, counts, weights)[:, None]) ** 2, _count(rows, counts, weights) - ddof
+    highest = np.max(rows, 1, where=counts, initial=-np.inf, keepdims=True)
+    squares[np.all(rows == highest, 1, where=counts)] = 0  # the weighted mean of equal values is rounded too
     return np.where(left > 0, _sum(squares, counts, weights) / left, np.nan).astype(squares.dtype)
 
 

@@ -51,6 +51,12 @@ def test_matches_the_reference_whatever_is_left_out(nn, name, data, shape):
     check(getattr(nn, name)(x, weights=weights, **options), name, x, weights, **options)
 
 
+def test_one_weighted_value_has_no_spread(nn):
+    x, weights = random((3000, 1), "c16"), np.float32([99])
+    assert not nn.reduce_std(x, 1, weights=weights).any()
+    assert not reference.reduce_std(exact(x), 1, weights=exact(weights)).any()
+
+
 @pytest.mark.sampled
 @pytest.mark.parametrize("name", ["reduce_mean", "reduce_moments"])
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
