@@ -78,7 +78,7 @@ cdef class TiledReduction(Job):
             least_rows = min(max(2 * all_rows * self.tiles // ENOUGH_TASKS, least_rows // 4), least_rows)
         cdef int64_t tile_bytes = all_rows * self.tile_slabs * self.tile_width * itemsize
         self.slices = max(min(ENOUGH_TASKS // self.tiles, all_rows // least_rows, tile_bytes // TASK_BYTES), 1)
-        if self.width == 1 and self.slices < self.blocks < 2 * self.slices:  # a cut within a block would gap its streams
+        if self.width == 1 and self.slices < self.blocks < 2 * self.slices:  # whole blocks are longer streams
             self.slices = self.blocks
 
     cdef void choose_interleaving(self, int64_t itemsize, int64_t lanes) noexcept:
