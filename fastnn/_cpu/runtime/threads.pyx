@@ -170,8 +170,8 @@ cdef class Job:
 
         cdef int64_t pitch = padded_bytes(scratch_bytes)
         cdef void* memory = take_block(team.members * (pitch + SHARDS_PER_THREAD + sizeof(int64_t)) + 64)
-        if memory == NULL:
-            return False
+        if memory == NULL:  # one thread needs less
+            return team.members > 1 and self.run_on(1, tasks, cost, scratch_bytes)
         team.job, team.tasks, team.mode = <void*>self, tasks, get_float_mode()
         team.scratch, team.scratch_bytes = on_a_line(memory), scratch_bytes
         team.taken = team.scratch + team.members * pitch
