@@ -37,7 +37,7 @@ void locate_winners(int32_t* offsets, const Place* places, const T* table, const
 // that, so it finds them in the first-level cache, and memory is busy meanwhile.
 template <class T>
 void scatter(T* totals, uint32_t size, const T* grads, const int32_t* offsets, const int32_t* numbers, int64_t count) {
-    constexpr uint32_t LINE = 64 / sizeof(T), AHEAD = 16 * LINE;
+    constexpr uint32_t LINE = 64 / sizeof(T), MARGIN = 16 * LINE;
     uint32_t cleared = 0;
     const auto clear = [&](uint32_t end) INLINED {
         for (; cleared + LINE <= std::min(end, size); cleared += LINE) {
@@ -50,7 +50,7 @@ void scatter(T* totals, uint32_t size, const T* grads, const int32_t* offsets, c
         const uint32_t at = offsets[cell];
         if (__builtin_expect(at >= cleared, 0)) {
             if (at >= size) return;
-            clear(at + AHEAD);
+            clear(at + MARGIN);
         }
         totals[at] += grads[cell];
     };
